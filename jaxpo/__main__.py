@@ -1,0 +1,5 @@
+import sys
+
+from jaxpo.cli import main
+
+sys.exit(main())

@@ -1,0 +1,172 @@
+"""The command line. It turns flags into a dict of text; `options` checks and converts them, as it does for Python."""
+
+import json
+import logging
+import os
+import re
+import sys
+import textwrap
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jaxpo
+from jaxpo.errors import InputError, did_you_mean, flag, require
+
+if TYPE_CHECKING:
+    from jaxpo.options import Option
+
+_USAGE = """\
+usage: jaxpo COMMAND [--help]
+
+  train METHOD --model NAME --data FILE --out DIR   train with sft, grpo or file.py:recipe; run it again to resume
+  eval [RUN] --samples N                            held-out reward and pass@k, or loss
+  export RUN --out DIR                              write a run's model as a folder that transformers opens
+  report RUN                                        write report.html now, for a run that has not finished
+
+example:
+  jaxpo train sft --model tiny --data sums --steps 300 --lr 3e-3 --out runs/first"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if not words or words[0] in ("-h", "--help", "--version"):
+        print(f"jaxpo {jaxpo.__version__}" if words == ["--version"] else _USAGE)
+        return 0 if words else 2
+    logger, handler = logging.getLogger("jaxpo"), _Warnings()
+    logger.addHandler(handler)
+    logger.propagate = False
+    try:
+        commands = {"train": _train, "eval": _eval, "export": _export, "report": _report}
+        known = f"The commands are {', '.join(commands)}.{did_you_mean(words[0], commands)}"
+        require(words[0] in commands, f"There is no command {words[0]!r}. {known}")
+        commands[words[0]](words[1:])
+    except (InputError, OSError) as error:
+        if os.environ.get("JAXPO_TRACEBACK"):
+            raise
+        print(f"jaxpo: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        resume = " Run the same command to resume from the last checkpoint." if words[0] == "train" else ""
+        print(f"jaxpo: interrupted.{resume}", file=sys.stderr)
+        return 130
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = True
+    return 0
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, because the progress bar swaps the stream to print above itself.
+        print(f"jaxpo: warning: {record.getMessage()}", file=sys.stderr)
+
+
+def _train(words: list[str]) -> None:
+    from jaxpo import api
+
+    method, words = _subject(words)
+    if method is None:
+        usage = f"usage: jaxpo train {'|'.join(api.RECIPES)}|file.py:recipe [--help]"
+        require(_wants_help(words), f"Name a method first.\n{usage}")
+        print(usage, "", *(f"  {name:6} {_summary(recipe)}" for name, recipe in api.RECIPES.items()), sep="\n")
+        return
+    recipe = api.find_recipe(method)
+    if (given := _parse(words, api.train_options(recipe), f"train {method}", _summary(recipe))) is not None:
+        api.train(method, **given)
+
+
+def _eval(words: list[str]) -> None:
+    from jaxpo import api, options
+
+    run, words = _subject(words)
+    about = f"{_summary(api.evaluate)}\nWith RUN, the model, data, reward and lengths default to the run's."
+    if (given := _parse(words, options.options_of(api.Inputs, api.Evaluation), "eval [RUN]", about)) is not None:
+        print(json.dumps(api.evaluate(run, **given), indent=2))
+
+
+def _export(words: list[str]) -> None:
+    from jaxpo import api, options
+
+    run, words = _subject(words)
+    known = {name: option for name, option in options.options_of(api.export).items() if name != "run"}
+    if (given := _parse(words, known, "export RUN", _summary(api.export))) is not None:
+        require(run, "Name the run folder first: jaxpo export RUN --out DIR.")
+        print(api.export(str(run), **options.resolve(known, given, "export").values))
+
+
+def _report(words: list[str]) -> None:
+    from jaxpo.training.report import write_report
+
+    run, words = _subject(words)
+    if (given := _parse(words, {}, "report RUN", "Write a run's report.html from its logs so far.")) is not None:
+        require(run and not given, "Give a run folder and nothing else: jaxpo report RUN.")
+        print(write_report(Path(str(run)).expanduser()))
+
+
+def _subject(words: list[str]) -> tuple[str | None, list[str]]:
+    return (words[0], words[1:]) if words and not words[0].startswith("-") else (None, words)
+
+
+def _wants_help(words: Sequence[str]) -> bool:
+    return "-h" in words or "--help" in words
+
+
+def _summary(function: Any) -> str:
+    return (function.__doc__ or "").strip().partition("\n")[0]
+
+
+def _parse(words: list[str], options: Mapping[str, "Option"], usage: str, about: str) -> dict[str, str] | None:
+    """Flags as text, or None after printing the help.
+
+    Which flags exist depends on values given on the same line (`--loss.clip` on `--loss`), so they cannot be
+    declared to a parser beforehand.
+    """
+    if _wants_help(words):
+        print(f"usage: jaxpo {usage} [OPTIONS]\n\n{about}\n", *map(_help, options.values()), sep="\n")
+        return None
+    given: dict[str, str] = {}
+    remaining = list(words)
+    while remaining:
+        word = remaining.pop(0)
+        match = re.fullmatch(r"--([\w.-]+)(?:=(.*))?", word, re.DOTALL)
+        if match is None:
+            raise InputError(f"Unexpected {word!r}. Options are written --name VALUE, and lists with commas.")
+        name, value = match[1].replace("-", "_"), match[2]
+        if value is None and remaining and not remaining[0].startswith("--"):
+            value = remaining.pop(0)
+        if value is None:
+            negated = name.removeprefix("no_")
+            if name not in options and negated in options and options[negated].type is bool:
+                name, value = negated, "false"
+            else:
+                require(name not in options or options[name].type is bool, f"{flag(name)} needs a value.")
+                value = "true"
+        require(
+            name not in given, f"{flag(name)} is given twice." + (" Join rewards with commas." * (name == "reward"))
+        )
+        given[name] = value
+    return given
+
+
+def _help(option: "Option") -> str:
+    import typing
+
+    from jaxpo.options import BUILT_IN, REQUIRED, alternatives
+    from jaxpo.usercode import name_of
+
+    kind, text, default = alternatives(option.type)[0], option.help, option.default
+    if option.is_function:
+        value = " " + "|".join([*BUILT_IN.get(option.name, ()), "file.py:function"])
+        text += f" Set a keyword-only parameter with {flag(option.name)}.NAME VALUE."
+        default = name_of(default) if callable(default) and default is not REQUIRED else default
+    elif kind is bool:
+        value = f", {flag('no_' + option.name)}"
+    elif typing.get_origin(kind) is typing.Literal:
+        value = " " + "|".join(map(str, typing.get_args(kind)))
+    else:
+        value = " " + {int: "N", float: "X"}.get(kind, "TEXT")
+    text += " Required." if default is REQUIRED else "" if default in (None, ()) else f" Default: {default}."
+    return f"  {flag(option.name)}{value}\n" + textwrap.fill(
+        text.strip(), 100, initial_indent=" " * 6, subsequent_indent=" " * 6
+    )

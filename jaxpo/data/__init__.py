@@ -1,0 +1,1 @@
+"""Sources, row formats and tokenizers."""

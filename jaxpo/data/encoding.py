@@ -1,0 +1,97 @@
+"""From checked rows to token ids. Messages go through the chat template, and text does not."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jaxpo.data import rows
+from jaxpo.data.sources import Row
+from jaxpo.data.tokenizers import Ids, Messages, Tokenizer
+from jaxpo.errors import require
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoder:
+    tokenizer: Tokenizer
+    stop_ids: Ids  # the first one ends a text completion
+
+    def prompt(self, row: Row) -> Ids:
+        prompt = rows.prompt_of(row)
+        if not isinstance(prompt, str):
+            prompt = self.tokenizer.render_chat(prompt, generation_prompt=True, tools=row.get("tools"))
+        ids = self.tokenizer.encode(prompt, start=True)
+        require(ids, "the prompt has no tokens.")
+        return ids
+
+    def demonstration(self, row: Row) -> list[tuple[Ids, Ids]]:
+        """A context and the ids to imitate, ending in a stop token, for each of the row's answers."""
+        name = rows.demonstration_format(row)
+        if name == "text":
+            ids = self.tokenizer.encode(row["text"], start=True)
+            require(ids, "column 'text' has no tokens.")
+            return [(ids[:1], self._stopped(ids[1:]))]
+        if name == "messages":
+            return self._answers(row, row["messages"], 0)
+        prompt, completion = row["prompt"], row["completion"]
+        if isinstance(prompt, str):
+            context, ids = self._split(prompt, completion)
+            return [(context, self._stopped(ids))]
+        if isinstance(completion, str):
+            completion = [{"role": "assistant", "content": completion}]
+        return self._answers(row, [*prompt, *completion], len(prompt))
+
+    def _answers(self, row: Row, messages: Messages, first: int) -> list[tuple[Ids, Ids]]:
+        turns = []
+        for index in range(first, len(messages)):
+            if messages[index]["role"] != "assistant":
+                continue
+            before = self.tokenizer.render_chat(messages[:index], generation_prompt=True, tools=row.get("tools"))
+            after = self.tokenizer.render_chat(messages[: index + 1], generation_prompt=False, tools=row.get("tools"))
+            require(after.startswith(before), "the chat template does not write this answer after its own prompt.")
+            context, ids = self._split(before, after[len(before) :])
+            # Templates add a separator after the stop token, which a sampled answer never holds.
+            ends = [position + 1 for position, token in enumerate(ids) if token in self.stop_ids]
+            turns.append((context, self._stopped(ids[: ends[-1]] if ends else ids)))
+        return turns
+
+    def _split(self, prompt: str, completion: str) -> tuple[Ids, Ids]:
+        """The prompt's ids exactly as the sampler would see them, and the ids that follow."""
+        encode, decode = self.tokenizer.encode, self.tokenizer.decode
+        context, joint = encode(prompt, start=True), encode(prompt + completion, start=True)
+        require(context, "the prompt has no tokens.")
+        if joint[: len(context)] == context:
+            return context, joint[len(context) :]
+        ids = encode(completion, start=False)
+        require(
+            decode(context + ids) == decode(joint),
+            "a token spans the end of the prompt and the start of the completion, and the tokenizer cannot split it. "
+            "Start the completion with a space or a new line.",
+        )
+        return context, ids
+
+    def _stopped(self, ids: Ids) -> Ids:
+        return ids if ids and ids[-1] in self.stop_ids else (*ids, self.stop_ids[0])
+
+
+class RowFormat(NamedTuple):
+    """What a method asks of every row: `check` needs no tokenizer, and `length` counts the tokens it may take up."""
+
+    check: Callable[[Row], None]
+    length: Callable[[Row, Encoder], int]
+    counted: str  # what `length` counts, for messages
+
+
+def prompts(max_new_tokens: int) -> RowFormat:
+    return RowFormat(
+        rows.check_prompt,
+        lambda row, encoder: len(encoder.prompt(row)) + max_new_tokens,
+        f"the prompt with --max-new-tokens {max_new_tokens}",
+    )
+
+
+def demonstrations() -> RowFormat:
+    return RowFormat(
+        rows.check_demonstration,
+        lambda row, encoder: max(len(context) + len(ids) for context, ids in encoder.demonstration(row)),
+        "the prompt with its completion",
+    )

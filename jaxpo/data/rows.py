@@ -1,0 +1,149 @@
+"""TRL's row formats: map a file's columns onto them, and check that a row is well formed.
+
+Messages here lack a capital letter because `located` puts the row's place before them.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jaxpo.data.sources import Row, Task
+from jaxpo.errors import InputError, did_you_mean, require
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_USUAL_NAMES = {
+    "prompt": ("question", "instruction", "problem", "query", "input", "text"),
+    "completion": ("answer", "response", "output", "solution", "target"),
+    "answer": ("solution", "target", "label", "completion", "output"),
+}
+
+
+@contextlib.contextmanager
+def located(task: Task) -> Iterator[None]:
+    """Name the task's file and row in any InputError."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{task.place}: {error}") from error.__cause__
+    except UnicodeEncodeError as error:
+        raise InputError(f"{task.place}: the text holds half of a surrogate pair, which is not Unicode.") from error
+
+
+def parse_columns(spec: str | None) -> dict[str, str]:
+    """`prompt=question,answer=solution` as a mapping from jaxpo's names to the data's."""
+    mapping = {}
+    for part in spec.split(",") if spec else ():
+        ours, _, theirs = (name.strip() for name in part.partition("="))
+        require(ours and theirs, f"--columns {spec}: {part!r} is not NAME=COLUMN, as in prompt=question.")
+        require(ours not in mapping, f"--columns {spec} gives {ours} twice.")
+        mapping[ours] = theirs
+    return mapping
+
+
+def adapt(task: Task, columns: Mapping[str, str], chat: bool, system: str | None) -> Task:
+    """The task with its columns also under their mapped names, and its prompt as messages if asked."""
+    with located(task):
+        for theirs in columns.values():
+            missing = f"--columns names {theirs!r}, but the row's columns are {', '.join(task.row)}."
+            require(theirs in task.row, missing + did_you_mean(theirs, task.row))
+        row = {**task.row, **{ours: task.row[theirs] for ours, theirs in columns.items()}}
+        name = "prompt" if "prompt" in row else "messages"
+        if chat or system is not None:
+            check_text_or_messages(row, name if name in row else "prompt")
+        if chat and isinstance(row[name], str):
+            row[name] = [{"role": "user", "content": row[name]}]
+        if system is not None:
+            require(isinstance(row[name], list), "--system needs chat messages, but the prompt is text. Add --chat.")
+            require(row[name][0]["role"] != "system", "--system is given, but the row has its own system message.")
+            row[name] = [{"role": "system", "content": system}, *row[name]]
+    return dataclasses.replace(task, row=row)
+
+
+def column(row: Row, name: str, wanted_by: str = "") -> Any:
+    """A column's value, or an error that suggests the mapping."""
+    if name in row:
+        return row[name]
+    likely = [key for key in row if key.strip().lower() == name] + [k for k in _USUAL_NAMES.get(name, ()) if k in row]
+    fix = f" Try --columns {name}={likely[0]}" if likely else did_you_mean(name, row) or " Map one with --columns."
+    reason = f", which {wanted_by} needs" if wanted_by else ""
+    raise InputError(f"there is no column {name!r}{reason}; the row has {', '.join(row) or 'none'}.{fix}")
+
+
+def check_text_or_messages(row: Row, name: str) -> None:
+    value = column(row, name)
+    if not isinstance(value, str | list):
+        raise InputError(f"column {name!r} must be text or a list of messages, not {_show(value)}.")
+    require(value, f"column {name!r} is empty.")
+    if isinstance(value, str):
+        value.encode()
+        return
+    for number, message in enumerate(value, 1):
+        where = f"message {number} of column {name!r}"
+        require(isinstance(message, dict) and "role" in message, f"{where} must be an object with role and content.")
+        role, content = message["role"], message.get("content")
+        known = f"the roles are {', '.join(_ROLES)}.{did_you_mean(str(role), _ROLES)}"
+        require(role in _ROLES, f"{where} has the role {role!r}; {known}")
+        require(isinstance(content, str) or message.get("tool_calls"), f"{where} needs text as its content.")
+        str(content).encode()
+
+
+def prompt_of(row: Row) -> str | list[dict[str, Any]]:
+    """What the model continues: `prompt`, or `messages` without a final answer."""
+    if "prompt" in row:
+        return row["prompt"]
+    messages = row["messages"]
+    return messages[:-1] if messages[-1]["role"] == "assistant" else messages
+
+
+def prompt_text(row: Row) -> str:
+    """The prompt as a person wrote it: the text itself, or the last user message."""
+    prompt = prompt_of(row)
+    if isinstance(prompt, str):
+        return prompt
+    return next((m["content"] for m in reversed(prompt) if m["role"] == "user"), prompt[-1].get("content") or "")
+
+
+def check_prompt(row: Row) -> None:
+    """A row to sample from."""
+    if "prompt" in row or "messages" not in row:
+        check_text_or_messages(row, "prompt")
+    else:
+        _check_conversation(row)
+        require(prompt_of(row), "column 'messages' has nothing before the assistant's answer.")
+
+
+def demonstration_format(row: Row) -> str:
+    """Which column holds what is imitated: `completion`, `messages` or `text`."""
+    if "completion" not in row and "messages" in row:
+        return "messages"
+    return "text" if "text" in row and not row.keys() & {"prompt", "completion"} else "completion"
+
+
+def check_demonstration(row: Row) -> None:
+    """A row to imitate."""
+    name = demonstration_format(row)
+    if name == "text":
+        require(isinstance(row["text"], str), f"column 'text' must be text, not {_show(row['text'])}.")
+        check_text_or_messages(row, "text")
+        return
+    if name == "messages":
+        _check_conversation(row)
+        require(row["messages"][0]["role"] != "assistant", "column 'messages' cannot start with the assistant.")
+    else:
+        check_text_or_messages(row, "prompt")
+        check_text_or_messages(row, "completion")
+        mixed = isinstance(row["prompt"], str) and isinstance(row["completion"], list)
+        require(not mixed, "the completion is messages, but the prompt is text. Add --chat.")
+    if isinstance(row[name], list):
+        answers = any(message["role"] == "assistant" for message in row[name])
+        require(answers, f"column {name!r} has no assistant message, so nothing to train on.")
+
+
+def _check_conversation(row: Row) -> None:
+    require(isinstance(row["messages"], list), f"column 'messages' must be a list, not {_show(row['messages'])}.")
+    check_text_or_messages(row, "messages")
+
+
+def _show(value: Any) -> str:
+    return "null" if value is None else repr(value)[:40]

@@ -1,0 +1,165 @@
+"""Three tokenizers behind one interface: bytes, a SentencePiece file, and Hugging Face's."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from jaxpo.errors import InputError, require
+
+Ids = tuple[int, ...]
+Messages = Sequence[Mapping[str, Any]]
+
+# Written beside an exported tokenizer that jaxpo implements itself, to name the implementation.
+_MARKER = "jaxpo_tokenizer.json"
+_SENTENCEPIECE_FILE = "tokenizer.model"
+
+
+class Tokenizer(Protocol):
+    vocab_size: int
+    eos_id: int | None
+
+    def encode(self, text: str, *, start: bool) -> Ids:
+        """Ids of the text, never with an EOS added. If `start`, they open with BOS where the tokenizer adds one."""
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of the ids, without special tokens."""
+
+    def render_chat(self, messages: Messages, *, generation_prompt: bool, tools: Any = None) -> str:
+        """The messages through the chat template."""
+
+    def save(self, folder: Path) -> None:
+        """Write files that both `load_tokenizer` and transformers open."""
+
+
+class ByteTokenizer:
+    """UTF-8 bytes, and a few special tokens for chat. It adds no BOS."""
+
+    _SPECIAL = ("<|end|>", "<|system|>", "<|user|>", "<|assistant|>", "<|tool|>", "<|developer|>")
+    _TEMPLATE = (
+        "{% for m in messages %}<|{{ m['role'] }}|>{{ m['content'] }}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    )
+    vocab_size = 256 + len(_SPECIAL)
+    eos_id: int | None = 256
+
+    def encode(self, text: str, *, start: bool) -> Ids:
+        ids: list[int] = []
+        for piece in re.split(f"({'|'.join(map(re.escape, self._SPECIAL))})", text):
+            ids.extend([256 + self._SPECIAL.index(piece)] if piece in self._SPECIAL else piece.encode())
+        return tuple(ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return bytes(i for i in ids if i < 256).decode(errors="replace")
+
+    def render_chat(self, messages: Messages, *, generation_prompt: bool, tools: Any = None) -> str:
+        plain = not tools and not any(message.get("tool_calls") for message in messages)
+        require(plain, "the byte tokenizer's chat template has no place for tools or tool calls.")
+        turns = "".join(f"<|{message['role']}|>{message['content']}<|end|>" for message in messages)
+        return turns + ("<|assistant|>" if generation_prompt else "")
+
+    def save(self, folder: Path) -> None:
+        import tokenizers
+
+        # With no merges and only byte pieces, BPE falls back to bytes for everything.
+        pieces = {f"<0x{byte:02X}>": byte for byte in range(256)}
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(pieces, [], byte_fallback=True))
+        backend.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
+        backend.add_special_tokens(list(self._SPECIAL))
+        backend.save(str(folder / "tokenizer.json"))
+        end = self._SPECIAL[0]
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end, "pad_token": end}
+        _write_settings(folder, "byte", settings | {"chat_template": self._TEMPLATE})
+
+
+class SentencePieceTokenizer:
+    """A bare `.model` file. It adds BOS if the file defines one, and has no chat template."""
+
+    def __init__(self, path: Path) -> None:
+        import sentencepiece
+
+        try:
+            self._processor = sentencepiece.SentencePieceProcessor(model_file=str(path))
+        except (OSError, RuntimeError) as error:
+            raise InputError(f"{path} is not a SentencePiece model: {error}") from error
+        self.vocab_size = self._processor.vocab_size()
+        self.eos_id = self._processor.eos_id() if self._processor.eos_id() >= 0 else None
+
+    def encode(self, text: str, *, start: bool) -> Ids:
+        return tuple(self._processor.encode(text, add_bos=start and self._processor.bos_id() >= 0))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._processor.decode([i for i in ids if i < self.vocab_size])
+
+    def render_chat(self, messages: Messages, *, generation_prompt: bool, tools: Any = None) -> str:
+        raise InputError("a SentencePiece file has no chat template. Give text, or a Hugging Face tokenizer.")
+
+    def save(self, folder: Path) -> None:
+        processor = self._processor
+        (folder / _SENTENCEPIECE_FILE).write_bytes(processor.serialized_model_proto())
+        ids = {"bos": processor.bos_id(), "eos": processor.eos_id(), "unk": processor.unk_id()}
+        settings = {f"{name}_token": processor.id_to_piece(i) for name, i in ids.items() if i >= 0}
+        pattern = "bos" if "bos_token" in settings else "none"
+        settings |= {"tokenizer_class": "SentencePieceBackend", "special_tokens_pattern": pattern}
+        _write_settings(folder, "sentencepiece", settings)
+
+
+class HubTokenizer:
+    """Whatever transformers' `AutoTokenizer` opens. Code in the model's repository is never run."""
+
+    def __init__(self, folder: Path) -> None:
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it warns that PyTorch is absent
+        from transformers import AutoTokenizer
+
+        try:
+            self._backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # transformers raises many types for a bad file
+            reason = str(error).strip().partition("\n")[0]
+            raise InputError(f"The tokenizer in {folder} cannot be loaded: {reason}") from error
+        self.vocab_size = len(self._backend)
+        self.eos_id = self._backend.eos_token_id
+        # What the tokenizer puts before text; what it puts after (an EOS) must not reach a prompt.
+        plain, marked = (self._backend.encode("a", add_special_tokens=special) for special in (False, True))
+        self._opening = tuple(marked[: marked.index(plain[0])]) if plain else ()
+
+    def encode(self, text: str, *, start: bool) -> Ids:
+        ids = tuple(self._backend.encode(text, add_special_tokens=False, verbose=False))
+        return self._opening + ids if start and ids[: len(self._opening)] != self._opening else ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._backend.decode([i for i in ids if i < self.vocab_size], skip_special_tokens=True)
+
+    def render_chat(self, messages: Messages, *, generation_prompt: bool, tools: Any = None) -> str:
+        import jinja2
+
+        require(self._backend.chat_template, "the tokenizer has no chat template. Give text, or an instruct model.")
+        try:
+            return self._backend.apply_chat_template(
+                list(messages), tools=tools, tokenize=False, add_generation_prompt=generation_prompt
+            )
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise InputError(f"the chat template refused these messages: {error}") from error
+
+    def save(self, folder: Path) -> None:
+        self._backend.save_pretrained(folder)
+
+
+def load_tokenizer(path: Path) -> Tokenizer:
+    """The tokenizer in a SentencePiece file or a model's folder."""
+    if path.is_file():
+        return SentencePieceTokenizer(path)
+    if (path / _MARKER).exists():
+        is_bytes = json.loads((path / _MARKER).read_bytes())["kind"] == "byte"
+        return ByteTokenizer() if is_bytes else SentencePieceTokenizer(path / _SENTENCEPIECE_FILE)
+    if (path / "tokenizer_config.json").exists() or (path / "tokenizer.json").exists():
+        return HubTokenizer(path)
+    models = sorted(path.glob("*.model"))
+    require(models, f"{path} holds no tokenizer. Name one with --tokenizer.")
+    return SentencePieceTokenizer(models[0])
+
+
+def _write_settings(folder: Path, kind: str, settings: Mapping[str, Any]) -> None:
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+    (folder / _MARKER).write_text(json.dumps({"format_version": 1, "kind": kind}))

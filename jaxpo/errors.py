@@ -1,0 +1,29 @@
+"""The one exception that the command line prints without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Something the user supplied cannot be used; the message says what, where, and the likely fix."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, naming the closest known name; empty if none is close."""
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+def flag(name: str) -> str:
+    """How an option is spelt on the command line."""
+    return "--" + name.replace("_", "-")
+
+
+def require_at_least(minimum: float, **options: float | None) -> None:
+    for name, value in options.items():
+        require(value is None or value >= minimum, f"{flag(name)} must be at least {minimum}, not {value}.")

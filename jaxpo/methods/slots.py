@@ -1,0 +1,77 @@
+"""The standard collect, score and credit slots."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxpo.data.sources import Task
+from jaxpo.errors import require, require_at_least
+from jaxpo.rewards.scoring import RewardSpec, check_rewards, resolve_rewards, score
+from jaxpo.rollout.episodes import Episode
+from jaxpo.training.batch import Batch, to_batch
+from jaxpo.training.context import Context
+from jaxpo.training.evaluation import rewards_by_group
+from jaxpo.training.method import Metrics, Slot
+from jaxpo.usercode import Function, inputs_of, name_of
+
+
+def rollouts(group_size: int = 8) -> Slot:
+    """Collect: `group_size` completions of each task."""
+    require_at_least(1, group_size=group_size)
+
+    def step(state: None, tasks: Sequence[Task], ctx: Context) -> tuple[None, list[Episode], Metrics]:
+        return state, ctx.sample(tasks, group_size), {}
+
+    return Slot(lambda ctx: None, step)
+
+
+def rewards(reward: RewardSpec) -> Slot:
+    """Score: the weighted sum of reward functions."""
+    functions = resolve_rewards(reward)
+
+    def init(ctx: Context) -> None:
+        check_rewards(functions, itertools.chain(*ctx.resources.rows.values()))
+
+    def step(state: None, episodes: Sequence[Episode], ctx: Context) -> tuple[None, list[Episode], Metrics]:
+        return state, score(functions, episodes, ctx.step, ctx.resources.training.steps), {}
+
+    return Slot(init, step)
+
+
+def as_slot(stage: Any) -> Slot:
+    """A slot from an `(init, step)` pair, an advantage estimator, or a plain function of `x` or of `(x, ctx)`."""
+    if isinstance(stage, Slot):
+        return stage
+    if isinstance(stage, tuple):
+        return Slot(*stage)
+    require(callable(stage), f"A slot is a Slot, an (init, step) pair or a function, not {stage!r}.")
+    names = inputs_of(stage)
+    if names[:1] == ("reward",):
+        return _credit(stage)
+    require(len(names) in (1, 2), f"{name_of(stage)} must take (x) or (x, ctx) to serve as a slot.")
+    return Slot(lambda ctx: None, lambda state, x, ctx: (state, stage(*(x, ctx)[: len(names)]), {}))
+
+
+def _credit(estimator: Function) -> Slot:
+    """Credit from a pure function of `reward` and `group`. It sees each episode once, however many rows that has."""
+    names = inputs_of(estimator)
+    require(set(names) <= {"reward", "group"}, f"{name_of(estimator)} may ask only for reward and group.")
+
+    def step(state: None, episodes: Sequence[Episode], ctx: Context) -> tuple[None, Batch, Metrics]:
+        batch = to_batch(episodes, ctx.sampling.max_new_tokens)
+        offered = {
+            "reward": np.array([np.nan if e.reward is None else e.reward for e in episodes], np.float32),
+            "group": np.array([episode.group for episode in episodes]),
+        }
+        advantage = np.asarray(estimator(*(offered[name] for name in names)))
+        require(advantage.shape == (len(episodes),), f"{name_of(estimator)} must return one advantage per episode.")
+        groups = rewards_by_group(episodes)
+        metrics = {
+            "tied_groups": sum(len(group) > 1 and max(group) == min(group) for group in groups) / max(len(groups), 1),
+            "singleton_groups": sum(len(group) == 1 for group in groups),
+        }
+        return state, batch.with_columns(advantage=advantage[batch.episode]), metrics
+
+    return Slot(lambda ctx: None, step)

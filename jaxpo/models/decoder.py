@@ -1,0 +1,245 @@
+"""The Llama-family decoder. Axis letters are those of `attention`, with L layers and width D.
+
+A block is one prompt and its G completions. The prompt's last token opens every completion, so that each
+completion position predicts exactly one completion token and nothing is read from the prompt's outputs.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh
+
+from jaxpo.mesh import constrain, sharding_for
+from jaxpo.models.attention import KeyValue, attend_completions, attend_prompt, rotary_table, rotate
+from jaxpo.models.config import DecoderConfig
+from jaxpo.models.precision import linear
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float, Int
+
+Params = dict[str, Any]
+# From queries [B K S R H] and keys and values [B K S H] to outputs [B K S R H], and anything to pass on.
+Attend = Callable[[jax.Array, KeyValue], tuple[jax.Array, Any]]
+
+_LOGICAL_AXES: dict[str, tuple[str | None, ...]] = {
+    "embedding": ("vocab", "embed"),
+    "unembedding": ("vocab", "embed"),
+    "query": (None, "heads", "embed"),
+    "key": (None, "heads", "embed"),
+    "value": (None, "heads", "embed"),
+    "output": (None, "embed", "heads"),
+    "gate": (None, "mlp", "embed"),
+    "up": (None, "mlp", "embed"),
+    "down": (None, "embed", "mlp"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """Everything about a model but its weights. It is hashable, so equal ones share compiled programs."""
+
+    config: DecoderConfig
+    dtype: str
+    mesh: Mesh
+    stop_ids: tuple[int, ...]
+
+    def bind(self, params: Params) -> Decoder:
+        return nnx.merge(_split(self)[0], params)
+
+    def abstract_params(self) -> Params:
+        """The shape and sharding of every float32 weight, known before anything is allocated."""
+
+        def placed(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            sharding = sharding_for(self.mesh, leaf.shape, _LOGICAL_AXES.get(path[-1].key, ()))
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+        return jax.tree.map_with_path(placed, _split(self)[1])
+
+    def random_params(self, key: Array) -> Params:
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_params())
+        return jax.device_put(_random_params(self, key), shardings)
+
+    def for_inference(self, params: Params) -> Params:
+        """The matrices rounded to the compute dtype once, instead of at every use. The outputs are the same."""
+        return jax.tree.map_with_path(
+            lambda path, leaf: leaf.astype(self.dtype) if path[-1].key in _LOGICAL_AXES else leaf, params
+        )
+
+
+class Model(NamedTuple):
+    architecture: Architecture
+    params: Params
+
+
+@functools.cache
+def _split(architecture: Architecture) -> tuple[nnx.GraphDef[Decoder], Params]:
+    graph, state = nnx.split(nnx.eval_shape(lambda: Decoder(architecture, nnx.Rngs(0))))
+    return graph, nnx.to_pure_dict(state)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _random_params(architecture: Architecture, key: Array) -> Params:
+    return nnx.to_pure_dict(nnx.state(Decoder(architecture, nnx.Rngs(key))))
+
+
+def _matrix(rngs: nnx.Rngs, *shape: int) -> nnx.Param:
+    return nnx.Param(0.02 * jax.random.normal(rngs.params(), shape, jnp.float32))
+
+
+def _rms_norm(x: Float[Array, "... D"], scale: Float[Array, " D"], eps: float) -> Float[Array, "... D"]:
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * scale
+
+
+class Layers(nnx.Module):
+    """The weights of all layers, stacked. `lax.scan` slices them, and a slice is called as one layer."""
+
+    def __init__(self, architecture: Architecture, rngs: nnx.Rngs) -> None:
+        self.architecture = architecture
+        config = architecture.config
+        depth, width, mlp = config.num_hidden_layers, config.hidden_size, config.intermediate_size
+        queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
+        self.attention_norm = nnx.Param(jnp.ones((depth, width), jnp.float32))
+        self.query = _matrix(rngs, depth, queries, width)
+        self.key = _matrix(rngs, depth, keys, width)
+        self.value = _matrix(rngs, depth, keys, width)
+        self.output = _matrix(rngs, depth, width, queries)
+        self.mlp_norm = nnx.Param(jnp.ones((depth, width), jnp.float32))
+        self.gate = _matrix(rngs, depth, mlp, width)
+        self.up = _matrix(rngs, depth, mlp, width)
+        self.down = _matrix(rngs, depth, width, mlp)
+
+    def __call__(
+        self, x: Float[Array, "B S D"], rotary: Float[Array, "2 B S H/2"], attend: Attend
+    ) -> tuple[Float[Array, "B S D"], Any]:
+        config, dtype, mesh = self.architecture.config, self.architecture.dtype, self.architecture.mesh
+        blocks, length, _ = x.shape
+
+        normed = _rms_norm(x, self.attention_norm[...], config.rms_norm_eps)
+        query, key, value = (
+            linear(normed, weight[...], dtype).reshape(blocks, length, -1, config.head_dim)
+            for weight in (self.query, self.key, self.value)
+        )
+        query = rotate(query, rotary) * config.head_dim**-0.5
+        query = query.reshape(blocks, length, config.num_key_value_heads, -1, config.head_dim)
+        query, key, value = (
+            constrain(part.swapaxes(1, 2), mesh, "batch", "heads") for part in (query, rotate(key, rotary), value)
+        )
+        attended, passed_on = attend(query, KeyValue(key, value))
+        x = x + linear(attended.swapaxes(1, 2).reshape(blocks, length, -1), self.output[...], dtype)
+
+        normed = _rms_norm(constrain(x, mesh, "batch"), self.mlp_norm[...], config.rms_norm_eps)
+        inner = jax.nn.silu(linear(normed, self.gate[...], dtype)) * linear(normed, self.up[...], dtype)
+        x = x + linear(constrain(inner, mesh, "batch", None, "mlp"), self.down[...], dtype)
+        return constrain(x, mesh, "batch"), passed_on
+
+
+class Decoder(nnx.Module):
+    """The residual stream, norms and softmaxes are float32; only matrix products use the compute dtype."""
+
+    def __init__(self, architecture: Architecture, rngs: nnx.Rngs) -> None:
+        self.architecture = architecture
+        config = architecture.config
+        self.embedding = _matrix(rngs, config.vocab_size, config.hidden_size)
+        self.layers = Layers(architecture, rngs)
+        self.final_norm = nnx.Param(jnp.ones(config.hidden_size, jnp.float32))
+        if not config.tie_word_embeddings:
+            self.unembedding = _matrix(rngs, config.vocab_size, config.hidden_size)
+
+    @property
+    def head(self) -> Float[Array, "V D"]:
+        return (self.embedding if self.architecture.config.tie_word_embeddings else self.unembedding)[...]
+
+    def __call__(
+        self, prompt: Int[Array, "B P"], prompt_length: Int[Array, " B"], inputs: Int[Array, "B G T"]
+    ) -> Float[Array, "B G T D"]:
+        """Final hidden states of the completions, with each prompt computed once for its whole block."""
+        dtype = self.architecture.dtype
+        (blocks, width, length), split = inputs.shape, prompt.shape[1]
+        in_prompt = jnp.broadcast_to(jnp.arange(split), prompt.shape)
+        in_completions = prompt_length[:, None] + jnp.tile(jnp.arange(length), width)
+        tokens = jnp.concatenate([prompt, inputs.reshape(blocks, -1)], axis=1)
+        x, rotary = self._embed(tokens, jnp.concatenate([in_prompt, in_completions], axis=1))
+
+        def by_completion(part: Float[Array, "B K S ..."]) -> Float[Array, "B K G T ..."]:
+            return part[:, :, split:].reshape(*part.shape[:2], width, length, *part.shape[3:])
+
+        def attend(query: Float[Array, "B K S R H"], new: KeyValue) -> tuple[Float[Array, "B K S R H"], None]:
+            shared = KeyValue(new.key[:, :, :split], new.value[:, :, :split])
+            own, causal = jax.tree.map(by_completion, new), jnp.tri(length, dtype=bool)
+            first = attend_prompt(query[:, :, :split], shared, dtype)
+            rest = attend_completions(by_completion(query), shared, prompt_length, own, causal, dtype)
+            return jnp.concatenate([first, rest.reshape(*first.shape[:2], -1, *first.shape[3:])], axis=2), None
+
+        rematerialised = jax.checkpoint(lambda x, layer: layer(x, rotary, attend), prevent_cse=False)
+        x, _ = jax.lax.scan(rematerialised, x, self.layers)
+        return self._finish(x[:, split:]).reshape(blocks, width, length, -1)
+
+    def prefill(self, prompt: Int[Array, "B P"]) -> KeyValue:
+        """The prompts' keys and values, `[L B K P H]`."""
+        dtype = self.architecture.dtype
+        x, rotary = self._embed(prompt, jnp.broadcast_to(jnp.arange(prompt.shape[1]), prompt.shape))
+
+        def attend(query: Float[Array, "B K P R H"], new: KeyValue) -> tuple[Float[Array, "B K P R H"], KeyValue]:
+            return attend_prompt(query, new, dtype), KeyValue(new.key.astype(dtype), new.value.astype(dtype))
+
+        return jax.lax.scan(lambda x, layer: layer(x, rotary, attend), x, self.layers)[1]
+
+    def empty_cache(self, blocks: int, width: int, length: int) -> KeyValue:
+        """Room for the completions' keys and values, `[L B K G T H]`."""
+        config = self.architecture.config
+        shape = (config.num_hidden_layers, blocks, config.num_key_value_heads, width, length, config.head_dim)
+        zeros = constrain(jnp.zeros(shape, self.architecture.dtype), self.architecture.mesh, None, "batch", "heads")
+        return KeyValue(zeros, zeros)
+
+    def decode(
+        self,
+        token: Int[Array, "B G"],
+        index: Int[Array, ""],
+        prompts: KeyValue,
+        prompt_length: Int[Array, " B"],
+        cache: KeyValue,
+    ) -> tuple[Float[Array, "B G D"], KeyValue]:
+        """Feed position `index` of every completion; returns its final hidden states and the extended cache."""
+        dtype = self.architecture.dtype
+        x, rotary = self._embed(token, jnp.broadcast_to(prompt_length[:, None] + index, token.shape))
+        visible = jnp.arange(cache.key.shape[4])[None] <= index
+
+        def step(carry: tuple[Array, KeyValue], sliced: tuple[Array, Layers, KeyValue]) -> tuple[Any, None]:
+            (x, cache), (depth, layer, shared) = carry, sliced
+
+            def write(stored: Float[Array, "L B K G T H"], new: Float[Array, "B K G H"]) -> Array:
+                update = new[None, :, :, :, None].astype(dtype)
+                return jax.lax.dynamic_update_slice(stored, update, (depth, 0, 0, 0, index, 0))
+
+            def attend(query: Float[Array, "B K G R H"], new: KeyValue) -> tuple[Array, KeyValue]:
+                written = jax.tree.map(write, cache, new)
+                own = KeyValue(written.key[depth], written.value[depth])
+                attended = attend_completions(query[:, :, :, None], shared, prompt_length, own, visible, dtype)
+                return attended[:, :, :, 0], written
+
+            return layer(x, rotary, attend), None
+
+        # The cache is carried, not scanned, so that XLA writes one position in place instead of copying it all.
+        (x, cache), _ = jax.lax.scan(step, (x, cache), (jnp.arange(len(cache.key)), self.layers, prompts))
+        return self._finish(x), cache
+
+    def _embed(
+        self, tokens: Int[Array, "B S"], positions: Int[Array, "B S"]
+    ) -> tuple[Float[Array, "B S D"], Float[Array, "2 B S H/2"]]:
+        config = self.architecture.config
+        # Rounded, so that the float32 masters give the same result as `for_inference` weights.
+        bits = jnp.finfo(self.architecture.dtype)
+        x = jax.lax.reduce_precision(self.embedding[...][tokens].astype(jnp.float32), bits.nexp, bits.nmant)
+        return constrain(x, self.architecture.mesh, "batch"), rotary_table(
+            positions, config.head_dim, config.rope_theta
+        )
+
+    def _finish(self, x: Float[Array, "B S D"]) -> Float[Array, "B S D"]:
+        return _rms_norm(x, self.final_norm[...], self.architecture.config.rms_norm_eps)

@@ -1,0 +1,129 @@
+"""Read and write decoder weights as safetensors, under their names in transformers."""
+
+import contextlib
+import functools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from jaxpo.errors import InputError, require
+from jaxpo.models.decoder import Params
+
+_SINGLE_FILE = "model.safetensors"
+_INDEX_FILE = "model.safetensors.index.json"
+
+# Those with {} are stacked over the layers.
+_NAMES = {
+    "embedding": "model.embed_tokens.weight",
+    "unembedding": "lm_head.weight",
+    "final_norm": "model.norm.weight",
+    "attention_norm": "model.layers.{}.input_layernorm.weight",
+    "query": "model.layers.{}.self_attn.q_proj.weight",
+    "key": "model.layers.{}.self_attn.k_proj.weight",
+    "value": "model.layers.{}.self_attn.v_proj.weight",
+    "output": "model.layers.{}.self_attn.o_proj.weight",
+    "mlp_norm": "model.layers.{}.post_attention_layernorm.weight",
+    "gate": "model.layers.{}.mlp.gate_proj.weight",
+    "up": "model.layers.{}.mlp.up_proj.weight",
+    "down": "model.layers.{}.mlp.down_proj.weight",
+}
+
+
+def weight_files(folder: Path) -> list[Path]:
+    names = [_SINGLE_FILE]
+    if not (folder / _SINGLE_FILE).exists() and (folder / _INDEX_FILE).exists():
+        try:
+            names = sorted(set(json.loads((folder / _INDEX_FILE).read_bytes())["weight_map"].values()))
+        except (ValueError, KeyError) as error:
+            raise InputError(f"{folder / _INDEX_FILE} is not a safetensors index: {error!r}") from error
+    for name in names:
+        require((folder / name).is_file(), f"{folder} has no {name}. Weights are read from safetensors files only.")
+    return [folder / name for name in names]
+
+
+def read_weights(folder: Path, abstract: Params) -> Params:
+    """Float32 weights in the shardings of `abstract`. Each device's part is read on its own."""
+    with contextlib.ExitStack() as stack:
+        tensors = {}
+        for path in weight_files(folder):
+            try:
+                file = stack.enter_context(safe_open(path, framework="numpy"))
+            except SafetensorError as error:
+                raise InputError(f"{path} is damaged or incomplete: {error}") from error
+            tensors.update({name: file.get_slice(name) for name in file.keys()})  # noqa: SIM118
+        _check_tensors(folder, tensors, abstract)
+
+        def read(name: str, depth: int, index: tuple[slice, ...]) -> np.ndarray:
+            if "{}" not in name:
+                return np.asarray(tensors[name][index], np.float32)
+            layers = range(depth)[index[0]]
+            return np.stack([tensors[name.format(layer)][index[1:]] for layer in layers], dtype=np.float32)
+
+        return jax.tree.map_with_path(
+            lambda path, leaf: jax.make_array_from_callback(
+                leaf.shape, leaf.sharding, functools.partial(read, _NAMES[path[-1].key], leaf.shape[0])
+            ),
+            abstract,
+        )
+
+
+def _check_tensors(folder: Path, tensors: dict[str, Any], abstract: Params) -> None:
+    expected = {}
+    for path, leaf in jax.tree.leaves_with_path(abstract):
+        name = _NAMES[path[-1].key]
+        stacked = "{}" in name
+        expected |= {name.format(i): leaf.shape[1:] for i in range(leaf.shape[0])} if stacked else {name: leaf.shape}
+    for name, shape in expected.items():
+        require(name in tensors, f"The weights in {folder} lack {name}, which its config.json calls for.")
+        found, dtype = tuple(tensors[name].get_shape()), tensors[name].get_dtype()
+        require(found == shape, f"{name} in {folder} has shape {found}, but its config.json calls for {shape}.")
+        require(dtype in ("F64", "F32", "F16", "BF16"), f"{name} in {folder} has the unsupported dtype {dtype}.")
+    for name in sorted(tensors.keys() - expected.keys()):
+        # Some files repeat the tied head, or store rotary frequencies that follow from the config.
+        repeated = name == _NAMES["unembedding"] and np.array_equal(tensors[name][:], tensors[_NAMES["embedding"]][:])
+        unused = f"The weights in {folder} hold {name}, for which its config.json has no place."
+        require(repeated or name.endswith("rotary_emb.inv_freq"), unused)
+
+
+def write_weights(folder: Path, params: Params, dtype: str, max_file_bytes: int = 5 * 10**9) -> None:
+    """Write one file, or several and an index, holding one file's tensors in memory at a time."""
+    parts: list[list[str]] = []
+    pending: dict[str, np.ndarray] = {}
+    total = 0
+
+    def flush() -> None:
+        save_file(pending, folder / f"part-{len(parts)}", metadata={"format": "pt"})
+        parts.append(list(pending))
+        pending.clear()
+
+    for name, tensor in _named_tensors(params, dtype):
+        if pending and sum(held.nbytes for held in pending.values()) + tensor.nbytes > max_file_bytes:
+            flush()
+        pending[name] = tensor
+        total += tensor.nbytes
+    flush()
+
+    locations = {}
+    for number, names in enumerate(parts):
+        file = _SINGLE_FILE if len(parts) == 1 else f"model-{number + 1:05}-of-{len(parts):05}.safetensors"
+        (folder / f"part-{number}").rename(folder / file)
+        locations |= dict.fromkeys(names, file)
+    if len(parts) > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": locations}
+        (folder / _INDEX_FILE).write_text(json.dumps(index, indent=2))
+
+
+def _named_tensors(params: Params, dtype: str) -> Iterator[tuple[str, np.ndarray]]:
+    for path, leaf in jax.tree.leaves_with_path(params):
+        name, values = _NAMES[path[-1].key], np.asarray(leaf, jnp.dtype(dtype))
+        if "{}" in name:
+            yield from ((name.format(layer), tensor) for layer, tensor in enumerate(values))
+        else:
+            yield name, values

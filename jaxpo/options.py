@@ -1,0 +1,233 @@
+"""Options from signatures. The command line and Python share this one reading of them, errors included."""
+
+import collections.abc
+import dataclasses
+import functools
+import inspect
+import math
+import numbers
+import os
+import types
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+import docstring_parser
+
+from jaxpo import losses, reductions
+from jaxpo.errors import InputError, did_you_mean, flag, require
+from jaxpo.rewards import scoring
+from jaxpo.rewards.scoring import Reward
+from jaxpo.usercode import Function, hyperparameters_of, load_function, name_of, reference_to, source_digest
+
+REQUIRED = inspect.Parameter.empty
+
+# An option with one of these names is a function, whatever its annotation.
+BUILT_IN: dict[str, Mapping[str, Function]] = {
+    "loss": {name: getattr(losses, name) for name in losses.__all__},
+    "reduction": {name: getattr(reductions, name) for name in reductions.__all__},
+    "reward": scoring.BUILT_IN,
+}
+_BOOLEANS = {"true": True, "false": False}
+
+
+@dataclasses.dataclass(frozen=True)
+class Option:
+    name: str
+    type: Any
+    default: Any
+    help: str = ""
+
+    @property
+    def is_function(self) -> bool:
+        annotated = (typing.get_origin(self.type) or self.type) is collections.abc.Callable
+        return self.name in BUILT_IN or annotated or (callable(self.default) and self.default is not REQUIRED)
+
+
+@dataclasses.dataclass
+class Resolved:
+    """Options after checking.
+
+    Attributes:
+        values: Each option's value, ready to pass.
+        arguments: The same as JSON, with every function's hyperparameters, for the run's record.
+        code: A digest of each of the user's functions.
+    """
+
+    values: dict[str, Any] = dataclasses.field(default_factory=dict)
+    arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
+    code: dict[str, str | None] = dataclasses.field(default_factory=dict)
+
+    def call(self, target: Function) -> Any:
+        """Call a function or dataclass with its options, building those of its parameters that are dataclasses."""
+        own = _parameters(target)
+        return target(**{o.name: self.call(o.type) if _is_group(o) else self.values[o.name] for o in own})
+
+
+def options_of(*targets: Function) -> dict[str, Option]:
+    """The parameters of these functions or dataclasses. One that is itself a dataclass stands for its fields."""
+    options: dict[str, Option] = {}
+    for target in targets:
+        for option in _parameters(target):
+            found = options_of(option.type) if _is_group(option) else {option.name: option}
+            if _is_group(option) and isinstance(option.default, option.type):
+                found = {
+                    k: dataclasses.replace(o, default=getattr(option.default, k, o.default)) for k, o in found.items()
+                }
+            for name in found:
+                require(name not in options, f"{name_of(target)} has a parameter {name}, but {flag(name)} is taken.")
+            options |= found
+    return options
+
+
+def resolve(options: Mapping[str, Option], given: Mapping[str, Any], command: str) -> Resolved:
+    """Check and convert values, which are text from the command line or objects from Python."""
+    for name in given:
+        owner, dot, _ = name.partition(".")
+        is_known = owner in options and (not dot or options[owner].is_function)
+        hint = did_you_mean(flag(name), map(flag, options)) or f" See `jaxpo {command} --help`."
+        require(is_known, f"{command} has no option {flag(name)}.{hint}")
+    missing = [flag(name) for name, option in options.items() if given.get(name, option.default) is REQUIRED]
+    require(not missing, f"{command} needs {', '.join(missing)}.")
+
+    resolved = Resolved()
+    for name, option in options.items():
+        value = given.get(name, option.default)
+        settings = {key.partition(".")[2]: item for key, item in given.items() if key.startswith(f"{name}.")}
+        if option.is_function and value is not None:
+            _resolve_functions(resolved, name, value, settings)
+        else:
+            require(not settings, f"{flag(name)} is not given, so it has no settings.")
+            resolved.values[name] = _convert(option, value) if name in given else value
+            resolved.arguments[name] = _as_json(resolved.values[name])
+    return resolved
+
+
+def _resolve_functions(resolved: Resolved, name: str, value: Any, settings: Mapping[str, Any]) -> None:
+    """Load the function or functions of an option, and bind settings such as `--loss.clip`."""
+    if name == "reward":
+        weighted = scoring.resolve_rewards(value)
+    else:
+        function = load_function(value, BUILT_IN.get(name, {}), name) if isinstance(value, str) else value
+        require(callable(function), f"{flag(name)} must be a name or a function, not {value!r}.")
+        weighted = (Reward(function),)
+
+    references = [("" if w.weight == 1 else f"{w.weight!r}*") + reference_to(w.function) for w in weighted]
+    resolved.arguments[name] = ",".join(references)
+    known = [key for item in weighted for key in hyperparameters_of(item.function)]
+    for key in settings:
+        about = f"{' and '.join(item.name for item in weighted)} has no keyword-only parameter {key!r}"
+        require(
+            key in known,
+            f"{flag(f'{name}.{key}')}: {about}; it has {', '.join(known) or 'none'}.{did_you_mean(key, known)}",
+        )
+
+    bound = []
+    for item in weighted:
+        chosen = {}
+        for key, parameter in hyperparameters_of(item.function).items():
+            label = f"{name}.{key}"
+            if key in settings:
+                chosen[key] = _convert(_option(label, parameter), settings[key])
+            if (setting := chosen.get(key, parameter.default)) is not REQUIRED:
+                # Two rewards may give one name different values.
+                is_free = resolved.arguments.get(label, _as_json(setting)) == _as_json(setting)
+                resolved.arguments[label if is_free else f"{name}.{item.name}.{key}"] = _as_json(setting)
+        bound.append(Reward(functools.partial(item.function, **chosen), item.weight) if chosen else item)
+        if ":" in reference_to(item.function):
+            resolved.code[item.name] = source_digest(item.function)
+    resolved.values[name] = tuple(bound) if name == "reward" else bound[0].function
+
+
+def _parameters(target: Function) -> list[Option]:
+    try:
+        parameters = inspect.signature(target, eval_str=True).parameters
+    except NameError:  # annotations that only a type checker can read
+        parameters = inspect.signature(target).parameters
+    described = {p.arg_name: p.description or "" for p in docstring_parser.parse(inspect.getdoc(target) or "").params}
+    named = [p for p in parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return [_option(p.name, p, " ".join(described.get(p.name, "").split())) for p in named]
+
+
+def _option(name: str, parameter: inspect.Parameter, help: str = "") -> Option:
+    kind, default = parameter.annotation, parameter.default
+    if isinstance(kind, str):
+        kind = {"float": float, "int": int, "bool": bool, "str": str}.get(kind, REQUIRED)
+    if kind is REQUIRED:
+        typed = isinstance(default, bool | int | float | str | tuple) or dataclasses.is_dataclass(default)
+        kind = type(default) if typed else Any
+    return Option(name, kind, default, help)
+
+
+def _is_group(option: Option) -> bool:
+    return dataclasses.is_dataclass(option.type) and option.name not in BUILT_IN
+
+
+def alternatives(kind: Any) -> tuple[Any, ...]:
+    return typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
+
+
+def describe_type(kind: Any) -> str:
+    if typing.get_origin(kind) is Literal:
+        return " or ".join(map(str, typing.get_args(kind)))
+    if (typing.get_origin(kind) or kind) in (tuple, list):
+        return "a list with commas"
+    names = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+    return names.get(kind, getattr(kind, "__name__", str(kind)))
+
+
+def _convert(option: Option, value: Any) -> Any:
+    kinds = [kind for kind in alternatives(option.type) if kind is not type(None)]
+    if value is None and (len(kinds) < len(alternatives(option.type)) or option.default is None):
+        return None
+    if callable(value) and "." in option.name:  # a schedule
+        return value
+    for kind in kinds:
+        try:
+            return _as(kind, os.fspath(value) if isinstance(value, os.PathLike) else value)
+        except (ValueError, KeyError):
+            continue
+    raise InputError(f"{flag(option.name)} must be {' or '.join(map(describe_type, kinds))}, not {value!r}.")
+
+
+def _as(kind: Any, value: Any) -> Any:
+    """The value as that type; raises ValueError or KeyError if it is not one."""
+    origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
+    if origin is Literal:
+        return {str(choice): choice for choice in arguments}[str(value)]
+    if origin in (tuple, list, collections.abc.Sequence):
+        items = value.split(",") if isinstance(value, str) else value if isinstance(value, Iterable) else [value]
+        return (list if origin is list else tuple)(_as(arguments[0] if arguments else Any, item) for item in items)
+    if kind is bool:
+        return _BOOLEANS[str(value).lower()]
+    if kind in (int, float):
+        is_numeric = isinstance(value, str | (numbers.Integral if kind is int else numbers.Real))
+        if not is_numeric or isinstance(value, bool) or not math.isfinite(kind(value)):
+            raise ValueError(value)
+        return kind(value)
+    if kind is Any:
+        return _guess(value) if isinstance(value, str) else value
+    if inspect.isclass(origin) and issubclass(origin, os.PathLike):
+        return kind(value)
+    if inspect.isclass(origin) and not isinstance(value, origin):
+        raise ValueError(value)
+    return value
+
+
+def _guess(text: str) -> Any:
+    for kind in (int, float, bool):
+        try:
+            return _as(kind, text)
+        except (ValueError, KeyError):
+            continue
+    return text
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if callable(value):
+        return reference_to(value)
+    return value if value is None or isinstance(value, bool | int | float | str) else str(value)

@@ -1,0 +1,175 @@
+"""Call reward functions on episodes: one at a time or in TRL's batch style, plain or async."""
+
+import asyncio
+import dataclasses
+import functools
+import inspect
+import math
+import re
+import threading
+import types
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from jaxpo import rewards as built_in
+from jaxpo.data import rows
+from jaxpo.data.sources import Task
+from jaxpo.errors import InputError, require
+from jaxpo.rollout.episodes import Episode, Turn
+from jaxpo.usercode import Function, describe_failure, load_function, name_of, unwrap
+
+BUILT_IN: dict[str, Function] = {name: getattr(built_in, name) for name in built_in.__all__}
+
+_SINGLE_NAMES = ("prompt", "completion", "completion_ids", "episode")
+_BATCH_NAMES = ("prompts", "completions", "completion_ids", "trainer_state")
+
+
+@dataclasses.dataclass(frozen=True)
+class Reward:
+    """A reward function and its weight in the sum."""
+
+    function: Function
+    weight: float = 1.0
+
+    @property
+    def name(self) -> str:
+        return name_of(self.function)
+
+    @functools.cached_property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.function).parameters
+
+    @property
+    def is_batched(self) -> bool:
+        return "completions" in self.parameters or "prompts" in self.parameters
+
+
+RewardSpec = str | Function | Reward | Sequence[str | Function | Reward | tuple[float, str | Function]]
+
+
+def resolve_rewards(spec: RewardSpec) -> tuple[Reward, ...]:
+    """Rewards from `final_number,0.2*my.py:style`, a function, or a list of those and `(weight, function)` pairs."""
+    if isinstance(spec, str):
+        spec = [part.strip() for part in spec.split(",")]
+    resolved = []
+    for item in spec if isinstance(spec, Sequence) else [spec]:
+        if isinstance(item, Reward):
+            resolved.append(item)
+            continue
+        weight, function = item if isinstance(item, tuple) else (1.0, item)
+        if isinstance(function, str):
+            if weighted := re.fullmatch(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*\*\s*(.+)", function):
+                weight, function = weight * float(weighted[1]), weighted[2]
+            function = load_function(function, BUILT_IN, "reward")
+        require(callable(function), f"--reward must be a name or a function, not {function!r}.")
+        resolved.append(Reward(function, float(weight)))
+    require(resolved, "--reward names no reward.")
+    return tuple(resolved)
+
+
+def check_rewards(rewards: Sequence[Reward], tasks: Iterable[Task]) -> None:
+    """Refuse, before training, a row that lacks a column that a reward needs, or that a built-in cannot grade."""
+    for task in tasks:
+        for reward in rewards:
+            offered = _BATCH_NAMES if reward.is_batched else _SINGLE_NAMES
+            with rows.located(task):
+                for name, parameter in reward.parameters.items():
+                    gathers = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+                    if parameter.default is parameter.empty and not gathers and name not in offered:
+                        rows.column(task.row, name, f"the reward {reward.name} (also offered: {', '.join(offered)})")
+                # The user's functions may be slow or have effects, so only built-in ones get a trial.
+                if unwrap(reward.function)[0] in BUILT_IN.values():
+                    reward.function(**_single_arguments(reward, Episode((0, 0), task, (Turn((), ()),))))
+
+
+def score(rewards: Sequence[Reward], episodes: Sequence[Episode], step: int, steps: int) -> list[Episode]:
+    """The episodes with their rewards. A None or NaN is left out of the sum; with nothing left, the reward is None."""
+    parts: list[dict[str, float]] = [{} for _ in episodes]
+    totals = [0.0] * len(episodes)
+    for index, reward in enumerate(rewards):
+        results = _call(reward, episodes, types.SimpleNamespace(global_step=max(step - 1, 0), max_steps=steps))
+        for row, (episode, result) in enumerate(zip(episodes, results, strict=True)):
+            for name, value in result.items() if isinstance(result, Mapping) else [(reward.name, result)]:
+                number = _checked(value, reward, episode)
+                if number is not None:
+                    parts[row][f"{name}_{index + 1}" if name in parts[row] else str(name)] = number
+                    totals[row] += reward.weight * number
+    return [
+        dataclasses.replace(episode, reward=total if named else None, rewards=named)
+        for episode, total, named in zip(episodes, totals, parts, strict=True)
+    ]
+
+
+def _call(reward: Reward, episodes: Sequence[Episode], trainer_state: Any) -> list[Any]:
+    if not reward.is_batched:
+        return _run(reward, [(episode.task.place, _single_arguments(reward, episode)) for episode in episodes])
+    place = f"the batch that starts with {episodes[0].task.place}"
+    (results,) = _run(reward, [(place, _batch_arguments(reward, episodes, trainer_state))])
+    results = results.tolist() if hasattr(results, "tolist") else results
+    require(isinstance(results, list | tuple), f"The reward {reward.name} takes a batch, so it must return a list.")
+    wrong_count = f"The reward {reward.name} returned {len(results)} scores for {len(episodes)} completions."
+    require(len(results) == len(episodes), wrong_count)
+    return list(results)
+
+
+def _run(reward: Reward, calls: Sequence[tuple[str, dict[str, Any]]]) -> list[Any]:
+    """Make the calls, async ones concurrently, naming the function and the task if one fails."""
+    started, place = [], ""
+    try:
+        for place, arguments in calls:
+            result = reward.function(**arguments)
+            is_async = inspect.iscoroutine(result)
+            started.append((place, is_async, asyncio.run_coroutine_threadsafe(result, _loop()) if is_async else result))
+        results = []
+        for place, is_async, result in started:  # noqa: B007
+            results.append(result.result() if is_async else result)
+        return results
+    except Exception as error:
+        for _, is_async, result in started:
+            if is_async:
+                result.cancel()
+        raise InputError(f"The reward {reward.name} failed on {place}: {describe_failure(error)}") from error
+
+
+@functools.cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """One loop for the whole run, as async clients need, on its own thread, as notebooks need."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="jaxpo-rewards", daemon=True).start()
+    return loop
+
+
+def _single_arguments(reward: Reward, episode: Episode) -> dict[str, Any]:
+    values = (rows.prompt_text(episode.task.row), episode.completion, list(episode.turns[-1].ids), episode)
+    return _asked_for(reward, {**episode.task.row, **dict(zip(_SINGLE_NAMES, values, strict=True))})
+
+
+def _batch_arguments(reward: Reward, episodes: Sequence[Episode], trainer_state: Any) -> dict[str, Any]:
+    """As TRL passes them: a list per column, and a completion as messages wherever its prompt is."""
+    prompts = [rows.prompt_of(episode.task.row) for episode in episodes]
+    completions = [
+        episode.completion if isinstance(prompt, str) else [{"role": "assistant", "content": episode.completion}]
+        for prompt, episode in zip(prompts, episodes, strict=True)
+    ]
+    names = {name for episode in episodes for name in episode.task.row} - {"prompt", "completion"}
+    columns = {name: [episode.task.row.get(name) for episode in episodes] for name in sorted(names)}
+    values = (prompts, completions, [list(episode.turns[-1].ids) for episode in episodes], trainer_state)
+    return _asked_for(reward, columns | dict(zip(_BATCH_NAMES, values, strict=True)))
+
+
+def _asked_for(reward: Reward, offered: dict[str, Any]) -> dict[str, Any]:
+    parameters = reward.parameters
+    settings = {name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY and p.default is not p.empty}
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return {key: value for key, value in offered.items() if (takes_all or key in parameters) and key not in settings}
+
+
+def _checked(value: Any, reward: Reward, episode: Episode) -> float | None:
+    if value is None:
+        return None
+    problem = f"The reward {reward.name} returned {value!r:.60} on {episode.task.place}."
+    is_number = hasattr(value, "__float__") and getattr(value, "ndim", 0) == 0 and not isinstance(value, str)
+    require(is_number, f"{problem} It must return a number, a dict of numbers, or None.")
+    # Advantages square the rewards in float32.
+    require(not abs(float(value)) > 1e18, f"{problem} Rewards must be finite; return None to leave an episode out.")
+    return None if math.isnan(value) else float(value)

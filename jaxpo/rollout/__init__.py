@@ -1,0 +1,1 @@
+"""Episodes, and the sampler that makes them."""

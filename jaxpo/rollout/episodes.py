@@ -1,0 +1,67 @@
+"""What a policy did on a task, token for token."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from jaxpo.data.sources import Task
+
+
+@dataclasses.dataclass(frozen=True)
+class Turn:
+    """One stretch of generated tokens.
+
+    Attributes:
+        context: Exactly the ids that the model saw before the turn.
+        ids: The ids it produced, with the stop token if there is one.
+        text: Those ids as text, without special tokens.
+        finish: "stop" if it produced a stop token, "length" if it was cut off.
+        logp: The sampler's log-probability of each id; None for a demonstration.
+        temperature: The temperature of `logp`, which is 1 for greedy sampling.
+        min_tokens: How many of the first ids were drawn with the stop tokens banned.
+    """
+
+    context: tuple[int, ...]
+    ids: tuple[int, ...]
+    text: str = ""
+    finish: Literal["stop", "length"] = "stop"
+    logp: tuple[float, ...] | None = None
+    temperature: float = 1.0
+    min_tokens: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Episode:
+    """One attempt at a task. Change one with `dataclasses.replace`.
+
+    Attributes:
+        id: Unique in the run: the step, and a count within it. The episode's random key derives from it.
+        task: What was attempted. Episodes whose tasks have the same id form a group.
+        turns: One turn, unless an environment answered in between.
+        scored: Whether the method's score slot has seen it.
+        reward: None until it is scored, and afterwards if no reward function gave a score.
+        rewards: The named parts of the reward, before weighting.
+        columns: Numbers that a slot added, which a loss may ask for by name.
+    """
+
+    id: tuple[int, int]
+    task: Task
+    turns: tuple[Turn, ...]
+    scored: bool = False
+    reward: float | None = None
+    rewards: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    columns: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def group(self) -> int:
+        return self.task.id
+
+    @property
+    def completion(self) -> str:
+        """The text of the last turn."""
+        return self.turns[-1].text
+
+    @property
+    def length(self) -> int:
+        """Generated tokens, over all turns."""
+        return sum(len(turn.ids) for turn in self.turns)

@@ -1,0 +1,123 @@
+"""Orbax checkpoints in `checkpoints/STEP/`. A folder gets that name only once it is whole."""
+
+import contextlib
+import math
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxpo.errors import InputError, require
+from jaxpo.training import codec
+from jaxpo.training.step import Learner
+
+FORMAT_VERSION = 1
+FOLDER = "checkpoints"
+_UNFINISHED = ("*.orbax-checkpoint-tmp*", "*.deleting")
+
+
+def saved_steps(run: Path) -> list[int]:
+    return sorted(int(path.name) for path in (run / FOLDER).glob("*") if path.name.isdecimal() and path.is_dir())
+
+
+def save(run: Path, step: int, learner: Learner, slots: Any, log_sizes: dict[str, int], keep: int) -> None:
+    """Write a checkpoint and wait for it, then remove all but the newest `keep`."""
+    structure, arrays = codec.encode(slots)
+    state = {
+        "format_version": FORMAT_VERSION,
+        "step": step,
+        "updates": learner.updates,
+        "nonfinite_streak": learner.nonfinite_streak,
+        "log_sizes": log_sizes,
+        "slots": structure,
+    }
+    trees = {"params": _by_path(learner.params), "optimizer": _by_path(learner.opt_state), "slots": arrays}
+    items = {name: ocp.args.PyTreeSave(tree) for name, tree in trees.items() if tree}
+    for pattern in _UNFINISHED:
+        for leftover in (run / FOLDER).glob(pattern):
+            shutil.rmtree(leftover)
+    with _checkpointer(run, step, "written", items) as (checkpointer, path):
+        checkpointer.save(path, args=ocp.args.Composite(state=ocp.args.JsonSave(state), **items))
+    for old in saved_steps(run)[:-keep]:
+        # Renamed first, so that a kill cannot leave half a checkpoint under a whole one's name.
+        shutil.rmtree((run / FOLDER / str(old)).rename(run / FOLDER / f"{old}.deleting"))
+
+
+def restore(run: Path, step: int, like: Learner, mesh: Mesh) -> tuple[Learner, Any, dict[str, int]]:
+    """The learner in the shapes and shardings of `like`, the slots' state on `mesh`, and the logs' sizes."""
+    state = _read_state(run, step)
+    params, opt_state = restore_params(run, step, like.params), _restore_like(run, step, "optimizer", like.opt_state)
+    arrays = _restore(run, step, "slots", {n["key"]: _placement(n, mesh) for n in codec.array_nodes(state["slots"])})
+    slots = codec.decode(state["slots"], lambda node: arrays[node["key"]])
+    return Learner(params, opt_state, state["updates"], state["nonfinite_streak"]), slots, state["log_sizes"]
+
+
+def restore_params(run: Path, step: int, like: Any) -> Any:
+    _read_state(run, step)
+    return _restore_like(run, step, "params", like)
+
+
+def _read_state(run: Path, step: int) -> dict[str, Any]:
+    with _checkpointer(run, step, "read", {}) as (checkpointer, path):
+        state = checkpointer.restore(path, args=ocp.args.Composite(state=ocp.args.JsonRestore()))["state"]
+    version = state["format_version"]
+    require(version <= FORMAT_VERSION, f"The checkpoint {path} has format version {version}. Upgrade jaxpo to read it.")
+    return state
+
+
+def _by_path(tree: Any) -> dict[str, Any]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def _restore_like(run: Path, step: int, item: str, like: Any) -> Any:
+    wanted = {
+        name: ocp.ArrayRestoreArgs(sharding=leaf.sharding, global_shape=leaf.shape, dtype=leaf.dtype)
+        for name, leaf in _by_path(like).items()
+    }
+    found = _restore(run, step, item, wanted)
+    return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in wanted])
+
+
+def _restore(run: Path, step: int, item: str, wanted: dict[str, Any]) -> dict[str, Any]:
+    if not wanted:
+        return {}
+    items = {item: ocp.args.PyTreeRestore(restore_args=wanted)}
+    with _checkpointer(run, step, "read", items) as (checkpointer, path):
+        return checkpointer.restore(path, args=ocp.args.Composite(**items))[item]
+
+
+def _placement(node: dict[str, Any], mesh: Mesh) -> Any:
+    """A slot's sharded array keeps its axes on the new mesh, where they exist and still divide it."""
+    if "spec" not in node:
+        return ocp.RestoreArgs(restore_type=np.ndarray)
+    spec = []
+    for size, entry in zip(node["shape"], node["spec"], strict=False):
+        axes = tuple(entry) if isinstance(entry, list) else (entry,)
+        fits = set(axes) <= set(mesh.axis_names) and size % math.prod(mesh.shape[axis] for axis in axes) == 0
+        spec.append(axes if fits else None)
+    return ocp.ArrayRestoreArgs(sharding=NamedSharding(mesh, PartitionSpec(*spec)))
+
+
+@contextlib.contextmanager
+def _checkpointer(run: Path, step: int, verb: str, trees: dict[str, Any]) -> Iterator[tuple[Any, Path]]:
+    path = (run / FOLDER / str(step)).resolve()
+    registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    for name in trees:
+        # Weights barely compress, and the caps bound the copies that are in flight.
+        handler = ocp.PyTreeCheckpointHandler(use_compression=False, save_concurrent_gb=1, restore_concurrent_gb=None)
+        for arguments in (ocp.args.PyTreeSave, ocp.args.PyTreeRestore):
+            registry.add(name, arguments, handler)
+    try:
+        with ocp.Checkpointer(ocp.CompositeCheckpointHandler(handler_registry=registry)) as checkpointer:
+            yield checkpointer, path
+    except (OSError, ValueError, KeyError) as error:
+        reason = str(error).strip().partition("\n")[0][:300]
+        fix = " If it is damaged, move it away to use the one before it." if verb == "read" else ""
+        raise InputError(f"The checkpoint {path} could not be {verb}: {reason}{fix}") from error

@@ -1,0 +1,143 @@
+"""What a slot can reach during a step."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxpo.data.order import tasks_for_step
+from jaxpo.data.sources import Task
+from jaxpo.data.tokenizers import Tokenizer
+from jaxpo.errors import require
+from jaxpo.models.decoder import Model
+from jaxpo.rollout.episodes import Episode
+from jaxpo.rollout.generate import Sampling, generate
+from jaxpo.training import language
+from jaxpo.training.batch import Batch
+from jaxpo.training.resources import Resources
+from jaxpo.training.step import Learner
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+
+# Independent streams of randomness under one seed.
+_SLOTS, _SAMPLING, _EVALUATION = 1, 2, 3
+
+
+def _no_score(episodes: Sequence[Episode]) -> list[Episode]:
+    require(False, "ctx.score works only in the collect, credit and update slots of an online method.")
+    return list(episodes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """Handed to every slot. All of its randomness follows from the seed and the step.
+
+    Attributes:
+        step: The step being taken; the first is 1, and `init` sees 0.
+        learner: The current weights and optimizer state; None during `init`.
+        sampling: The method's sampling settings.
+        score: The method's score slot as a function of episodes. It scores an episode only once.
+        columns: The columns that the method's slots say they add.
+    """
+
+    resources: Resources
+    step: int = 0
+    learner: Learner | None = None
+    sampling: Sampling = dataclasses.field(default_factory=Sampling)
+    score: Callable[[Sequence[Episode]], list[Episode]] = _no_score
+    columns: tuple[str, ...] = ()
+    slot: int = 0
+    evaluating: bool = False
+    _episode_count: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+
+    def at(self, step: int, *, evaluating: bool = False) -> Context:
+        """A fresh context for a step."""
+        return Context(self.resources, step, evaluating=evaluating)
+
+    def replace(self, **changes: Any) -> Context:
+        """The same step with, for example, a newer `learner`."""
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def key(self) -> jax.Array:
+        """A random key for this slot and step."""
+        return self._key(_EVALUATION if self.evaluating else _SLOTS, self.step, self.slot)
+
+    @property
+    def data(self) -> Sequence[Task]:
+        """Every training row."""
+        return self.resources.data["train"]
+
+    @property
+    def tasks(self) -> list[Task]:
+        """The batch of this step."""
+        require(self.step >= 1, "Steps count from 1: use ctx.at(step).tasks.")
+        return tasks_for_step(self.data, self.resources.training.batch_size, self.resources.inputs.seed, self.step)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.resources.origin.tokenizer
+
+    @property
+    def models(self) -> Mapping[str, Model]:
+        """`policy`, the current weights, and `ref`, the starting ones, which load when first used."""
+        return _Models(self)
+
+    def next_episode_id(self) -> tuple[int, int]:
+        # Every evaluation uses the same ids, and so the same randomness.
+        return (0 if self.evaluating else self.step, next(self._episode_count))
+
+    def sample(self, tasks: Sequence[Task], n: int = 1, *, model: str = "policy", **changes: Any) -> list[Episode]:
+        """`n` new episodes for each task, in order. `changes` replace fields of the method's `Sampling`."""
+        sampling = dataclasses.replace(self.sampling, **changes)
+        prompts = [task.prompt_ids or self.resources.encoder.prompt(task.row) for task in tasks]
+        for task, prompt in zip(tasks, prompts, strict=True):
+            length, limit = len(prompt) + sampling.max_new_tokens, self.resources.max_length
+            require(length <= limit, f"{task.place}: sampling could reach {length} tokens, above the limit of {limit}.")
+        repeated = [task for task in tasks for _ in range(n)]
+        ids = [self.next_episode_id() for _ in repeated]
+        turns = generate(
+            self.models[model],
+            self.tokenizer,
+            contexts=[tuple(prompt) for prompt in prompts for _ in range(n)],
+            groups=[task.id for task in repeated],
+            episode_ids=ids,
+            sampling=sampling,
+            key=self._key(_EVALUATION if self.evaluating else _SAMPLING),
+        )
+        return [Episode(id, task, (turn,)) for id, task, turn in zip(ids, repeated, turns, strict=True)]
+
+    def inspect(self, batch: Batch, name: str = "logp", *, model: str = "policy") -> Float[np.ndarray, "N T ..."]:
+        """A model's `logp`, `entropy` or `hidden` on a batch, from a pass without gradients."""
+        return language.inspect_batch(self.models[model], batch, [name], self.resources.training.micro_batch_size)[name]
+
+    def _key(self, *path: int) -> jax.Array:
+        key = jax.random.key(np.uint32(self.resources.inputs.seed))
+        for part in path:
+            key = jax.random.fold_in(key, part)
+        return key
+
+
+@dataclasses.dataclass(frozen=True)
+class _Models(Mapping[str, Model]):
+    ctx: Context
+    _NAMES = ("policy", "ref")
+
+    def __getitem__(self, name: str) -> Model:
+        if name not in self._NAMES:
+            raise KeyError(f"There is no model {name!r}; the models are {', '.join(self._NAMES)}.")
+        if name == "ref" or self.ctx.learner is None:
+            return self.ctx.resources.reference
+        return Model(self.ctx.resources.architecture, self.ctx.learner.params)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._NAMES)
+
+    def __len__(self) -> int:
+        return len(self._NAMES)

@@ -1,0 +1,76 @@
+"""Sample on held-out tasks, and summarise episodes as metrics."""
+
+import collections
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from jaxpo.data.sources import Task
+from jaxpo.mesh import batch_shards
+from jaxpo.rollout.episodes import Episode
+from jaxpo.training.context import Context
+
+_SEQUENCES_PER_SHARD = 64
+
+
+def sample_held_out(tasks: Sequence[Task], ctx: Context, samples: int, temperature: float) -> list[Episode]:
+    """Episodes for every task, sampled in parts of nearly equal size, which is at most two shapes to compile."""
+    most = max(_SEQUENCES_PER_SHARD * batch_shards(ctx.resources.architecture.mesh) // samples, 1)
+    size = math.ceil(len(tasks) / math.ceil(len(tasks) / most))
+    episodes = []
+    for start in range(0, len(tasks), size):
+        episodes += ctx.sample(tasks[start : start + size], samples, temperature=temperature)
+    return episodes
+
+
+def rewards_by_group(episodes: Iterable[Episode]) -> list[list[float]]:
+    """The rewards of each group that has any."""
+    groups = collections.defaultdict(list)
+    for episode in episodes:
+        if episode.reward is not None:
+            groups[episode.group].append(episode.reward)
+    return list(groups.values())
+
+
+def mean_and_error(name: str, values: Sequence[float]) -> dict[str, float]:
+    """The mean and, given two values or more, its standard error."""
+    summary = {name: float(np.mean(values))} if values else {}
+    if len(values) > 1:
+        summary[f"{name}_stderr"] = float(np.std(values, ddof=1) / math.sqrt(len(values)))
+    return summary
+
+
+def summarise(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Means over scored episodes. Lengths count every episode, trained on or not."""
+    parts = collections.defaultdict(list)
+    for episode in episodes:
+        if episode.reward is not None:
+            parts["reward"].append(episode.reward)
+        for name, value in episode.rewards.items():
+            parts[f"reward/{name}"].append(value)
+    if len(parts) == 2 and parts["reward"] == list(parts.values())[1]:
+        parts.popitem()  # the only part is the whole
+    return {name: float(np.mean(values)) for name, values in parts.items()} | {
+        "completion_length": float(np.mean([episode.length for episode in episodes])),
+        "truncated": float(np.mean([episode.turns[-1].finish == "length" for episode in episodes])),
+        "unscored": sum(episode.reward is None for episode in episodes),
+    }
+
+
+def summarise_held_out(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Samples of one task are not independent, so the error is over tasks."""
+    return summarise(episodes) | mean_and_error("reward", [float(np.mean(g)) for g in rewards_by_group(episodes)])
+
+
+def pass_at(k: int, episodes: Sequence[Episode], threshold: float) -> dict[str, float]:
+    """The chance that one of k samples reaches the threshold, by the unbiased estimate of arXiv 2107.03374.
+
+    A task with fewer than k scored samples is left out.
+    """
+    chances = [
+        1 - math.comb(sum(reward < threshold for reward in group), k) / math.comb(len(group), k)
+        for group in rewards_by_group(episodes)
+        if len(group) >= k
+    ]
+    return mean_and_error(f"pass@{k}", chances)

@@ -1,0 +1,81 @@
+"""`metrics.jsonl`, `samples.jsonl` and TensorBoard. On resume they go back to the checkpoint, so no line repeats."""
+
+import json
+import logging
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxpo.data import rows
+from jaxpo.rollout.episodes import Episode
+from jaxpo.training.folder import METRICS, SAMPLES
+
+logger = logging.getLogger("jaxpo")
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """The whole lines of a log, which may still be being written."""
+    if path.exists():
+        with path.open("rb") as file:
+            yield from (json.loads(line) for line in file if line.endswith(b"\n"))
+
+
+def sample_line(episode: Episode) -> dict[str, Any]:
+    line = {
+        "group": episode.group,
+        "prompt": rows.prompt_text(episode.task.row),
+        "completion": episode.completion,
+        "tokens": episode.length,
+        "finish": episode.turns[-1].finish,
+    }
+    return line | ({"reward": episode.reward, "rewards": dict(episode.rewards)} if episode.scored else {})
+
+
+class Logs:
+    def __init__(self, run: Path, sizes: Mapping[str, int]) -> None:
+        from tensorboardX import SummaryWriter
+
+        self._files = {name: (run / name).open("ab") for name in (METRICS, SAMPLES)}
+        for name, file in self._files.items():
+            if file.tell() < sizes.get(name, 0):
+                logger.warning("%s is shorter than when the checkpoint was saved; its lost lines stay lost.", name)
+            file.truncate(min(sizes.get(name, 0), file.tell()))
+            file.seek(0, os.SEEK_END)
+        # Event files cannot be cut short, so they are written again from the metrics that stand.
+        for events in (run / "tensorboard").glob("events.out.tfevents.*"):
+            events.unlink()
+        self._board = SummaryWriter(str((run / "tensorboard").resolve()), flush_secs=10)
+        for line in read_lines(run / METRICS):
+            self._plot(line)
+
+    def metrics(self, step: int, values: Mapping[str, float]) -> None:
+        numbers = {name: value if type(value) is int else float(value) for name, value in values.items()}
+        # JSON has no NaN.
+        line = {"step": step} | {name: value if math.isfinite(value) else None for name, value in numbers.items()}
+        self._write(METRICS, [line])
+        self._plot(line)
+
+    def samples(self, step: int, split: str, episodes: Iterable[Episode]) -> None:
+        self._write(SAMPLES, ({"step": step, "split": split} | sample_line(episode) for episode in episodes))
+
+    def sync(self) -> dict[str, int]:
+        """Put the logs on disk, and return the sizes that a checkpoint records."""
+        for file in self._files.values():
+            os.fsync(file.fileno())
+        return {name: file.tell() for name, file in self._files.items()}
+
+    def close(self) -> None:
+        self._board.close()
+        for file in self._files.values():
+            file.close()
+
+    def _write(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
+        self._files[name].write("".join(json.dumps(line) + "\n" for line in lines).encode())
+        self._files[name].flush()
+
+    def _plot(self, line: Mapping[str, Any]) -> None:
+        for name, value in line.items():
+            if name != "step" and value is not None:
+                self._board.add_scalar(name, value, line["step"])

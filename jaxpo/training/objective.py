@@ -1,0 +1,178 @@
+"""An objective is a weighted sum of named terms, each a pure loss with its own reduction."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpo import reductions
+from jaxpo.errors import InputError, did_you_mean, flag, require
+from jaxpo.usercode import Function, describe_failure, hyperparameters_of, inputs_of, name_of, unwrap
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Bool, Float, Int
+
+
+@dataclasses.dataclass(frozen=True)
+class Term:
+    """One part of an objective.
+
+    Attributes:
+        name: Its name in the metrics.
+        loss: A pure loss. Set its hyperparameters with `functools.partial`; a float may be a function of the step.
+        weight: Its weight in the sum.
+        reduction: How its values per token are averaged. Values per sequence are averaged over the sequences.
+    """
+
+    name: str
+    loss: Function
+    weight: float = 1.0
+    reduction: Function = reductions.token_mean
+
+
+class Formula(NamedTuple):
+    """The part of a term that a compiled step depends on: all but its weight, its floats and its reduction."""
+
+    name: str
+    function: Function
+    inputs: tuple[str, ...]
+    constants: tuple[tuple[str, Any], ...]
+
+
+class Weights(NamedTuple):
+    """Every reduction, worked out on the whole optimizer batch."""
+
+    terms: dict[str, Float[np.ndarray, "N T"]]
+    token: Float[np.ndarray, "N T"]
+    sequence: Float[np.ndarray, " N"]
+
+
+def split_terms(terms: Sequence[Term], step: int) -> tuple[tuple[Formula, ...], dict[str, Any]]:
+    """What is compiled in, and the numbers that are traced."""
+    formulas, numbers = [], {}
+    for term in terms:
+        function = unwrap(term.loss)[0]
+        declared = hyperparameters_of(function)
+        floats, constants = {}, {}
+        for name, parameter in hyperparameters_of(term.loss).items():
+            value = parameter.default
+            missing = f"The loss {name_of(function)} has no default for {name}. Set {flag('loss.' + name)}."
+            require(value is not parameter.empty, missing)
+            default = declared[name].default if name in declared else None
+            if isinstance(value, float | np.floating) or (isinstance(default, float) and value is not None):
+                floats[name] = np.float32(value(step) if callable(value) else value)
+            else:
+                constants[name] = tuple(value) if isinstance(value, list) else value
+        formulas.append(Formula(term.name, function, inputs_of(term.loss), tuple(constants.items())))
+        numbers[term.name] = {"weight": np.float32(term.weight), "floats": floats}
+    return tuple(formulas), numbers
+
+
+def reduction_weights(terms: Sequence[Term], mask: Bool[np.ndarray, "N T"], group: Int[np.ndarray, " N"]) -> Weights:
+    offered = {"mask": mask, "group": np.unique(group, return_inverse=True)[1]}
+
+    def weights(reduction: Function) -> Float[np.ndarray, "N T"]:
+        values = _jitted(reduction)(*(offered[name] for name in inputs_of(reduction)))
+        return np.where(mask, values, 0).astype(np.float32)
+
+    by_term = {term.name: weights(term.reduction) for term in terms}
+    trained = mask.any(axis=1)
+    return Weights(by_term, weights(reductions.token_mean), (trained / max(trained.sum(), 1)).astype(np.float32))
+
+
+_jitted = functools.lru_cache(maxsize=32)(jax.jit)
+
+
+def evaluate_terms(
+    formulas: Sequence[Formula], numbers: Mapping[str, Any], inputs: Mapping[str, Array], weights: Weights
+) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
+    """A micro-batch's share of the loss and of each metric."""
+    mask = inputs["mask"]
+    trained = mask.any(axis=1)
+
+    def safe(values: Array) -> Array:
+        """Selecting, unlike multiplying, stops a NaN at a masked position, in the value and in the gradient."""
+        if values.ndim == 1 or values.shape[1] != mask.shape[1]:
+            return jnp.where(trained[:, None], values.reshape(-1, 1), 0)
+        return jnp.where(mask.reshape(mask.shape + (1,) * (values.ndim - 2)), values, 0)
+
+    def reduce(values: Any, token_weights: Any, what: str) -> Float[Array, ""]:
+        shape = jnp.shape(values) if isinstance(values, jax.Array | np.ndarray | float | int) else None
+        if shape == mask.shape:
+            return (jnp.where(mask, values, 0) * token_weights).sum()
+        got = f"an array of shape {shape}" if shape else "one number" if shape == () else type(values).__name__
+        require(
+            shape in (trained.shape, (len(trained), 1)),
+            f"{what} must be one value per token [N, T] or per sequence [N], but for [N, T] = {list(mask.shape)} it "
+            f"is {got}. Leave out the mean or sum: jaxpo reduces over the whole batch.",
+        )
+        return (jnp.where(trained, values.reshape(-1), 0) * weights.sequence).sum()
+
+    total, metrics = jnp.zeros(()), {}
+    for formula in formulas:
+        arguments = {name: mask if name == "mask" else safe(inputs[name]) for name in formula.inputs}
+        call = functools.partial(_call, formula, numbers[formula.name]["floats"])
+        values, extras = call(arguments)
+        about = f"the loss {name_of(formula.function)}"
+        share = reduce(values, weights.terms[formula.name], f"The result of {about}")
+        total += numbers[formula.name]["weight"] * share
+        if len(formulas) > 1:
+            metrics[f"loss/{formula.name}"] = share
+        if {"logp", "old_logp", "advantage"} <= arguments.keys():
+            extras = {"clip_fraction": _is_clipped(call, arguments)} | extras
+        for name, extra in extras.items():
+            metrics[f"{formula.name}/{name}"] = reduce(extra, weights.token, f"The metric {name} of {about}")
+    return total, jax.lax.stop_gradient(metrics)
+
+
+def _call(formula: Formula, floats: Mapping[str, Array], arguments: Mapping[str, Array]) -> tuple[Any, dict[str, Any]]:
+    result = formula.function(*(arguments[name] for name in formula.inputs), **floats, **dict(formula.constants))
+    has_metrics = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
+    return (result[0], dict(result[1])) if has_metrics else (result, {})
+
+
+def _is_clipped(call: Function, arguments: Mapping[str, Array]) -> Bool[Array, "N T"]:
+    """Tokens that have an advantage but get no gradient, which is what clipping means for any surrogate."""
+    slope = jax.grad(lambda logp: call({**arguments, "logp": logp})[0].sum())(arguments["logp"])
+    return (slope == 0) & (arguments["advantage"] != 0)
+
+
+def check_names(term: Term, offered: Collection[str]) -> None:
+    for name in inputs_of(term.reduction):
+        require(name in ("mask", "group"), f"A reduction may ask for mask and group, not {name!r}.")
+    for name in inputs_of(term.loss):
+        hint = did_you_mean(name, offered) or " A hyperparameter goes after a * in the signature."
+        require(
+            name in offered,
+            f"The loss {name_of(term.loss)} asks for {name!r}, which this method does not provide.{hint} "
+            f"Known names: {', '.join(offered)}.",
+        )
+
+
+def check_shapes(terms: Sequence[Term], per_sequence: Collection[str]) -> None:
+    """Trace the losses on made-up shapes, so that a mistake in one shows before any model loads."""
+    formulas, numbers = split_terms(terms, 1)
+    rows, length = 3, 5
+
+    def trace(formula: Formula, numbers: Any) -> Any:
+        inputs = {name: jnp.zeros(rows if name in per_sequence else (rows, length)) for name in formula.inputs}
+        ones = np.ones((rows, length), np.float32)
+        weights = Weights({formula.name: ones}, ones, ones[:, 0])
+        return evaluate_terms([formula], numbers, inputs | {"mask": jnp.ones((rows, length), bool)}, weights)
+
+    # A loss on `hidden` may depend on the model's width, which is not known yet; it is checked when it compiles.
+    for formula in (formula for formula in formulas if "hidden" not in formula.inputs):
+        try:
+            jax.eval_shape(functools.partial(trace, formula), numbers)
+        except InputError:
+            raise
+        except Exception as error:
+            traced = isinstance(error, jax.errors.ConcretizationTypeError)
+            hint = " Its arrays and floats are traced, so branch on them with jnp.where." if traced else ""
+            raise InputError(f"The loss {name_of(formula.function)} fails: {describe_failure(error)}.{hint}") from error

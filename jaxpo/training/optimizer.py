@@ -1,0 +1,82 @@
+"""The optimizer's settings. Its numbers reach the step as arrays, so changing them compiles nothing."""
+
+import dataclasses
+from typing import Any, Literal
+
+import jax
+import numpy as np
+import optax
+
+from jaxpo.errors import flag, require, require_at_least
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    """How gradients become updates.
+
+    Attributes:
+        optimizer: AdamW, or plain SGD.
+        lr: The peak learning rate.
+        warmup_steps: Steps over which the learning rate rises to its peak.
+        schedule: How it falls afterwards, towards 0.
+        decay_steps: The step at which it has fallen; by default the last one.
+        max_grad_norm: Longer gradients are scaled to this norm; 0 turns clipping off.
+        weight_decay: Decoupled weight decay, on everything but the norms' scales.
+        adam_b1: The decay of Adam's mean.
+        adam_b2: The decay of Adam's mean square.
+        adam_eps: Added to Adam's denominator.
+    """
+
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    lr: float = 1e-5
+    warmup_steps: int = 0
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    decay_steps: int | None = None
+    max_grad_norm: float = 1.0
+    weight_decay: float = 0.0
+    adam_b1: float = 0.9
+    adam_b2: float = 0.999
+    adam_eps: float = 1e-8
+
+    def __post_init__(self) -> None:
+        require_at_least(0, lr=self.lr, warmup_steps=self.warmup_steps)
+        require_at_least(0, max_grad_norm=self.max_grad_norm, weight_decay=self.weight_decay)
+        require_at_least(self.warmup_steps + 1, decay_steps=self.decay_steps)
+        require(self.decay_steps is None or self.schedule != "constant", "--decay-steps needs a --schedule that falls.")
+        require(0 <= self.adam_b1 < 1 and 0 <= self.adam_b2 < 1, "--adam-b1 and --adam-b2 must be in [0, 1).")
+        require(self.adam_eps > 0, "--adam-eps must be positive.")
+        for name in ("adam_b1", "adam_b2", "adam_eps") if self.optimizer == "sgd" else ():
+            require(getattr(self, name) == getattr(Optimizer, name), f"{flag(name)} does not apply to --optimizer sgd.")
+
+    def learning_rate(self, step: int, steps: int) -> float:
+        """The rate of a step (the first is 1). Neither the first step nor the last is wasted at 0."""
+        if step <= self.warmup_steps:
+            return self.lr * step / self.warmup_steps
+        if self.schedule == "constant":
+            return self.lr
+        span = max((self.decay_steps or steps) - self.warmup_steps, 1)
+        linear, cosine = optax.linear_schedule(1.0, 0.0, span), optax.cosine_decay_schedule(1.0, span)
+        return self.lr * float(
+            np.asarray((linear if self.schedule == "linear" else cosine)(step - self.warmup_steps - 1))
+        )
+
+    def numbers(self, step: int, steps: int) -> dict[str, np.float32]:
+        """The arguments of `transformation`, in float32 whatever the model's dtype."""
+        numbers = {"b1": self.adam_b1, "b2": self.adam_b2, "eps": self.adam_eps, "weight_decay": self.weight_decay}
+        numbers |= {"lr": self.learning_rate(step, steps), "max_norm": self.max_grad_norm or np.inf}
+        return {name: np.float32(value) for name, value in numbers.items()}
+
+
+def transformation(
+    name: str, *, lr: Any, max_norm: Any, weight_decay: Any, b1: Any, b2: Any, eps: Any
+) -> optax.GradientTransformation:
+    def decayed(params: Any) -> Any:
+        return jax.tree.map_with_path(lambda path, _: "norm" not in jax.tree_util.keystr(path), params)
+
+    # The names are the keys of the optimizer's state in a checkpoint.
+    return optax.named_chain(
+        ("clip", optax.clip_by_global_norm(max_norm)),
+        ("adam", optax.scale_by_adam(b1, b2, eps) if name == "adamw" else optax.identity()),
+        ("decay", optax.add_decayed_weights(weight_decay, decayed)),
+        ("rate", optax.scale(-lr)),
+    )

@@ -1,0 +1,52 @@
+"""Progress on standard error: a bar on a terminal, and a line now and then in a log file."""
+
+import collections
+import datetime
+import statistics
+import time
+from collections.abc import Mapping
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Display:
+    def __init__(self, done: int, steps: int, quiet: bool) -> None:
+        self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, soft_wrap=True)
+        columns = (MofNCompleteColumn(), BarColumn(bar_width=16), TextColumn("{task.description}"))
+        self._bar = Progress(*columns, console=self._console, disable=quiet or not self._console.is_terminal)
+        self._task = self._bar.add_task("compiling", total=steps, completed=done)
+        self._steps = steps
+        self._seconds: collections.deque[float] = collections.deque(maxlen=20)
+        self._printed_at = -float("inf")
+        self._bar.start()
+
+    def say(self, text: str) -> None:
+        self._console.print(text)
+
+    def doing(self, activity: str) -> None:
+        self._bar.update(self._task, description=activity)
+
+    def stepped(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._seconds.append(metrics["step_seconds"])
+        # The median passes over the steps that compiled.
+        left = datetime.timedelta(seconds=round(statistics.median_low(self._seconds) * (self._steps - step)))
+        headline = next((f"{name} {metrics[name]:.3f}  " for name in ("reward", "loss") if name in metrics), "")
+        text = f"{headline}{metrics['tokens_per_second']:,.0f} tokens/s  {left} left"
+        self._bar.update(self._task, completed=step, description=text)
+        is_due = step == self._steps or time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES
+        if is_due and not self._console.is_terminal:
+            self._printed_at = time.monotonic()
+            self.say(f"step {step}/{self._steps}  {text}")
+
+    def evaluated(self, step: int, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            if name.partition("/")[2] in ("reward", "loss"):
+                error = metrics.get(f"{name}_stderr")
+                self.say(f"step {step}  {name} {value:.3f}" + ("" if error is None else f" +/- {error:.3f}"))
+
+    def close(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()

@@ -1,0 +1,182 @@
+"""The one loop that trains, logs, evaluates, saves and resumes any method."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxpo.data import sources
+from jaxpo.errors import require
+from jaxpo.training import checkpoint, codec, folder
+from jaxpo.training.context import Context
+from jaxpo.training.logs import Logs, read_lines
+from jaxpo.training.method import Method, State
+from jaxpo.training.progress import Display
+from jaxpo.training.report import write_report
+from jaxpo.training.resources import Resources
+from jaxpo.training.settings import Output
+
+_LOGGED_EPISODES = 8  # of each training step
+_LOGGED_HELD_OUT_EPISODES = 256
+
+logger = logging.getLogger("jaxpo")
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """A run folder. Pass it as `model` to train further."""
+
+    path: Path
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def report(self) -> Path:
+        return Path(self.path) / folder.REPORT
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The lines of `metrics.jsonl`."""
+        return list(read_lines(Path(self.path) / folder.METRICS))
+
+    @property
+    def samples(self) -> list[dict[str, Any]]:
+        """The lines of `samples.jsonl`."""
+        return list(read_lines(Path(self.path) / folder.SAMPLES))
+
+    def curve(self, name: str) -> dict[int, float]:
+        """A metric's value at each step that logged it."""
+        return {line["step"]: line[name] for line in self.metrics if name in line}
+
+
+def run(
+    method: Method, resources: Resources, output: Output, arguments: Mapping[str, Any], code: Mapping[str, Any]
+) -> Run:
+    """Train into `output.out`, or carry on from its newest checkpoint. `arguments` and `code` identify the run."""
+    path, ctx = Path(output.out).expanduser(), Context(resources)
+    require(output.eval_every is None or "eval" in resources.rows, "--eval-every needs --eval-data.")
+    folder.earlier_record(path)  # refuses a foreign folder before anything loads
+    state = method.init(ctx)
+    codec.encode(state.slots)
+    record = _record(resources, arguments, code)
+
+    with folder.locked(path):
+        earlier = folder.earlier_record(path)
+        if earlier is not None:
+            folder.check_resumable(path, earlier, record)
+            _warn_of_stretched_schedule(earlier["arguments"], record["arguments"])
+        done = max(checkpoint.saved_steps(path), default=0)
+        with contextlib.closing(Display(done, resources.training.steps, output.quiet)) as display:
+            if done == resources.training.steps:
+                display.say(f"{path} has already finished its {done} steps. Raise --steps to continue it.")
+            else:
+                log_sizes: dict[str, int] = {}
+                if done:
+                    state, log_sizes = _restore(path, done, state, ctx)
+                folder.write_atomically(path / folder.CONFIG, json.dumps(record, indent=2))
+                if not done:
+                    _describe_model(path, resources)
+                display.say(_summary(record, done))
+                with contextlib.closing(Logs(path, log_sizes)) as logs:
+                    _train(method, state, ctx, done, path, output, logs, display)
+            write_report(path)
+            display.say(f"Report: {(path / folder.REPORT).resolve()}")
+    return Run(path)
+
+
+def _train(
+    method: Method, state: State, ctx: Context, done: int, path: Path, output: Output, logs: Logs, display: Display
+) -> None:
+    steps, data = ctx.resources.training.steps, ctx.resources.data
+
+    def evaluate(step: int, *roles: str) -> None:
+        for role in (role for role in roles if role in data):
+            display.doing(f"evaluating on {len(data[role])} rows")
+            episodes, metrics = method.evaluate(state, data[role], ctx.at(step, evaluating=True))
+            metrics = {f"{role}/{name}": value for name, value in metrics.items()}
+            logs.metrics(step, metrics)
+            logs.samples(step, role, episodes[:_LOGGED_HELD_OUT_EPISODES])
+            display.evaluated(step, metrics)
+
+    if not done:
+        evaluate(0, "eval", "test")
+    display.doing("compiling")
+    for step in range(done + 1, steps + 1):
+        now, started = ctx.at(step), time.perf_counter()
+        state, episodes, metrics = method.step(state, now.tasks, now)
+        jax.block_until_ready(state.learner)
+        seconds = time.perf_counter() - started
+        tokens = sum(episode.length for episode in episodes)
+        metrics = metrics | {"step_seconds": seconds, "tokens": tokens, "tokens_per_second": tokens / seconds}
+        logs.metrics(step, metrics)
+        logs.samples(step, "train", [episode for episode in episodes[:_LOGGED_EPISODES] if episode.scored])
+        display.stepped(step, metrics)
+        if step == done + 1:
+            codec.encode(state.slots)  # state that cannot be saved should fail now, not at the first checkpoint
+
+        # Evaluation comes first, so that a checkpoint implies that every line up to its step is in the logs.
+        if step == steps:
+            evaluate(step, "eval", "test")
+        elif output.eval_every and step % output.eval_every == 0:
+            evaluate(step, "eval")
+        if step == steps or step % output.save_every == 0:
+            checkpoint.save(path, step, *state, logs.sync(), output.keep_checkpoints)
+
+
+def _restore(path: Path, step: int, fresh: State, ctx: Context) -> tuple[State, dict[str, int]]:
+    def released(array: jax.Array) -> jax.ShapeDtypeStruct:
+        """Two copies of the weights and the optimizer's state may not fit."""
+        like = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
+        array.delete()
+        return like
+
+    params, opt_state = jax.tree.map(released, (fresh.learner.params, fresh.learner.opt_state))
+    like = fresh.learner._replace(params=params, opt_state=opt_state)
+    learner, slots, log_sizes = checkpoint.restore(path, step, like, ctx.resources.architecture.mesh)
+    return State(learner, slots), log_sizes
+
+
+def _record(resources: Resources, arguments: Mapping[str, Any], code: Mapping[str, Any]) -> dict[str, Any]:
+    fingerprints = {role: sources.fingerprint(tasks) for role, tasks in resources.rows.items()}
+    mesh = resources.architecture.mesh
+    resolved = {"dtype": resources.dtype, "mesh": ",".join(f"{axis}={size}" for axis, size in mesh.shape.items())}
+    return folder.new_record(
+        {**arguments, **resolved},
+        fingerprints | {"model": resources.origin.fingerprint},
+        code=dict(code),
+        rows={role: len(tasks) for role, tasks in resources.data.items()},
+        dropped_rows=resources.dropped,
+        parameters=sum(leaf.size for leaf in jax.tree.leaves(resources.architecture.abstract_params())),
+        devices=f"{mesh.size} x {mesh.devices.flat[0].device_kind}",
+    )
+
+
+def _describe_model(path: Path, resources: Resources) -> None:
+    """Keep the model's config and tokenizer, so that the run can be exported and loaded without its source."""
+    (path / folder.MODEL).mkdir(exist_ok=True)
+    for stale in (path / folder.MODEL).glob("*token*"):  # from a start that failed with another model
+        stale.unlink()
+    resources.origin.describe(path / folder.MODEL)
+
+
+def _warn_of_stretched_schedule(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    if now["steps"] != before["steps"] and now["schedule"] != "constant" and now["decay_steps"] is None:
+        logger.warning(
+            "The %s schedule now ends at step %d, so the learning rate rises.", now["schedule"], now["steps"]
+        )
+
+
+def _summary(record: Mapping[str, Any], done: int) -> str:
+    arguments = record["arguments"]
+    return (
+        f"{f'Resuming after step {done}' if done else 'Starting'}: {arguments['method']} on {arguments['model']} "
+        f"({record['parameters'] / 1e6:.1f}M parameters, {arguments['dtype']}), {record['rows']['train']:,} rows, "
+        f"{record['devices']}"
+    )

@@ -1,0 +1,92 @@
+"""The options that every method shares. Each attribute is a flag, and its description is that flag's help."""
+
+import dataclasses
+from typing import Literal
+
+from jaxpo.errors import require, require_at_least
+from jaxpo.training.optimizer import Optimizer
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """A model and data, and where they are computed.
+
+    Attributes:
+        model: A hub name, a Hugging Face folder, an earlier run's folder, or `tiny` (random weights, bytes).
+        data: A JSONL or JSON file, tfds:NAME[@SPLIT], or a built-in task: sums, reverse or sort.
+        columns: Where to find columns under other names, as in prompt=question,answer=solution.
+        chat: Send text prompts through the chat template, as a user's message.
+        system: A system message to put before every conversation.
+        tokenizer: A hub name, a folder or a SentencePiece file, instead of the model's own tokenizer.
+        stop_ids: Token ids that end a completion besides the model's own, as in 10,106.
+        max_length: The most tokens in a prompt and its completion; by default the model's limit.
+        overlong: What to do about a longer row.
+        eval_size: Evaluate on only this many rows, from the start of each held-out set.
+        seed: Sets the data order, the sampling, and the weights of `tiny`.
+        dtype: The type of matrix products. By default bfloat16, or float32 on a CPU that would have to emulate it.
+        mesh: Devices along each axis, as in data=2,fsdp=2,tensor=2. By default all of them, along fsdp.
+    """
+
+    model: str
+    data: str
+    columns: str | None = None
+    chat: bool = False
+    system: str | None = None
+    tokenizer: str | None = None
+    stop_ids: tuple[int, ...] = ()
+    max_length: int | None = None
+    overlong: Literal["error", "drop"] = "error"
+    eval_size: int | None = None
+    seed: int = 0
+    dtype: Literal["float32", "bfloat16"] | None = None
+    mesh: str | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(1, max_length=self.max_length, eval_size=self.eval_size)
+        require(0 <= self.seed < 2**32, f"--seed must be between 0 and {2**32 - 1}, not {self.seed}.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Training:
+    """How much to train.
+
+    Attributes:
+        steps: How many steps to train for. Raise it to continue a finished run.
+        batch_size: Prompts or examples in a step, over all devices.
+        micro_batch_size: The most sequences that a device trains on at once; by default about 8,192 tokens' worth.
+        eval_data: Held-out data. A built-in task brings its own.
+        test_data: A second held-out set, evaluated only before the first step and after the last.
+    """
+
+    steps: int = 100
+    batch_size: int = 8
+    micro_batch_size: int | None = None
+    eval_data: str | None = None
+    test_data: str | None = None
+    optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)
+
+    def __post_init__(self) -> None:
+        require_at_least(1, steps=self.steps, batch_size=self.batch_size, micro_batch_size=self.micro_batch_size)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Output:
+    """What a run writes, and when.
+
+    Attributes:
+        out: The run's folder. The same command again resumes it.
+        save_every: Steps between checkpoints. The last step is always saved.
+        keep_checkpoints: How many of the newest checkpoints to keep.
+        eval_every: Steps between evaluations, besides those before the first step and after the last.
+        quiet: Print no progress.
+    """
+
+    out: str
+    save_every: int = 50
+    keep_checkpoints: int = 2
+    eval_every: int | None = None
+    quiet: bool = False
+
+    def __post_init__(self) -> None:
+        require_at_least(1, save_every=self.save_every, keep_checkpoints=self.keep_checkpoints)
+        require_at_least(1, eval_every=self.eval_every)

@@ -1,0 +1,103 @@
+"""Find functions named as `file.py:function`, read their signatures, and describe their failures."""
+
+import functools
+import hashlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from jaxpo.errors import InputError, did_you_mean, require
+
+Function = Callable[..., Any]
+
+_MODULE_PREFIX = "jaxpo_user_"
+
+
+def load_function(spec: str, builtins: Mapping[str, Function], what: str) -> Function:
+    """A built-in function by name, or the user's as `file.py:function`."""
+    if spec in builtins:
+        return builtins[spec]
+    file, _, name = spec.rpartition(":")
+    if not file.endswith(".py"):
+        choices = f"one of {', '.join(builtins)}, or " if builtins else ""
+        raise InputError(f"Unknown {what} {spec!r}. Give {choices}file.py:function.{did_you_mean(spec, builtins)}")
+    path = Path(file).expanduser().resolve()
+    require(path.is_file(), f"The {what} {spec} names a file that does not exist: {file}.")
+    module = _load_module(path, path.read_bytes())
+    function = getattr(module, name, None)
+    if not callable(function):
+        defined = [key for key, value in vars(module).items() if callable(value)]
+        raise InputError(f"{file} has no function {name!r} to use as the {what}.{did_you_mean(name, defined)}")
+    return function
+
+
+@functools.cache
+def _load_module(path: Path, source: bytes) -> ModuleType:
+    """Run a file once per content, so that its functions keep their compiled steps and edits are still seen."""
+    # The name holds no folder, so classes saved in a checkpoint are found again after the project moves.
+    spec = importlib.util.spec_from_file_location(_MODULE_PREFIX + path.stem, path)
+    assert spec is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # as for a script, its neighbours can be imported
+    try:
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    except Exception as error:
+        raise InputError(f"{path} failed while being imported: {describe_failure(error)}") from error
+    return module
+
+
+def unwrap(function: Function) -> tuple[Function, dict[str, Any]]:
+    """The function under a `functools.partial`, and the keywords bound to it."""
+    if isinstance(function, functools.partial) and not function.args:
+        return function.func, dict(function.keywords)
+    return function, {}
+
+
+def name_of(function: Function) -> str:
+    function = unwrap(function)[0]
+    return getattr(function, "__name__", type(function).__name__).strip("<>")
+
+
+def reference_to(function: Function) -> str:
+    """The text that names a function in a run's arguments."""
+    function = unwrap(function)[0]
+    module = inspect.getmodule(function)
+    if module and module.__name__.startswith("jaxpo."):
+        return name_of(function)
+    file = getattr(module, "__file__", None)
+    return f"{file or '<interactive>'}:{getattr(function, '__qualname__', name_of(function))}"
+
+
+def source_digest(function: Function) -> str | None:
+    try:
+        return hashlib.sha256(inspect.getsource(unwrap(function)[0]).encode()).hexdigest()[:16]
+    except (OSError, TypeError):
+        return None
+
+
+def inputs_of(function: Function) -> tuple[str, ...]:
+    """The positional parameters, whose names say what the function needs."""
+    parameters = inspect.signature(function).parameters.values()
+    return tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+
+
+def hyperparameters_of(function: Function) -> dict[str, inspect.Parameter]:
+    """The keyword-only parameters; values bound by `functools.partial` are their defaults."""
+    parameters = inspect.signature(function).parameters.values()
+    return {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
+
+
+def describe_failure(error: BaseException) -> str:
+    """An exception in one line, with the last line of the user's own code that it passed through."""
+    package = str(Path(__file__).parent)
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [f for f in frames if not f.filename.startswith((package, sys.base_prefix + "/lib", "<frozen"))]
+    own = [f for f in own if "site-packages" not in f.filename]
+    place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}{place}"
