@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -140,6 +141,10 @@ class Layers(nnx.Module):
         return constrain(x, mesh, "batch"), passed_on
 
 
+# One layer's weights, and its keys and values of the prompts.
+Resident = tuple[Layers, KeyValue]
+
+
 class Decoder(nnx.Module):
     """The residual stream, norms and softmaxes are float32; only matrix products use the compute dtype."""
 
@@ -181,54 +186,56 @@ class Decoder(nnx.Module):
         x, _ = jax.lax.scan(rematerialised, x, self.layers)
         return self._finish(x[:, split:]).reshape(blocks, width, length, -1)
 
-    def prefill(self, prompt: Int[Array, "B P"]) -> KeyValue:
-        """The prompts' keys and values, `[L B K P H]`."""
-        dtype = self.architecture.dtype
+    def start_decoding(
+        self, prompt: Int[Array, "B P"], width: int, length: int
+    ) -> tuple[list[Resident], list[KeyValue]]:
+        """Read the prompts. Returns, layer by layer, what decoding only reads, and an empty cache `[B K G T H]`.
+
+        Decoding is bound by memory traffic, and slicing stacked arrays inside its loop would copy every weight for
+        every token. So they are taken apart here, once.
+        """
+        config, dtype = self.architecture.config, self.architecture.dtype
         x, rotary = self._embed(prompt, jnp.broadcast_to(jnp.arange(prompt.shape[1]), prompt.shape))
 
         def attend(query: Float[Array, "B K P R H"], new: KeyValue) -> tuple[Float[Array, "B K P R H"], KeyValue]:
             return attend_prompt(query, new, dtype), KeyValue(new.key.astype(dtype), new.value.astype(dtype))
 
-        return jax.lax.scan(lambda x, layer: layer(x, rotary, attend), x, self.layers)[1]
-
-    def empty_cache(self, blocks: int, width: int, length: int) -> KeyValue:
-        """Room for the completions' keys and values, `[L B K G T H]`."""
-        config = self.architecture.config
-        shape = (config.num_hidden_layers, blocks, config.num_key_value_heads, width, length, config.head_dim)
-        zeros = constrain(jnp.zeros(shape, self.architecture.dtype), self.architecture.mesh, None, "batch", "heads")
-        return KeyValue(zeros, zeros)
+        stacked = (self.layers, jax.lax.scan(lambda x, layer: layer(x, rotary, attend), x, self.layers)[1])
+        resident = [jax.tree.map(operator.itemgetter(depth), stacked) for depth in range(config.num_hidden_layers)]
+        shape = (len(prompt), config.num_key_value_heads, width, length, config.head_dim)
+        zeros = constrain(jnp.zeros(shape, dtype), self.architecture.mesh, "batch", "heads")
+        return jax.lax.optimization_barrier(resident), [KeyValue(zeros, zeros)] * len(resident)
 
     def decode(
         self,
         token: Int[Array, "B G"],
         index: Int[Array, ""],
-        prompts: KeyValue,
         prompt_length: Int[Array, " B"],
-        cache: KeyValue,
-    ) -> tuple[Float[Array, "B G D"], KeyValue]:
+        resident: list[Resident],
+        cache: list[KeyValue],
+    ) -> tuple[Float[Array, "B G D"], list[KeyValue]]:
         """Feed position `index` of every completion; returns its final hidden states and the extended cache."""
         dtype = self.architecture.dtype
         x, rotary = self._embed(token, jnp.broadcast_to(prompt_length[:, None] + index, token.shape))
-        visible = jnp.arange(cache.key.shape[4])[None] <= index
+        visible = jnp.arange(cache[0].key.shape[3])[None] <= index
 
-        def step(carry: tuple[Array, KeyValue], sliced: tuple[Array, Layers, KeyValue]) -> tuple[Any, None]:
-            (x, cache), (depth, layer, shared) = carry, sliced
+        def write(stored: Float[Array, "B K G T H"], new: Float[Array, "B K G H"]) -> Float[Array, "B K G T H"]:
+            return jax.lax.dynamic_update_index_in_dim(stored, new.astype(dtype), index, axis=3)
 
-            def write(stored: Float[Array, "L B K G T H"], new: Float[Array, "B K G H"]) -> Array:
-                update = new[None, :, :, :, None].astype(dtype)
-                return jax.lax.dynamic_update_slice(stored, update, (depth, 0, 0, 0, index, 0))
-
+        @jax.jit  # traced once for all the layers
+        def step(x: Float[Array, "B G D"], layer: Layers, shared: KeyValue, stored: KeyValue) -> tuple[Array, KeyValue]:
             def attend(query: Float[Array, "B K G R H"], new: KeyValue) -> tuple[Array, KeyValue]:
-                written = jax.tree.map(write, cache, new)
-                own = KeyValue(written.key[depth], written.value[depth])
+                own = jax.tree.map(write, stored, new)
                 attended = attend_completions(query[:, :, :, None], shared, prompt_length, own, visible, dtype)
-                return attended[:, :, :, 0], written
+                return attended[:, :, :, 0], own
 
-            return layer(x, rotary, attend), None
+            return layer(x, rotary, attend)
 
-        # The cache is carried, not scanned, so that XLA writes one position in place instead of copying it all.
-        (x, cache), _ = jax.lax.scan(step, (x, cache), (jnp.arange(len(cache.key)), self.layers, prompts))
-        return self._finish(x), cache
+        extended = []
+        for (layer, shared), stored in zip(resident, cache, strict=True):
+            x, stored = step(x, layer, shared, stored)
+            extended.append(stored)
+        return self._finish(x), extended
 
     def _embed(
         self, tokens: Int[Array, "B S"], positions: Int[Array, "B S"]

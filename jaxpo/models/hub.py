@@ -1,5 +1,6 @@
 """Find a Hugging Face model's files, in a folder or on the hub."""
 
+import contextlib
 import hashlib
 import json
 import re
@@ -24,12 +25,14 @@ WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 
 def download(name: str, patterns: list[str], revision: str | None = None, option: str = "--model") -> Path:
     """The cache folder, named after its commit, that holds these files of a hub model."""
-    import huggingface_hub
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
     looks_local = not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or ("/" in name and Path(name).parent.is_dir())
     require(not looks_local, f"{option} {name}: there is no such folder.")
     try:
-        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
+        with contextlib.nullcontext() if patterns is WEIGHT_FILES else disable_progress_bars():
+            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the client's network errors share no base class
         reason = str(error).strip().partition("\n")[0]
         raise InputError(

@@ -37,7 +37,7 @@ class Samples(NamedTuple):
 class _Loop(NamedTuple):
     position: Int[Array, ""]
     token: Int[Array, "B G"]
-    cache: KeyValue
+    cache: list[KeyValue]
     samples: Samples
 
 
@@ -65,7 +65,7 @@ def sample_blocks(
     """The samples, and how many times the loop ran. A sequence's randomness depends only on `key` and its id."""
     decoder = architecture.bind(architecture.for_inference(params))
     shape = requests.wanted.shape
-    prompt_cache, prompt_length = decoder.prefill(jnp.asarray(prompts.tokens)), jnp.asarray(prompts.length)
+    resident, cache = decoder.start_decoding(jnp.asarray(prompts.tokens), shape[1], max_tokens)
     greedy = requests.temperature == 0
     temperature = jnp.where(greedy, 1, requests.temperature)
 
@@ -77,7 +77,7 @@ def sample_blocks(
 
     def advance(loop: _Loop) -> _Loop:
         position, samples = loop.position, loop.samples
-        hidden, cache = decoder.decode(loop.token, position, prompt_cache, prompt_length, loop.cache)
+        hidden, cache = decoder.decode(loop.token, position, jnp.asarray(prompts.length), resident, loop.cache)
         logits = policy_logits(decoder, hidden, temperature, position < requests.min_tokens)
         draw_all = jax.vmap(jax.vmap(functools.partial(draw_for, position=position)))
         token, logp = draw_all(requests.episode_id, logits, greedy)
@@ -96,6 +96,6 @@ def sample_blocks(
         jnp.zeros(shape, bool),
     )
     first = jnp.broadcast_to(prompts.last[:, None], shape)
-    start = _Loop(jnp.int32(0), first, decoder.empty_cache(shape[0], shape[1], max_tokens), empty)
+    start = _Loop(jnp.int32(0), first, cache, empty)
     end = jax.lax.while_loop(unfinished, advance, start)
     return end.samples, end.position

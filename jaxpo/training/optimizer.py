@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -68,14 +69,15 @@ class Optimizer:
 
 
 def transformation(
-    name: str, *, lr: Any, max_norm: Any, weight_decay: Any, b1: Any, b2: Any, eps: Any
+    name: str, grad_norm: Any, *, lr: Any, max_norm: Any, weight_decay: Any, b1: Any, b2: Any, eps: Any
 ) -> optax.GradientTransformation:
     def decayed(params: Any) -> Any:
         return jax.tree.map_with_path(lambda path, _: "norm" not in jax.tree_util.keystr(path), params)
 
     # The names are the keys of the optimizer's state in a checkpoint.
     return optax.named_chain(
-        ("clip", optax.clip_by_global_norm(max_norm)),
+        # As one factor, clipping fuses into Adam; optax's own divides, and XLA then keeps a second copy of the gradient.
+        ("clip", optax.scale(jnp.where(grad_norm > max_norm, max_norm / grad_norm, 1))),
         ("adam", optax.scale_by_adam(b1, b2, eps) if name == "adamw" else optax.identity()),
         ("decay", optax.add_decayed_weights(weight_decay, decayed)),
         ("rate", optax.scale(-lr)),

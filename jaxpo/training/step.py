@@ -35,7 +35,7 @@ class Learner(NamedTuple):
 
 def init_learner(params: PyTree, optimizer: Optimizer) -> Learner:
     """A learner whose every array is placed as the step will return it, so the second step does not compile again."""
-    tx = transformation(optimizer.optimizer, **optimizer.numbers(1, 1))
+    tx = transformation(optimizer.optimizer, 1.0, **optimizer.numbers(1, 1))
     shardings = jax.tree.map(lambda leaf: leaf.sharding, params)
     any_sharding = jax.tree.leaves(shardings)[0]
     is_named = isinstance(any_sharding, NamedSharding)
@@ -98,8 +98,13 @@ def _compiled(loss_function: LossFunction, optimizer: str, structure: Any, shard
         gradients = jax.lax.with_sharding_constraint(gradients, placement[0])
         norm = optax.tree.norm(gradients)
         finite = jnp.isfinite(norm) & jnp.isfinite(loss)
-        updates, opt_state = transformation(optimizer, **numbers).update(gradients, opt_state, params)
-        state = optax.tree.where(finite & has_signal, (optax.apply_updates(params, updates), opt_state), state)
+
+        def updated() -> PyTree:
+            updates, moved = transformation(optimizer, norm, **numbers).update(gradients, opt_state, params)
+            return optax.apply_updates(params, updates), moved
+
+        # Selecting with `where` instead would make XLA copy Adam's moments before it updates them in place.
+        state = jax.lax.cond(finite & has_signal, updated, lambda: (params, opt_state))
         return state, {**metrics, "loss": loss, "grad_norm": norm, "nonfinite_updates": ~finite}
 
     return jax.jit(optimizer_step, donate_argnums=0, out_shardings=(placement, None))

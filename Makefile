@@ -1,0 +1,51 @@
+PYTHON ?= python3
+# The pins are for Python 3.11. A newer Python takes the newest releases, and so a newer JAX.
+PINS = $(shell $(PYTHON) -c "import sys; print('-c constraints.txt' * (sys.version_info[:2] == (3, 11)))")
+VENV ?= .venv
+BIN = $(VENV)/bin
+OTHER_PYTHON ?= python3.12
+
+.PHONY: demo test lint test-full test-other-python bench pins
+
+demo: $(VENV)/.core
+	$(BIN)/jaxpo train grpo --model HuggingFaceTB/SmolLM2-135M-Instruct \
+	    --data sums:below=20 --chat --reward final_number --max-new-tokens 12 \
+	    --batch-size 2 --group-size 8 --lr 2e-5 --steps 40 --out runs/demo
+
+test: $(VENV)/.test
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# One after another: the benchmark needs the machine to itself.
+test-full:
+	$(MAKE) lint
+	$(MAKE) test
+	$(BIN)/pytest -q -n 2 -m slow
+	$(MAKE) test-other-python
+	$(MAKE) bench
+
+# Without PyTorch, which is large; the comparisons with transformers skip.
+test-other-python:
+	$(MAKE) PYTHON=$(OTHER_PYTHON) VENV=.venv-other .venv-other/.test-core
+	.venv-other/bin/pytest -q -n 2 --dist loadfile
+
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/grpo_step.py $(BENCH)
+
+# Record the versions installed in the venv.
+pins: $(VENV)/.test $(VENV)/.lint $(VENV)/.bench
+	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
+
+$(BIN)/python:
+	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'jaxpo needs Python 3.11 or newer: set PYTHON.')"
+	$(PYTHON) -m venv $(VENV)
+
+# .core is the package alone; any other stamp adds the extra of its name.
+$(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install --quiet --no-compile $(PINS) -e ".$(if $(filter core,$*),,[$*])"
+	@touch $@

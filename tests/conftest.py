@@ -1,0 +1,64 @@
+"""Eight simulated devices, no telemetry, and the models and data that tests share."""
+
+import os
+from pathlib import Path
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true")
+# Tests keep their compiled programs apart from the user's.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent.parent / ".xla_cache"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+
+import pytest
+
+from tests import helpers
+
+
+def from_the_hub(name, patterns):
+    """Downloaded without jaxpo, so that a fault in jaxpo cannot pass for an unreachable hub."""
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:
+        pytest.skip(f"the hub did not supply {name}: {type(error).__name__}")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The folder of the real pretrained model."""
+    return from_the_hub(helpers.SMOL, ["*.json", "merges.txt", "model.safetensors"])
+
+
+@pytest.fixture(scope="session")
+def spiece():
+    """A real SentencePiece file."""
+    return from_the_hub("google-t5/t5-small", ["spiece.model"]) / "spiece.model"
+
+
+@pytest.fixture(scope="session")
+def gsm8k():
+    folder = Path(os.environ.get("JAXPO_TEST_DATA", "/nonexistent")) / "gsm8k"
+    if not (folder / "train.jsonl").exists():
+        pytest.skip("JAXPO_TEST_DATA does not name a folder with gsm8k/train.jsonl and gsm8k/test.jsonl")
+    return folder
+
+
+@pytest.fixture
+def rows_file(tmp_path):
+    return helpers.write_rows(tmp_path / "rows.jsonl", helpers.ROWS)
+
+
+@pytest.fixture
+def no_loading(monkeypatch):
+    """Fails the test if any weights are loaded."""
+    from jaxpo.training.resources import Resources
+
+    original = Resources.load_params
+
+    def load_params(self):
+        self.architecture, self.data  # noqa: B018
+        pytest.fail(f"{original.__name__} was reached")
+
+    monkeypatch.setattr(Resources, "load_params", load_params)

@@ -1,0 +1,114 @@
+"""Small models, data and runs. Tests keep to a few shapes, because compiling is most of their time."""
+
+import json
+
+import jax
+import numpy as np
+
+import jaxpo
+from jaxpo.data.sources import Task
+from jaxpo.mesh import make_mesh
+from jaxpo.models.config import DecoderConfig
+from jaxpo.models.decoder import Architecture, Model
+from jaxpo.rollout.episodes import Episode, Turn
+from jaxpo.training import checkpoint, language, step
+from jaxpo.training.origin import open_origin
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CUBE = {"data": 2, "fsdp": 2, "tensor": 2}
+SMALL = DecoderConfig(100, 32, 48, 2, 4, 2, 8, tie_word_embeddings=True)
+ROWS = [
+    {"prompt": f"{a}+{b}=", "completion": str(a + b), "answer": str(a + b), "weight": a / 10}
+    for a, b in [(1, 2), (30, 4), (5, 66), (17, 18), (9, 9)]
+]
+ONE_DEVICE = {"model": "tiny", "dtype": "float32", "mesh": "data=1", "quiet": True, "batch_size": 2, "lr": 1e-3}
+
+
+def high_bytes(completion_ids):
+    """Varies within a group even for a random model."""
+    return sum(i > 127 for i in completion_ids) / len(completion_ids)
+
+
+GRPO = {"reward": high_bytes, "group_size": 4, "max_new_tokens": 8}
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def train(method, data, out, **options):
+    return jaxpo.train(method, data=data, out=out, **(ONE_DEVICE | (GRPO if method == "grpo" else {}) | options))
+
+
+def flags(options):
+    return [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+
+
+def small_model(mesh=None, dtype="float32", stop_ids=(2,), config=SMALL, scale=8.0):
+    """Random weights, large enough that attention and the output are far from uniform."""
+    architecture = Architecture(config, dtype, make_mesh(mesh or {}), stop_ids)
+    rng = np.random.default_rng(0)
+
+    def weight(leaf):
+        values = rng.normal(size=leaf.shape).astype(np.float32)
+        is_norm = leaf.shape in ((config.hidden_size,), (config.num_hidden_layers, config.hidden_size))
+        return jax.device_put(1 + 0.1 * values if is_norm else 0.02 * scale * values, leaf.sharding)
+
+    return Model(architecture, jax.tree.map(weight, architecture.abstract_params()))
+
+
+def episode(group, context, ids, **fields):
+    return Episode((0, 0), Task({}, "test", group), (Turn(tuple(context), tuple(ids)),), **fields)
+
+
+def random_batch(seed=0, sizes=(4, 1, 3), vocab=100):
+    """Uneven groups, with prompts and completions of uneven lengths."""
+    rng = np.random.default_rng(seed)
+    episodes = []
+    for group, size in enumerate(sizes):
+        prompt = rng.integers(vocab, size=rng.integers(1, 10)).tolist()
+        episodes += [episode(group, prompt, rng.integers(vocab, size=rng.integers(1, 9)).tolist()) for _ in range(size)]
+    batch = jaxpo.to_batch([episodes[i] for i in rng.permutation(len(episodes))])
+    return batch.with_columns(advantage=rng.normal(size=len(episodes)))
+
+
+_accumulate = jax.jit(step.accumulate_gradients, static_argnums=0)
+
+
+def loss_and_gradient(model, batch, terms, micro_batch_size=None):
+    function, micro_batches, numbers = language.prepare_loss(model.architecture, batch, terms, 1, micro_batch_size)
+    (loss, metrics), gradients = _accumulate(function, model.params, micro_batches, numbers)
+    return jax.device_get(({"loss": loss, **metrics}, gradients))
+
+
+def logp(model, batch, name="logp"):
+    return language.inspect_batch(model, batch, [name], None)[name]
+
+
+def weights_of(run, at=None):
+    origin = open_origin(str(run.path))
+    like = Architecture(origin.config, "float32", make_mesh({}), origin.stop_ids).abstract_params()
+    return jax.device_get(checkpoint.restore_params(run.path, at or checkpoint.saved_steps(run.path)[-1], like))
+
+
+def untimed(run):
+    return [{name: value for name, value in line.items() if "second" not in name} for line in run.metrics]
+
+
+def assert_same_run(left, right):
+    assert untimed(left) == untimed(right)
+    assert left.samples == right.samples
+    jax.tree.map(np.testing.assert_array_equal, weights_of(left), weights_of(right))
+
+
+def assert_close(left, right, atol=1e-5, rtol=1e-4):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=atol, rtol=rtol), left, right)
+
+
+def distance(left, right):
+    return max(jax.tree.leaves(jax.tree.map(lambda a, b: float(np.abs(a - b).max()), left, right)))
+
+
+def vowels(completion):
+    return sum(map(completion.count, "aeiou")) / max(len(completion), 1)

@@ -1,0 +1,77 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxpo.models.head import token_statistics
+from jaxpo.models.precision import einsum, linear
+from tests import helpers
+
+RNG = np.random.default_rng(0)
+HIDDEN = RNG.normal(size=(2, 32, 32)).astype(np.float32)
+TARGETS, BANNED = RNG.integers(3, 1000, size=(2, 32)), RNG.random((2, 32)) < 0.5
+TEMPERATURE = RNG.uniform(0.5, 2, size=(2, 32)).astype(np.float32)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return helpers.small_model(config=dataclasses.replace(helpers.SMALL, vocab_size=1000))
+
+
+def chunked(model, chunk):
+    def total(hidden, embedding):
+        decoder = model.architecture.bind(model.params | {"embedding": embedding})
+        found = token_statistics(decoder, hidden, TARGETS, TEMPERATURE, BANNED, entropy=True, chunk=chunk)
+        return (found["logp"] + 0.5 * found["entropy"]).sum()
+
+    return total
+
+
+def dense(hidden, embedding):
+    allowed = ~(BANNED[..., None] & (np.arange(1000) == 2))
+    logp = jnp.where(allowed, jax.nn.log_softmax(hidden @ embedding.T / TEMPERATURE[..., None], where=allowed), 0)
+    return jnp.take_along_axis(logp, TARGETS[..., None], -1).sum() - 0.5 * (jnp.exp(logp) * logp).sum()
+
+
+@pytest.mark.parametrize("chunk", [8, 14, 64])
+def test_chunked_values_and_gradients_match_dense_ones(model, chunk):
+    found, expected = (
+        jax.jit(jax.value_and_grad(function, (0, 1)))(HIDDEN, model.params["embedding"])
+        for function in (chunked(model, chunk), dense)
+    )
+    helpers.assert_close(found, expected)
+
+
+def test_no_full_logits_are_kept_for_the_backward_pass(model):
+    def largest_kept(function):
+        backward = jax.eval_shape(lambda *x: jax.vjp(function, *x)[1], HIDDEN, model.params["embedding"])
+        return max(leaf.size for leaf in jax.tree.leaves(backward))
+
+    assert largest_kept(chunked(model, 8)) < 64 * 1000 <= largest_kept(dense)
+
+
+def test_temperature_scales_the_logits():
+    model = helpers.small_model(config=dataclasses.replace(helpers.SMALL, vocab_size=2), stop_ids=(1,))
+    decoder = model.architecture.bind(model.params | {"embedding": jnp.zeros((2, 32)).at[0, 0].set(1)})
+    one = jnp.ones((1, 1))
+    found = token_statistics(decoder, jnp.ones((1, 1, 32)), jnp.zeros((1, 1), int), 0.5 * one, one < 0)
+    assert found["logp"].item() == pytest.approx(-0.1269, abs=1e-4)
+
+
+@pytest.mark.parametrize("rows", [3, 100])
+def test_both_forms_of_the_linear_layer_match_numpy(rows):
+    x, weight = (RNG.normal(size=shape).astype(np.float32) for shape in ((rows, 16), (24, 16)))
+    value, (dx, dweight) = jax.value_and_grad(lambda *a: (linear(*a, "float32") ** 2).sum() / 2, (0, 1))(x, weight)
+    y = x @ weight.T
+    helpers.assert_close((value, dx, dweight), ((y**2).sum() / 2, y @ weight, y.T @ x), atol=1e-3)
+
+
+def test_bfloat16_products_run_in_bfloat16_both_ways_and_return_float32():
+    x = jnp.ones((4, 4))
+    traced = jax.make_jaxpr(jax.grad(lambda a, b: einsum("ij,jk->ik", "bfloat16", a, b).sum(), (0, 1)))(x, x)
+    products = [e for e in traced.eqns if e.primitive.name == "dot_general"]
+    assert len(products) == 3
+    assert {v.aval.dtype.name for e in products for v in e.invars} == {"bfloat16"}
+    assert {aval.dtype.name for aval in traced.out_avals} == {"float32"}

@@ -1,0 +1,101 @@
+import asyncio
+
+import numpy as np
+import pytest
+
+from jaxpo import Episode, InputError, Task, Turn
+from jaxpo.rewards.scoring import check_rewards, resolve_rewards, score
+
+CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "1+1?"}]
+
+
+def episodes(prompt="1+1?"):
+    tasks = [Task({"prompt": prompt, "answer": "2", "level": n}, f"rows.jsonl, line {n + 1}") for n in range(3)]
+    return [
+        Episode((1, n), task, (Turn((1,), (n, 2), text),))
+        for n, (task, text) in enumerate(zip(tasks, "232", strict=True))
+    ]
+
+
+def scored(spec, prompt="1+1?"):
+    return score(resolve_rewards(spec), episodes(prompt), step=4, steps=9)
+
+
+def totals(spec, prompt="1+1?"):
+    return [episode.reward for episode in scored(spec, prompt)]
+
+
+def test_a_reward_gets_what_it_names():
+    seen = []
+    totals(lambda prompt, completion, completion_ids, episode, level, absent=5: seen.append(locals()), CHAT)
+    got = seen[1]
+    assert (got["prompt"], got["completion"], got["completion_ids"]) == ("1+1?", "3", [1, 2])
+    assert (got["episode"].id, got["level"], got["absent"]) == ((1, 1), 1, 5)
+
+
+def test_rewards_and_their_named_parts_add_up_with_weights():
+    results = scored(["2*final_number", (0.5, lambda level: {"a": level, "b": np.float32(1), "c": None})])
+    assert [episode.reward for episode in results] == [2.5, 1, 3.5]
+    assert results[2].rewards == {"final_number": 1, "a": 2, "b": 1}
+    assert totals("final_number, -0.5*exact_match") == [0.5, 0, 0.5]
+
+
+def test_none_and_nan_mean_unscored_and_never_zero():
+    assert totals(lambda level: [1, None, float("nan")][level]) == [1, None, None]
+    assert totals([lambda level: [1, None, None][level], lambda level: [1, 0, None][level]]) == [2, 0, None]
+
+
+@pytest.mark.parametrize(("prompt", "completion"), [("1+1?", "3"), (CHAT, [{"role": "assistant", "content": "3"}])])
+def test_a_trl_batch_function_works_unchanged(prompt, completion):
+    def reward(completions, answer, **kwargs):
+        assert completions[1] == completion and answer == ["2"] * 3 and kwargs["prompts"] == [prompt] * 3
+        assert (kwargs["trainer_state"].global_step, kwargs["trainer_state"].max_steps) == (3, 9)
+        return [ids[0] + level for ids, level in zip(kwargs["completion_ids"], kwargs["level"], strict=True)]
+
+    assert totals(reward, prompt) == [0, 2, 4]
+
+
+def test_async_rewards_run_concurrently_even_inside_a_running_loop():
+    barrier = asyncio.Barrier(3)
+
+    async def single(level):
+        await asyncio.wait_for(barrier.wait(), 30)
+        return level
+
+    async def batched(completions, **kwargs):
+        return np.array([float(text) for text in completions])
+
+    async def notebook():
+        return totals([single, batched])
+
+    assert asyncio.run(notebook()) == [2, 4, 4]
+
+
+def fragile(level):
+    return 1 / (level - 1)
+
+
+async def fragile_async(level):
+    return fragile(level)
+
+
+@pytest.mark.parametrize(
+    ("reward", "message"),
+    [
+        (fragile, r"fragile failed on rows.jsonl, line 2: ZeroDivisionError.*test_scoring.py, line"),
+        (fragile_async, "fragile_async failed on rows.jsonl, line 2: ZeroDivisionError"),
+        (lambda level: [1, float("inf"), 0][level], "returned inf on rows.jsonl, line 2"),
+        (lambda: "1", "must return a number"),
+        (lambda: [1.0], "must return a number"),
+        (lambda completions: [0] * 4, "4 scores for 3 completions"),
+        (lambda completions: 1.0, "must return a list"),
+    ],
+)
+def test_a_failing_reward_stops_the_run_and_is_named(reward, message):
+    with pytest.raises(InputError, match=message):
+        totals(reward)
+
+
+def test_a_missing_column_is_found_before_any_scoring():
+    with pytest.raises(InputError, match=r"line 1: there is no column 'levl'.*Did you mean 'level'"):
+        check_rewards(resolve_rewards(lambda levl: 0), [episode.task for episode in episodes()])

@@ -1,0 +1,144 @@
+import collections
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+from scipy import special, stats
+
+import jaxpo
+from jaxpo.data.tokenizers import ByteTokenizer
+from jaxpo.rollout import generate as generation
+from jaxpo.rollout.layout import bucket, plan_layout
+from jaxpo.rollout.sampler import draw
+from tests import helpers
+
+STOPS = tuple(range(2, 22))
+CONTEXTS = [(5, 6, 7, 8, 9, 10)] * 4 + [(30,)] * 4
+
+
+def sample(model, contexts=CONTEXTS, seed=0, first_id=0, step=1, **settings):
+    groups = [contexts.index(context) for context in contexts]
+    ids = [(step, first_id + i) for i in range(len(contexts))]
+    sampling = jaxpo.Sampling(**{"max_new_tokens": 8} | settings)
+    return generation.generate(model, ByteTokenizer(), contexts, groups, ids, sampling, jax.random.key(seed))
+
+
+def as_batch(turns):
+    return jaxpo.to_batch(
+        [dataclasses.replace(helpers.episode(i // 4, [0], [0]), turns=(t,)) for i, t in enumerate(turns)]
+    )
+
+
+@pytest.fixture(scope="module")
+def model():
+    return helpers.small_model(stop_ids=STOPS)
+
+
+@pytest.mark.parametrize("vocabulary", [7, 37, 64])
+def test_two_stage_draws_follow_the_softmax(vocabulary):
+    logits = np.random.default_rng(0).normal(size=vocabulary).astype(np.float32)
+    tokens, logp = jax.jit(jax.vmap(lambda key: draw(key, logits, False)))(jax.random.split(jax.random.key(0), 40_000))
+    expected = special.softmax(logits.astype(float))
+    assert stats.chisquare(np.bincount(tokens, minlength=vocabulary), 40_000 * expected).pvalue > 1e-3
+    np.testing.assert_allclose(logp, np.log(expected)[tokens], atol=1e-5)
+
+
+def test_greedy_takes_the_largest_logit_even_outside_the_heaviest_stretch():
+    assert draw(jax.random.key(0), np.array([1, 1, 1, 1, -9, 1.1, -9, -9, -9], np.float32), True)[0] == 5
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"temperature": 0.5}, {"temperature": 0.0}, {"temperature": 1.4, "min_new_tokens": 5}]
+)
+def test_sampler_and_trainer_log_probs_agree(model, settings):
+    batch = as_batch(sample(model, **settings))
+    np.testing.assert_allclose(helpers.logp(model, batch) * batch.mask, batch.columns["sampler_logp"], atol=2e-5)
+    assert batch.columns["sampler_logp"].min() < -0.5
+
+
+def test_they_nearly_agree_in_bfloat16_which_is_near_float32(model):
+    half = helpers.small_model(stop_ids=STOPS, dtype="bfloat16")
+    batch = as_batch(sample(half))
+    trainer = helpers.logp(half, batch) * batch.mask
+    np.testing.assert_allclose(trainer, batch.columns["sampler_logp"], atol=0.05)
+    assert 1e-4 < np.abs(trainer - helpers.logp(model, batch) * batch.mask).max() < 0.1
+
+
+def test_any_stop_token_ends_a_turn_and_is_kept(model):
+    turns = [turn for seed in range(6) for turn in sample(model, seed=seed)]
+    for turn in turns:
+        assert not set(turn.ids[:-1]) & set(STOPS)
+        assert turn.finish == ("stop" if turn.ids[-1] in STOPS else "length")
+        assert len(turn.ids) == len(turn.logp) and (turn.finish == "stop" or len(turn.ids) == 8)
+        assert len(turn.text) == len(turn.ids) - (turn.finish == "stop")
+    assert len({turn.ids[-1] for turn in turns if turn.finish == "stop"}) > 3
+    assert any(turn.finish == "length" for turn in turns)
+
+
+def test_stop_tokens_are_banned_until_the_minimum_length(model):
+    assert min(len(turn.ids) for seed in range(6) for turn in sample(model, seed=seed, min_new_tokens=5)) == 6
+
+
+def test_the_loop_exits_once_every_sequence_has_stopped(model, monkeypatch):
+    runs, real = [], generation.sample_blocks
+    monkeypatch.setattr(generation, "sample_blocks", lambda *a: runs.append(real(*a)) or runs[-1])
+    turns = sample(model, CONTEXTS[:7], max_new_tokens=200)
+    assert runs[0][1] == max(len(turn.ids) for turn in turns) < 100
+
+
+def test_seeds_steps_and_group_members_all_differ_and_a_rerun_repeats():
+    uniform = helpers.small_model(stop_ids=STOPS, scale=0.0)
+
+    def outputs():
+        settings = {"max_new_tokens": 16, "min_new_tokens": 16}
+        return [
+            t.ids
+            for seed in (0, 1)
+            for step in (1, 2)
+            for t in sample(uniform, CONTEXTS[:4], seed, step=step, **settings)
+        ]
+
+    assert len(set(outputs())) == 16
+    assert outputs() == outputs()
+
+
+def test_samples_do_not_depend_on_the_mesh_or_on_the_rest_of_the_batch(model):
+    expected = sample(model)
+    sharded = sample(helpers.small_model(helpers.CUBE, stop_ids=STOPS))
+    assert [turn.ids for turn in sharded] == [turn.ids for turn in expected]
+    helpers.assert_close([turn.logp for turn in sharded], [turn.logp for turn in expected])
+    assert [turn.ids for turn in sample(model, CONTEXTS[5:], first_id=5)] == [turn.ids for turn in expected[5:]]
+
+
+def test_a_broken_model_is_reported_instead_of_sampled_from(model):
+    broken = model._replace(params=model.params | {"final_norm": model.params["final_norm"] * np.nan})
+    with pytest.raises(jaxpo.InputError, match="not finite"):
+        sample(broken)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_layout_holds_every_sequence_once_beside_its_own_prompt(seed):
+    rng = np.random.default_rng(seed)
+    groups = rng.integers(5, size=rng.integers(1, 40)).tolist()
+    prompts = [tuple(range(group + 1, 3 * group + 2 + rng.integers(2))) for group in groups]
+    shards, most = int(rng.choice([1, 2, 4])), int(rng.integers(1, 20))
+    layout = plan_layout(prompts, groups, 8, shards, most)
+    _, blocks, width = layout.rows.shape
+    assert blocks % shards == 0 and blocks // shards * width <= most
+    assert collections.Counter(layout.rows[layout.rows >= 0].tolist()) == collections.Counter(range(len(groups)))
+    for (*block, _), row in np.ndenumerate(layout.rows):
+        tokens, length, last = (part[tuple(block)] for part in layout.prompts)
+        assert row < 0 or (*tokens[:length], last) == prompts[row]
+    values = rng.normal(size=(len(groups), 3))
+    np.testing.assert_array_equal(layout.unpack(layout.pack(values)), values)
+
+
+def test_a_group_shares_one_copy_of_its_prompt():
+    layout = plan_layout([(1,) * 128] * 8 + [(2,) * 128] * 8, [0] * 8 + [1] * 8, 64, shards=1, most=16)
+    assert layout.prompts.tokens.size + layout.rows.size * 64 == 1280
+
+
+def test_buckets_are_few_and_tight():
+    assert all(length <= bucket(length) <= max(16, 1.5 * length) for length in range(1, 5000))
+    assert len({bucket(length) for length in range(1, 4097)}) == 18

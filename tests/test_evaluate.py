@@ -1,0 +1,40 @@
+import itertools
+import json
+
+import numpy as np
+import pytest
+
+import jaxpo
+from jaxpo.training.evaluation import pass_at
+from tests import helpers
+
+
+@pytest.mark.parametrize("k", [1, 2, 5])
+def test_pass_at_k_equals_the_share_of_subsets_that_pass(k):
+    rewards = np.random.default_rng(0).random((6, 5))
+    episodes = [helpers.episode(n, [1], [1], reward=reward) for n, group in enumerate(rewards) for reward in group]
+    shares = [np.mean([max(subset) >= 0.8 for subset in itertools.combinations(group, k)]) for group in rewards]
+    expected = {f"pass@{k}": np.mean(shares), f"pass@{k}_stderr": np.std(shares, ddof=1) / 6**0.5}
+    assert pass_at(k, episodes, 0.8) == pytest.approx(expected)
+
+
+def test_a_run_is_evaluated_with_its_own_settings_from_any_folder(tmp_path, rows_file, monkeypatch):
+    (tmp_path / "my.py").write_text("def low(completion_ids, *, below=0):\n    return completion_ids[0] / below\n")
+    monkeypatch.chdir(tmp_path)
+    options = {"eval_data": "rows.jsonl", "steps": 1, "reward": "2*my.py:low,brevity", "reward.below": 99}
+    run = helpers.train("grpo", "rows.jsonl", tmp_path / "run", **options)
+    monkeypatch.chdir(run.path)
+    results = jaxpo.evaluate(run, mesh="data=1")
+    assert results["reward"] == run.curve("eval/reward")[1] and results["rows"] == 5
+
+
+def test_asking_for_three_samples_gives_three(tmp_path, rows_file):
+    options = {"model": "tiny", "data": rows_file, "mesh": "data=1", "reward": helpers.high_bytes, "max_new_tokens": 8}
+    results = jaxpo.evaluate(samples=3, pass_threshold=0.6, out=tmp_path / "samples.jsonl", **options)
+    lines = [json.loads(line) for line in (tmp_path / "samples.jsonl").read_text().splitlines()]
+    passed = np.array([line["reward"] >= 0.6 for line in lines]).reshape(5, 3)
+    assert len({line["completion"] for line in lines}) == 15
+    assert (results["pass@1"], results["pass@3"]) == pytest.approx((passed.mean(), passed.any(axis=1).mean()))
+    assert 0 < results["pass@1"] < results["pass@3"]
+    with pytest.raises(jaxpo.InputError, match="already exists"):
+        jaxpo.evaluate(out=tmp_path / "samples.jsonl", **options)

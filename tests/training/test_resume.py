@@ -1,0 +1,217 @@
+"""A run that is stopped, fails or is killed carries on to the same bits as one that was not."""
+
+import json
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import pytest
+
+import jaxpo
+from jaxpo import InputError
+from jaxpo.training import checkpoint, folder
+from tests import helpers, wrappers
+
+TESTS = Path(__file__).parent.parent
+
+
+def snapshot(path):
+    return {file: file.read_bytes() for file in path.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        ("sft", {"schedule": "cosine", "decay_steps": 4, "warmup_steps": 1}),
+        ("grpo", {"kl": 0.1, "epochs": 2, "minibatches": 2}),
+        (wrappers.both, {"reward": helpers.high_bytes}),
+    ],
+    ids=["sft", "grpo", "wrappers"],
+)
+def test_stopping_after_every_step_equals_an_unbroken_run(tmp_path, method, options):
+    # Four rows in batches of two: the second stop is at the end of an epoch.
+    data = helpers.write_rows(tmp_path / "rows.jsonl", helpers.ROWS[:4])
+    unbroken = helpers.train(method, data, tmp_path / "unbroken", steps=4, **options)
+    for steps in range(1, 5):
+        resumed = helpers.train(method, data, tmp_path / "resumed", steps=steps, **options)
+    helpers.assert_same_run(resumed, unbroken)
+    assert list(resumed.curve("loss")) == [1, 2, 3, 4] and min(resumed.curve("grad_norm").values()) > 0
+
+
+def test_a_resume_differs_from_restarting_with_the_weights_alone(tmp_path):
+    data = helpers.write_rows(tmp_path / "rows.jsonl", helpers.ROWS[:1])
+    first = helpers.train("sft", data, tmp_path / "run", steps=2)
+    restarted = helpers.train("sft", data, tmp_path / "restarted", model=first, steps=2)
+    resumed = helpers.train("sft", data, tmp_path / "run", steps=4)
+    assert restarted.curve("loss")[1] == resumed.curve("loss")[3]
+    assert helpers.distance(helpers.weights_of(restarted), helpers.weights_of(resumed)) > 1e-5
+
+
+def test_a_failure_keeps_the_last_checkpoint_and_no_line_is_lost_or_repeated(tmp_path, rows_file):
+    calls = {"left": 10**6}
+
+    def reward(completion_ids):
+        calls["left"] -= 1
+        return helpers.high_bytes(completion_ids) if calls["left"] > 0 else float("inf")
+
+    options = {"steps": 5, "save_every": 2, "eval_data": rows_file, "eval_every": 3, "reward": reward}
+    unbroken = helpers.train("grpo", rows_file, tmp_path / "unbroken", **options)
+    assert checkpoint.saved_steps(unbroken.path) == [4, 5] and list(unbroken.curve("eval/reward")) == [0, 3, 5]
+    calls["left"] = 5 + 3 * 8 + 5 + 2
+    with pytest.raises(InputError, match=r"reward returned inf on .*rows\.jsonl, line"):
+        helpers.train("grpo", rows_file, tmp_path / "run", **options)
+    assert checkpoint.saved_steps(tmp_path / "run") == [2] and 3 in jaxpo.Run(tmp_path / "run").curve("loss")
+    with (tmp_path / "run" / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "lo')
+    (tmp_path / "run" / "checkpoints" / "4.orbax-checkpoint-tmp").mkdir()
+    calls["left"] = 10**6
+    helpers.assert_same_run(helpers.train("grpo", rows_file, tmp_path / "run", **options), unbroken)
+
+
+def test_a_failed_write_fails_the_run(tmp_path, rows_file):
+    helpers.train("sft", rows_file, tmp_path / "run", steps=1)
+    (tmp_path / "run" / "checkpoints" / "2").write_text("in the way")
+    with pytest.raises(InputError, match="could not be written"):
+        helpers.train("sft", rows_file, tmp_path / "run", steps=2)
+    assert checkpoint.saved_steps(tmp_path / "run") == [1]
+
+
+def kill_and_resume(tmp_path, data, method, options, kills, seed):
+    options = (
+        helpers.ONE_DEVICE | {"data": data, "eval_data": data, "steps": 12, "save_every": 2, "eval_every": 3} | options
+    )
+
+    def start(out):
+        command = [sys.executable, "-m", "jaxpo", "train", method, *helpers.flags(options), "--out", str(out)]
+        return subprocess.Popen(command, cwd=TESTS.parent)
+
+    assert start(tmp_path / "unbroken").wait() == 0
+    out, rng, killed = tmp_path / "killed", random.Random(seed), 0
+    for attempt in range(kills):
+        saved = set(out.glob("checkpoints/*"))
+        process = start(out)
+        # As a save begins, or at a random moment after that.
+        while process.poll() is None and set(out.glob("checkpoints/*")) <= saved:
+            time.sleep(0.001)
+        time.sleep(rng.uniform(0, 0.6) if attempt % 2 else rng.uniform(0, 0.02))
+        process.kill()
+        killed += process.wait() == -signal.SIGKILL
+    assert killed >= 2
+    assert start(out).wait() == 0
+    helpers.assert_same_run(jaxpo.Run(out), jaxpo.Run(tmp_path / "unbroken"))
+    assert (out / "report.html").exists()
+
+
+COMMANDS = {
+    "sft": {},
+    "grpo": helpers.GRPO | {"reward": "tests/helpers.py:high_bytes", "kl": 0.1},
+    "tests/wrappers.py:both": {"reward": "tests/helpers.py:high_bytes"},
+}
+
+
+def test_a_killed_process_resumes_bit_for_bit(tmp_path, rows_file):
+    kill_and_resume(tmp_path, rows_file, "tests/wrappers.py:both", COMMANDS["tests/wrappers.py:both"], kills=2, seed=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [{}, {"mesh": "data=2,fsdp=2,tensor=2", "dtype": "bfloat16"}], ids=["one", "mesh"])
+@pytest.mark.parametrize("method", COMMANDS)
+def test_every_method_survives_many_kills(tmp_path, rows_file, method, layout):
+    kill_and_resume(tmp_path, rows_file, method, COMMANDS[method] | layout | {"steps": 20}, kills=5, seed=1)
+
+
+def test_each_function_compiles_once_across_lengths_rates_and_a_restore(tmp_path):
+    # Prompts of 5, 7 and 6 tokens share a bucket. No other test uses this mesh, so the first step does compile.
+    data = helpers.write_rows(tmp_path / "rows.jsonl", [{"prompt": "x" * length} for length in (5, 7, 6)])
+    options = {"mesh": "fsdp=4", "batch_size": 1, "schedule": "linear", "decay_steps": 9}
+    compiled = []
+
+    def listener(event, seconds, fun_name=None, **_):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            compiled.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        helpers.train("grpo", data, tmp_path / "run", steps=3, **options)
+        helpers.train("grpo", data, tmp_path / "run", steps=4, **options)
+        helpers.train(
+            "grpo",
+            data,
+            tmp_path / "other",
+            steps=1,
+            seed=1,
+            lr=0.1,
+            temperature=0.7,
+            **options,
+            **{"loss.clip_low": 0.1},
+        )
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
+    assert [sum(name in entry for entry in compiled) for name in ("optimizer_step", "sample_blocks")] == [1, 1]
+
+
+class TestAnExistingFolder:
+    @pytest.fixture
+    def run(self, tmp_path, rows_file):
+        return helpers.train("grpo", rows_file, tmp_path / "run", steps=2)
+
+    @pytest.mark.parametrize(
+        ("changes", "message"),
+        [
+            ({"lr": 0.5, "seed": 3}, r"--seed was 0 and is now 3; --lr was 0.001 and is now 0.5"),
+            ({"steps": 1}, "--steps was 2 and is now 1"),
+            ({"loss.clip_high": 0.3}, "--loss.clip-high was 0.2"),
+            ({"reward": "final_number"}, "--reward was"),
+            ({"dtype": "bfloat16"}, "--dtype was float32"),
+        ],
+    )
+    def test_other_arguments_are_refused_by_name_and_nothing_changes(self, run, rows_file, changes, message):
+        before = snapshot(run.path)
+        with pytest.raises(InputError, match=message):
+            helpers.train("grpo", rows_file, run.path, **{"steps": 3} | changes)
+        assert snapshot(run.path) == before
+
+    def test_data_may_move_but_not_change(self, run, rows_file, tmp_path):
+        moved = shutil.copy(rows_file, tmp_path / "moved.jsonl")
+        assert list(helpers.train("grpo", moved, run.path, steps=3).curve("loss")) == [1, 2, 3]
+        helpers.write_rows(moved, helpers.ROWS[1:])
+        with pytest.raises(InputError, match="the content of --data has changed"):
+            helpers.train("grpo", moved, run.path, steps=4)
+
+    def test_a_finished_run_is_left_as_it_is(self, run, rows_file):
+        before = snapshot(run.path)
+        helpers.train("grpo", rows_file, run.path, steps=2)
+        assert snapshot(run.path) == before
+
+    def test_a_second_writer_is_refused(self, run, rows_file):
+        with folder.locked(run.path), pytest.raises(InputError, match="Another process"):
+            helpers.train("grpo", rows_file, run.path, steps=3)
+
+    def test_a_newer_format_is_refused(self, run, rows_file):
+        path = run.path / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+        with pytest.raises(InputError, match="format version 2"):
+            helpers.train("grpo", rows_file, run.path, steps=3)
+
+    def test_export_never_overwrites(self, run):
+        with pytest.raises(InputError, match="not empty"):
+            jaxpo.export(run, out=run.path)
+
+
+def test_a_folder_of_other_files_is_never_written_to(tmp_path, rows_file, no_loading):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    before = snapshot(tmp_path)
+    with pytest.raises(InputError, match="not a jaxpo run"):
+        helpers.train("sft", rows_file, tmp_path)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_run_that_failed_before_its_first_step_can_start_again_with_other_arguments(tmp_path, rows_file):
+    with pytest.raises(InputError, match="ZeroDivisionError"):
+        helpers.train("grpo", rows_file, tmp_path / "run", steps=1, reward=lambda: 1 / 0)
+    assert list(helpers.train("grpo", rows_file, tmp_path / "run", steps=1).curve("loss")) == [1]
