@@ -8,9 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from jaxpo.data import procedural
+from jaxpo.data import procedural, tfds
 from jaxpo.errors import InputError, did_you_mean, require
 
 Row = Mapping[str, Any]
@@ -42,12 +40,12 @@ def read_source(source: str, default_split: str = "train") -> list[Task]:
     name, _, split = source.partition("@")
     rows: Iterable[tuple[str, Any]]
     if source.startswith("tfds:"):
-        rows = _numbered(source, _read_tfds(name.removeprefix("tfds:"), split or default_split))
+        rows = _numbered(source, tfds.read(name.removeprefix("tfds:"), split or default_split))
     elif is_built_in(source):
         rows = _numbered(f"{name}@{split or default_split}", procedural.generate(name, split or default_split))
     else:
         rows = _read_file(source)
-    tasks = []
+    tasks: list[Task] = []
     for place, row in rows:
         require(isinstance(row, dict), f"{place}: a row must be a JSON object, not {json.dumps(row)[:40]}.")
         tasks.append(Task(row, place, len(tasks)))
@@ -112,27 +110,3 @@ def _parse(text: str, source: str, first_line: int) -> Any:
         ) from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{source}, line {first_line}: not readable as JSON: {error}") from error
-
-
-def _read_tfds(name: str, split: str) -> list[Any]:
-    try:
-        import tensorflow_datasets as tfds
-    except ImportError as error:
-        raise InputError("tfds: sources need an extra. In jaxpo's folder, run: pip install '.[tfds]'") from error
-    try:
-        source = tfds.data_source(name, split=split)
-        return [_plain(source[index]) for index in range(len(source))]
-    except Exception as error:  # TFDS raises many types for an unknown name or split, or a failed download
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(f"tfds:{name}@{split} cannot be read: {type(error).__name__}: {reason}") from error
-
-
-def _plain(value: Any) -> Any:
-    """TFDS returns bytes and arrays; rows hold text, numbers and lists."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    return value.decode() if isinstance(value, bytes) else value

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def grpo(
     logp: Float[Array, "N T"],
     old_logp: Float[Array, "N T"],
-    advantage: Float[Array, "N #T"],
+    advantage: Float[Array, " N #T"],
     *,
     clip_low: float = 0.2,
     clip_high: float = 0.2,

@@ -68,7 +68,7 @@ def minimize(*terms: Term, epochs: int = 1, minibatches: int = 1) -> Slot:
 
 
 def with_old_logp(batch: Batch, ctx: Context) -> Batch:
-    """The batch with `old_logp` recorded. A wrapper calls this before it updates on anything else, or keeps the batch."""
+    """The batch with `old_logp` recorded. A wrapper calls this before any update, or to keep the batch."""
     if "old_logp" in batch.columns:
         return batch
     require(

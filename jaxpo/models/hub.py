@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxpo.errors import InputError, require
-from jaxpo.models.weights import weight_files
+from jaxpo.models.weights import INDEX_FILE, SINGLE_FILE, weight_files
 
 # Settings and tokenizer come first, so that an unusable model or data file is refused before the weights download.
 SMALL_FILES = [
@@ -20,18 +20,21 @@ SMALL_FILES = [
     "*.jinja",
     "*.model",
 ]
-WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+WEIGHT_FILES = ["model*.safetensors", INDEX_FILE]
 
 
 def download(name: str, patterns: list[str], revision: str | None = None, option: str = "--model") -> Path:
     """The cache folder, named after its commit, that holds these files of a hub model."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils import disable_progress_bars
 
     looks_local = not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or ("/" in name and Path(name).parent.is_dir())
     require(not looks_local, f"{option} {name}: there is no such folder.")
     try:
-        with contextlib.nullcontext() if patterns is WEIGHT_FILES else disable_progress_bars():
+        is_long = patterns is WEIGHT_FILES and not any(
+            isinstance(try_to_load_from_cache(name, f, revision=revision), str) for f in (SINGLE_FILE, INDEX_FILE)
+        )
+        with contextlib.nullcontext() if is_long else disable_progress_bars():
             return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the client's network errors share no base class
         reason = str(error).strip().partition("\n")[0]

@@ -16,8 +16,8 @@ from safetensors.numpy import save_file
 from jaxpo.errors import InputError, require
 from jaxpo.models.decoder import Params
 
-_SINGLE_FILE = "model.safetensors"
-_INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
 
 # Those with {} are stacked over the layers.
 _NAMES = {
@@ -37,12 +37,12 @@ _NAMES = {
 
 
 def weight_files(folder: Path) -> list[Path]:
-    names = [_SINGLE_FILE]
-    if not (folder / _SINGLE_FILE).exists() and (folder / _INDEX_FILE).exists():
+    names = [SINGLE_FILE]
+    if not (folder / SINGLE_FILE).exists() and (folder / INDEX_FILE).exists():
         try:
-            names = sorted(set(json.loads((folder / _INDEX_FILE).read_bytes())["weight_map"].values()))
+            names = sorted(set(json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values()))
         except (ValueError, KeyError) as error:
-            raise InputError(f"{folder / _INDEX_FILE} is not a safetensors index: {error!r}") from error
+            raise InputError(f"{folder / INDEX_FILE} is not a safetensors index: {error!r}") from error
     for name in names:
         require((folder / name).is_file(), f"{folder} has no {name}. Weights are read from safetensors files only.")
     return [folder / name for name in names]
@@ -75,7 +75,7 @@ def read_weights(folder: Path, abstract: Params) -> Params:
 
 
 def _check_tensors(folder: Path, tensors: dict[str, Any], abstract: Params) -> None:
-    expected = {}
+    expected: dict[str, tuple[int, ...]] = {}
     for path, leaf in jax.tree.leaves_with_path(abstract):
         name = _NAMES[path[-1].key]
         stacked = "{}" in name
@@ -110,14 +110,14 @@ def write_weights(folder: Path, params: Params, dtype: str, max_file_bytes: int 
         total += tensor.nbytes
     flush()
 
-    locations = {}
+    locations: dict[str, str] = {}
     for number, names in enumerate(parts):
-        file = _SINGLE_FILE if len(parts) == 1 else f"model-{number + 1:05}-of-{len(parts):05}.safetensors"
+        file = SINGLE_FILE if len(parts) == 1 else f"model-{number + 1:05}-of-{len(parts):05}.safetensors"
         (folder / f"part-{number}").rename(folder / file)
         locations |= dict.fromkeys(names, file)
     if len(parts) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": locations}
-        (folder / _INDEX_FILE).write_text(json.dumps(index, indent=2))
+        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))
 
 
 def _named_tensors(params: Params, dtype: str) -> Iterator[tuple[str, np.ndarray]]:

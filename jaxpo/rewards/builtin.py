@@ -1,6 +1,7 @@
 """The built-in rewards. None of them evaluates text as code."""
 
 import functools
+import math
 import re
 import threading
 from fractions import Fraction
@@ -61,7 +62,7 @@ def brevity(completion_ids: list[int], *, tokens: int = 256) -> float:
 
 
 def _as_text(answer: Any) -> str:
-    usable = isinstance(answer, str | int | float) and not isinstance(answer, bool) and answer == answer
+    usable = isinstance(answer, str) or type(answer) is int or (isinstance(answer, float) and math.isfinite(answer))
     require(usable, f"column 'answer' must be text or a number, not {'null' if answer is None else answer!r:.40}.")
     return str(answer)
 

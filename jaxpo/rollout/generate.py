@@ -61,7 +61,7 @@ def generate(
     )
     prompts, requests = jax.tree.map(
         lambda array: jax.device_put(array[0], sharding_for(mesh, array[0].shape, ["batch"])),
-        (layout.prompts, Requests(*map(layout.pack, columns))),
+        (layout.prompts, Requests._make(map(layout.pack, columns))),
     )
     samples, _ = sample_blocks(*model, prompts, requests, key, sampling.max_new_tokens)
 

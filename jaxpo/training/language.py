@@ -1,4 +1,4 @@
-"""A language model on a batch: pack the rows into blocks, run the decoder, and hand the losses plain `[N, T]` arrays."""
+"""A language model on a batch: pack rows into blocks, run the decoder, and hand the losses plain `[N, T]` arrays."""
 
 from __future__ import annotations
 

@@ -83,7 +83,7 @@ def reduction_weights(terms: Sequence[Term], mask: Bool[np.ndarray, "N T"], grou
 
     by_term = {term.name: weights(term.reduction) for term in terms}
     trained = mask.any(axis=1)
-    return Weights(by_term, weights(reductions.token_mean), (trained / max(trained.sum(), 1)).astype(np.float32))
+    return Weights(by_term, weights(reductions.token_mean), np.asarray(trained / max(trained.sum(), 1), np.float32))
 
 
 _jitted = functools.lru_cache(maxsize=32)(jax.jit)

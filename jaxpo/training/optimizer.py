@@ -76,7 +76,7 @@ def transformation(
 
     # The names are the keys of the optimizer's state in a checkpoint.
     return optax.named_chain(
-        # As one factor, clipping fuses into Adam; optax's own divides, and XLA then keeps a second copy of the gradient.
+        # As one factor, clipping fuses into Adam; with optax's own, XLA keeps a second copy of the gradient.
         ("clip", optax.scale(jnp.where(grad_norm > max_norm, max_norm / grad_norm, 1))),
         ("adam", optax.scale_by_adam(b1, b2, eps) if name == "adamw" else optax.identity()),
         ("decay", optax.add_decayed_weights(weight_decay, decayed)),

@@ -42,6 +42,7 @@ class Origin:
 def open_origin(name: str, tokenizer_name: str | None = None, stop_ids: Sequence[int] = (), seed: int = 0) -> Origin:
     tokenizer = None if tokenizer_name is None else _named_tokenizer(tokenizer_name)
     generation: dict[str, Any] = {}
+    load: Callable[[Architecture], Params]
     if name == "tiny":
         tokenizer = tokenizer or ByteTokenizer()
         settings = tiny_settings(tokenizer.vocab_size) | {"bos_token_id": None}

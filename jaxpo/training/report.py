@@ -65,6 +65,7 @@ def _results(curves: Curves) -> list[dict[str, Any]]:
 
 def _plot(name: str, curves: Curves) -> str:
     """A metric in training and on the held-out sets, as an SVG data URI."""
+    from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
@@ -91,7 +92,8 @@ def _plot(name: str, curves: Curves) -> str:
     axes.grid(alpha=0.2)
     axes.legend(fontsize=8, frameon=False)
     image = io.BytesIO()
-    figure.savefig(image, format="svg")
+    with rc_context({"svg.hashsalt": name}):  # no random ids and no date, so the same logs give the same page
+        figure.savefig(image, format="svg", metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
 
 

@@ -21,7 +21,7 @@ def prepared(gsm8k, tmp_path, monkeypatch):
     from tensorflow_datasets.core.utils import gcs_utils
 
     monkeypatch.setattr(gcs_utils, "_is_gcs_disabled", True)
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path / "prepared"))
     files = {split: gsm8k / f"{split}.jsonl" for split in ("train", "test")}
     monkeypatch.setattr(tfds.download.DownloadManager, "download_and_extract", lambda self, urls: files)
 
@@ -40,8 +40,9 @@ def test_the_file_and_tfds_hold_the_same_rows_and_both_train(gsm8k, prepared, tm
         (r["question"], r["answer"]) for r in published
     )
     assert importlib.util.find_spec("tensorflow") or "tensorflow" not in sys.modules
-    with pytest.raises(InputError, match="tfds:gsm8k@dev cannot be read"):
-        read_source("tfds:gsm8k@dev")
+    for source in ("tfds:gsm8k@dev", "tfds:gsm9k"):
+        with pytest.raises(InputError, match=f"{source}.* cannot be read"):
+            read_source(source)
 
     sources = {"file": (gsm8k / "train.jsonl", gsm8k / "test.jsonl"), "tfds": ("tfds:gsm8k", "tfds:gsm8k@test")}
     for name, (data, held_out) in sources.items():
