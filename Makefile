@@ -10,7 +10,7 @@ OTHER_PYTHON ?= python3.12
 demo: $(VENV)/.core
 	$(BIN)/jaxpo train grpo --model HuggingFaceTB/SmolLM2-135M-Instruct \
 	    --data sums:below=20 --chat --reward final_number --max-new-tokens 12 \
-	    --batch-size 2 --group-size 8 --lr 2e-5 --steps 40 --out runs/demo
+	    --batch-size 2 --group-size 8 --lr 1e-5 --schedule linear --steps 40 --out runs/demo
 
 test: $(VENV)/.test
 	$(BIN)/pytest -q -n 2 --dist loadfile

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -12,7 +13,7 @@ from jaxpo.data import encoding, sources
 from jaxpo.errors import InputError, flag, require, require_at_least
 from jaxpo.methods.sft import held_out_loss
 from jaxpo.options import BUILT_IN, Option, options_of, resolve
-from jaxpo.rewards.scoring import RewardSpec
+from jaxpo.rewards.scoring import RewardSpec, split_weight
 from jaxpo.rollout.generate import Sampling
 from jaxpo.training import evaluation, folder
 from jaxpo.training.context import Context
@@ -23,7 +24,17 @@ from jaxpo.training.objective import Term
 from jaxpo.training.resources import Resources, training_sources
 from jaxpo.training.run import Run, run
 from jaxpo.training.settings import Inputs, Output, Training
-from jaxpo.usercode import Function, describe_failure, load_function, name_of, reference_to, source_digest
+from jaxpo.usercode import (
+    Function,
+    describe_failure,
+    find_imported,
+    is_built_in,
+    load_function,
+    name_of,
+    reference_to,
+    settings_digest,
+    source_digest,
+)
 
 RECIPES: dict[str, Function] = {"sft": methods.sft, "grpo": methods.grpo}
 
@@ -40,6 +51,7 @@ class Evaluation:
         temperature: By default 0, which is greedy, for one sample, and 1 for more.
         max_new_tokens: The most tokens in a completion, its stop token included.
         min_new_tokens: Stop tokens are banned until a completion has this many.
+        batch_size: The most rows to take at once; by default 64 sequences' worth for each device.
         out: A new JSONL file to write every completion to.
     """
 
@@ -50,16 +62,20 @@ class Evaluation:
     temperature: float | None = None
     max_new_tokens: int = Sampling.max_new_tokens
     min_new_tokens: int = Sampling.min_new_tokens
+    batch_size: int | None = None
     out: str | None = None
 
     def __post_init__(self) -> None:
-        require_at_least(1, samples=self.samples)
+        require_at_least(1, samples=self.samples, batch_size=self.batch_size)
         for k in self.pass_at:
             require(1 <= k <= self.samples, f"--pass-at {k} must be between 1 and --samples, which is {self.samples}.")
         require(self.samples == 1 or self.temperature != 0, "--temperature 0 would make all --samples the same.")
         require(self.out is None or not Path(self.out).exists(), f"--out {self.out} already exists.")
         for field in dataclasses.fields(self) if self.reward is None else ():
-            require(getattr(self, field.name) == field.default, f"{flag(field.name)} needs a --reward.")
+            require(
+                field.name == "batch_size" or getattr(self, field.name) == field.default,
+                f"{flag(field.name)} needs a --reward.",
+            )
 
 
 def find_recipe(method: str | Function | Method) -> Function:
@@ -87,8 +103,14 @@ def train(method: str | Function | Method, /, **options: Any) -> Run:
     except Exception as error:
         raise InputError(f"The recipe {name_of(recipe)} failed: {describe_failure(error)}") from error
     require(isinstance(built, Method), f"The recipe {name_of(recipe)} must return a Method, such as online(...) makes.")
-    name = "custom" if isinstance(method, Method) else reference_to(recipe)
-    code = resolved.code | ({name_of(recipe): source_digest(recipe)} if ":" in name else {})
+    if isinstance(method, Method):
+        name = f"custom-{settings_digest(method)}"
+    else:
+        name = reference_to(recipe, method if isinstance(method, str) else None)
+    code = resolved.code | ({} if is_built_in(recipe) else {name_of(recipe): source_digest(recipe)})
+    if inputs.dtype is None and folder.is_run(out := Path(output.out).expanduser()):
+        # The default depends on the machine, and a run keeps the one that it started with.
+        inputs = dataclasses.replace(inputs, dtype=folder.read_record(out)["arguments"]["dtype"])
     resources = Resources(inputs, training, built.rows, training_sources(inputs, training))
     return run(built, resources, output, {"method": name} | resolved.arguments, code)
 
@@ -111,7 +133,10 @@ def evaluate(run: str | os.PathLike[str] | None = None, /, **options: Any) -> di
     resolved = resolve(options_of(Inputs, Evaluation), options, "eval")
     inputs, settings = resolved.call(Inputs), resolved.call(Evaluation)
     row_format = encoding.demonstrations() if settings.reward is None else encoding.prompts(settings.max_new_tokens)
-    ctx = Context(Resources(inputs, Training(), row_format, {"eval": (inputs.data, "test")}), evaluating=True)
+    ctx = Context(
+        Resources(inputs, Training(micro_batch_size=settings.batch_size), row_format, {"eval": (inputs.data, "test")}),
+        evaluating=True,
+    )
     if settings.reward is None:
         tasks = ctx.resources.data["eval"]
         return {"rows": len(tasks), "loss": held_out_loss([Term("sft", BUILT_IN["loss"]["sft"])], tasks, ctx)}
@@ -120,7 +145,9 @@ def evaluate(run: str | os.PathLike[str] | None = None, /, **options: Any) -> di
     ctx = ctx.replace(sampling=Sampling(settings.max_new_tokens, settings.min_new_tokens, temperature))
     score = methods.rewards(settings.reward)
     state, tasks = score.init(ctx), ctx.resources.data["eval"]
-    _, episodes, _ = score.step(state, evaluation.sample_held_out(tasks, ctx, settings.samples, temperature), ctx)
+    _, episodes, _ = score.step(
+        state, evaluation.sample_held_out(tasks, ctx, settings.samples, temperature, settings.batch_size), ctx
+    )
     if settings.out is not None:
         Path(settings.out).parent.mkdir(parents=True, exist_ok=True)
         lines = (sample_line(dataclasses.replace(episode, scored=True)) for episode in episodes)
@@ -159,8 +186,25 @@ def _options_of_run(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
             data += "@validation"
         options["data"] = data
         inherited.append("eval_size")
-    if arguments.get("reward") is not None:
+    if arguments["method"] != "sft":
         inherited += ["max_new_tokens", "min_new_tokens"]
-        if "reward" not in given:
-            inherited += ["reward", *(name for name in arguments if name.startswith("reward."))]
+    if arguments["method"] != "sft" and "reward" not in given:
+        require(arguments.get("reward"), f"The run {path} recorded no reward. Give --reward.")
+        options["reward"] = [_recorded_reward(part, record) for part in arguments["reward"].split(",")]
+        is_plain = {name: not re.fullmatch("<.+>", str(value)) for name, value in arguments.items()}
+        inherited += [name for name in arguments if name.startswith("reward.") and is_plain[name]]
     return options | {name: arguments[name] for name in inherited if name in arguments}
+
+
+def _recorded_reward(spec: str, record: Mapping[str, Any]) -> tuple[float, str | Function]:
+    weight, name = split_weight(spec)
+    if ":" not in name:
+        return weight, name
+    if ".py:" in name:
+        return weight, str(Path(record["directory"]) / Path(name).expanduser())
+    # It was passed as an object. Importing its module could run the user's whole training script again.
+    function = find_imported(name)
+    require(
+        callable(function), f"The run's reward, {name}, was a Python object that is not defined here. Give --reward."
+    )
+    return weight, function

@@ -13,12 +13,22 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import docstring_parser
+import numpy as np
 
 from jaxpo import losses, reductions
 from jaxpo.errors import InputError, did_you_mean, flag, require
 from jaxpo.rewards import scoring
 from jaxpo.rewards.scoring import Reward
-from jaxpo.usercode import Function, hyperparameters_of, load_function, name_of, reference_to, source_digest
+from jaxpo.usercode import (
+    Function,
+    hyperparameters_of,
+    is_built_in,
+    load_function,
+    name_of,
+    reference_to,
+    settings_digest,
+    source_digest,
+)
 
 REQUIRED = inspect.Parameter.empty
 
@@ -110,9 +120,9 @@ def _resolve_functions(resolved: Resolved, name: str, value: Any, settings: Mapp
     else:
         function = load_function(value, BUILT_IN.get(name, {}), name) if isinstance(value, str) else value
         require(callable(function), f"{flag(name)} must be a name or a function, not {value!r}.")
-        weighted = (Reward(function),)
+        weighted = (Reward(function, given_as=value if isinstance(value, str) else None),)
 
-    references = [("" if w.weight == 1 else f"{w.weight!r}*") + reference_to(w.function) for w in weighted]
+    references = [("" if w.weight == 1 else f"{w.weight!r}*") + reference_to(w.function, w.given_as) for w in weighted]
     resolved.arguments[name] = ",".join(references)
     known = [key for item in weighted for key in hyperparameters_of(item.function)]
     for key in settings:
@@ -133,8 +143,8 @@ def _resolve_functions(resolved: Resolved, name: str, value: Any, settings: Mapp
                 # Two rewards may give one name different values.
                 is_free = resolved.arguments.get(label, _as_json(setting)) == _as_json(setting)
                 resolved.arguments[label if is_free else f"{name}.{item.name}.{key}"] = _as_json(setting)
-        bound.append(Reward(functools.partial(item.function, **chosen), item.weight) if chosen else item)
-        if ":" in reference_to(item.function):
+        bound.append(dataclasses.replace(item, function=functools.partial(item.function, **chosen)) if chosen else item)
+        if not is_built_in(item.function):
             resolved.code[item.name] = source_digest(item.function)
     resolved.values[name] = tuple(bound) if name == "reward" else bound[0].function
 
@@ -224,10 +234,15 @@ def _guess(text: str) -> Any:
 
 
 def _as_json(value: Any) -> Any:
+    """A form that is the same in every process. Anything but plain data becomes a description in angle brackets."""
     if isinstance(value, list | tuple):
         return [_as_json(item) for item in value]
-    if hasattr(value, "tolist"):
+    if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
-    if callable(value):
-        return reference_to(value)
-    return value if value is None or isinstance(value, bool | int | float | str) else str(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, set | frozenset):
+        return f"<{sorted(map(str, value))}>"
+    return f"<{name_of(value)} {settings_digest(value)}>"

@@ -1,9 +1,11 @@
 """Find functions named as `file.py:function`, read their signatures, and describe their failures."""
 
+import dataclasses
 import functools
 import hashlib
 import importlib.util
 import inspect
+import os
 import sys
 import traceback
 from collections.abc import Callable, Mapping
@@ -64,14 +66,50 @@ def name_of(function: Function) -> str:
     return getattr(function, "__name__", type(function).__name__).strip("<>")
 
 
-def reference_to(function: Function) -> str:
-    """The text that names a function in a run's arguments."""
+def reference_to(function: Function, given_as: str | None = None) -> str:
+    """The text that names a function in a run's arguments: as it was typed, or else by its module."""
+    if given_as is not None:
+        return os.path.normpath(given_as)
     function = unwrap(function)[0]
-    module = inspect.getmodule(function)
-    if module and module.__name__.startswith("jaxpo."):
+    if is_built_in(function):
         return name_of(function)
-    file = getattr(module, "__file__", None)
-    return f"{file or '<interactive>'}:{getattr(function, '__qualname__', name_of(function))}"
+    return f"{getattr(function, '__module__', '')}:{getattr(function, '__qualname__', name_of(function))}"
+
+
+def is_built_in(function: Function) -> bool:
+    return str(getattr(unwrap(function)[0], "__module__", "")).startswith("jaxpo.")
+
+
+def find_imported(reference: str) -> Any:
+    """What `module:name` is, if that module is already imported. It never runs code."""
+    module, _, name = reference.partition(":")
+    return functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module))
+
+
+def settings_digest(value: Any) -> str:
+    """A digest of the functions and the unchanging values that something was composed from, through its closures."""
+    seen: set[int] = set()
+
+    def parts(item: Any) -> Any:
+        if item is None or isinstance(item, int | float | str):
+            return item
+        if isinstance(item, functools.partial):
+            return parts((item.func, item.args, item.keywords))
+        if isinstance(item, tuple) or (isinstance(item, list) and any(map(dataclasses.is_dataclass, item))):
+            return [parts(element) for element in item]
+        if isinstance(item, dict):
+            return {key: parts(element) for key, element in item.items() if isinstance(key, str)}
+        if dataclasses.is_dataclass(item):
+            return [parts(getattr(item, field.name, None)) for field in dataclasses.fields(item)]
+        if not inspect.isfunction(item) or id(item) in seen:
+            return type(item).__name__
+        seen.add(id(item))
+        closed = inspect.getclosurevars(item).nonlocals
+        # The user's own lists and dicts are more likely caches than settings.
+        kept = {k: v for k, v in closed.items() if is_built_in(item) or not isinstance(v, list | dict)}
+        return [name_of(item), parts(kept)]
+
+    return hashlib.sha256(repr(parts(value)).encode()).hexdigest()[:8]
 
 
 def source_digest(function: Function) -> str | None:

@@ -24,6 +24,10 @@ def on_text(logp, answer): ...
 def on_value(logp, value): ...
 def reward(completion_ids):
     return completion_ids[0] / 256
+def per_row(mask):
+    return mask.sum(1)
+def on_hidden(hidden):
+    return hidden @ jnp.ones(127)
 def not_a_recipe(): ...
 """
 GOOD = {"prompt": "1+1=", "completion": "2", "answer": "2"}
@@ -70,7 +74,9 @@ def refusal(capsys, tmp_path, no_loading):
         ([*command(), "--reward", "brevity"], "given twice. Join rewards with commas"),
         ([*command(), "stray"], "Unexpected 'stray'"),
         (command(steps="1.5"), "--steps must be a whole number"),
-        (command(steps=0), "--steps must be at least 1"),
+        (command(steps=-1), "--steps must be at least 0"),
+        (command(reduction="my.py:per_row"), "must return [N, T] weights"),
+        (command(loss="my.py:on_hidden"), "The loss on_hidden fails"),
         (command(lr="nan"), "--lr must be a number"),
         (command(seed=-1), "--seed must be between"),
         (command(dtype="float16"), "float32 or bfloat16"),

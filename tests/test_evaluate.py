@@ -1,5 +1,6 @@
 import itertools
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -26,6 +27,14 @@ def test_a_run_is_evaluated_with_its_own_settings_from_any_folder(tmp_path, rows
     monkeypatch.chdir(run.path)
     results = jaxpo.evaluate(run, mesh="data=1")
     assert results["reward"] == run.curve("eval/reward")[1] and results["rows"] == 5
+
+
+def test_a_reward_that_was_a_python_object_is_found_but_never_imported(tmp_path, rows_file, monkeypatch):
+    run = helpers.train("grpo", rows_file, tmp_path / "run", eval_data=rows_file, steps=1)
+    assert jaxpo.evaluate(run, mesh="data=1")["reward"] == run.curve("eval/reward")[1]
+    monkeypatch.delitem(sys.modules, "tests.helpers")
+    with pytest.raises(jaxpo.InputError, match="not defined here"):
+        jaxpo.evaluate(run)
 
 
 def test_asking_for_three_samples_gives_three(tmp_path, rows_file):

@@ -39,6 +39,7 @@ def read_source(source: str, default_split: str = "train") -> list[Task]:
     """Every row of `FILE`, `tfds:NAME[@SPLIT]` or `TASK[:KEY=VALUE,...][@SPLIT]`."""
     name, _, split = source.partition("@")
     rows: Iterable[tuple[str, Any]]
+    require(not source.startswith("hf:"), f"{source}: hub data sets are not supported. Save it with .to_json(FILE).")
     if source.startswith("tfds:"):
         rows = _numbered(source, tfds.read(name.removeprefix("tfds:"), split or default_split))
     elif is_built_in(source):

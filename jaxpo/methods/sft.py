@@ -8,6 +8,7 @@ from jaxpo.data import encoding, rows
 from jaxpo.data.sources import Task
 from jaxpo.methods.update import minimize, with_ref_logp
 from jaxpo.rollout.episodes import Episode, Turn
+from jaxpo.rollout.generate import Sampling
 from jaxpo.training import language
 from jaxpo.training.batch import to_batch
 from jaxpo.training.context import Context
@@ -37,7 +38,8 @@ def sft(*, loss: Function = losses.sft, reduction: Function = reductions.token_m
     def step(state: State, tasks: Sequence[Task], ctx: Context) -> tuple[State, list[Episode], Metrics]:
         ctx = ctx.replace(learner=state.learner)
         episodes = demonstrations(tasks, ctx)
-        update_state, learner, metrics = update.step(state.slots["update"], to_batch(episodes), ctx)
+        batch = dataclasses.replace(to_batch(episodes), fresh_at=state.learner.updates)
+        update_state, learner, metrics = update.step(state.slots["update"], batch, ctx)
         return State(learner, {"update": update_state}), episodes, metrics
 
     def evaluate(state: State, tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Metrics]:
@@ -65,4 +67,4 @@ def _previews(tasks: Sequence[Task], ctx: Context) -> list[Episode]:
         if rows.demonstration_format(task.row) != "text":
             prompted.append(dataclasses.replace(task, prompt_ids=ctx.resources.encoder.demonstration(task.row)[-1][0]))
     room = min((ctx.resources.max_length - len(task.prompt_ids or ()) for task in prompted), default=1)
-    return ctx.sample(prompted, temperature=0.0, max_new_tokens=min(room, _PREVIEW_TOKENS))
+    return ctx.replace(sampling=Sampling(min(room, _PREVIEW_TOKENS), temperature=0.0)).sample(prompted)

@@ -54,7 +54,12 @@ def minimize(*terms: Term, epochs: int = 1, minibatches: int = 1) -> Slot:
     def step(state: None, batch: Batch, ctx: Context) -> tuple[None, Learner, Metrics]:
         assert ctx.learner is not None
         learner = ctx.learner
-        is_stale = batch.fresh_at not in (None, learner.updates)
+        require(
+            "old_logp" not in needs or "old_logp" in batch.columns or batch.fresh_at is not None,
+            "This batch did not come from the credit slot, so the policy that made it is unknown. Give it an old_logp: "
+            "with_old_logp(batch, ctx) if the policy has not been updated since, or else its sampler_logp.",
+        )
+        is_stale = batch.fresh_at != learner.updates
         if "old_logp" in needs and (epochs * minibatches > 1 or is_stale):
             batch = with_old_logp(batch, ctx)
         batch = with_ref_logp(batch, terms, ctx)
@@ -100,7 +105,8 @@ def _check_terms(terms: Sequence[Term], ctx: Context) -> None:
                     value = rows.column(task.row, name, "the loss")
                     require(is_number(value), f"the loss needs a number in column {name!r}, not {value!r:.40}.")
         check_names(term, provided + from_data)
-    check_shapes(terms, per_sequence=[*from_data, "reward"])
+    wants_hidden = any("hidden" in inputs_of(term.loss) for term in terms)
+    check_shapes(terms, [*from_data, "reward"], ctx.resources.origin.config.hidden_size if wants_hidden else 0)
 
 
 def _minibatches(batch: Batch, epochs: int, minibatches: int, ctx: Context) -> Iterator[Batch]:

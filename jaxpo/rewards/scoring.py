@@ -30,10 +30,11 @@ class Reward:
 
     function: Function
     weight: float = 1.0
+    given_as: str | None = None  # the name that it was loaded by
 
     @property
     def name(self) -> str:
-        return name_of(self.function)
+        return self.given_as.rpartition(":")[2] if self.given_as else name_of(self.function)
 
     @functools.cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -41,7 +42,12 @@ class Reward:
 
     @property
     def is_batched(self) -> bool:
-        return "completions" in self.parameters or "prompts" in self.parameters
+        """TRL's functions name a plural, or take `**kwargs` and name nothing that only one episode has."""
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values())
+        names = self.parameters.keys()
+        return bool(names & {"completions", "prompts"}) or (
+            takes_all and not names & {"completion", "prompt", "episode"}
+        )
 
 
 RewardSpec = str | Function | Reward | Sequence[str | Function | Reward | tuple[float, str | Function]]
@@ -57,14 +63,19 @@ def resolve_rewards(spec: RewardSpec) -> tuple[Reward, ...]:
             resolved.append(item)
             continue
         weight, function = item if isinstance(item, tuple) else (1.0, item)
+        name = None
         if isinstance(function, str):
-            if weighted := re.fullmatch(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*\*\s*(.+)", function):
-                weight, function = weight * float(weighted[1]), weighted[2]
-            function = load_function(function, BUILT_IN, "reward")
+            factor, name = split_weight(function)
+            weight, function = weight * factor, load_function(name, BUILT_IN, "reward")
         require(callable(function), f"--reward must be a name or a function, not {function!r}.")
-        resolved.append(Reward(function, float(weight)))
+        resolved.append(Reward(function, float(weight), name))
     require(resolved, "--reward names no reward.")
     return tuple(resolved)
+
+
+def split_weight(spec: str) -> tuple[float, str]:
+    weighted = re.fullmatch(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*\*\s*(.+)", spec)
+    return (float(weighted[1]), weighted[2]) if weighted else (1.0, spec)
 
 
 def check_rewards(rewards: Sequence[Reward], tasks: Iterable[Task]) -> None:
@@ -140,7 +151,7 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 
 def _single_arguments(reward: Reward, episode: Episode) -> dict[str, Any]:
-    values = (rows.prompt_text(episode.task.row), episode.completion, list(episode.turns[-1].ids), episode)
+    values = (rows.prompt_text(episode.task.row), episode.completion, episode.completion_ids, episode)
     return _asked_for(reward, {**episode.task.row, **dict(zip(_SINGLE_NAMES, values, strict=True))})
 
 
@@ -153,7 +164,7 @@ def _batch_arguments(reward: Reward, episodes: Sequence[Episode], trainer_state:
     ]
     names = {name for episode in episodes for name in episode.task.row} - {"prompt", "completion"}
     columns = {name: [episode.task.row.get(name) for episode in episodes] for name in sorted(names)}
-    values = (prompts, completions, [list(episode.turns[-1].ids) for episode in episodes], trainer_state)
+    values = (prompts, completions, [episode.completion_ids for episode in episodes], trainer_state)
     return _asked_for(reward, columns | dict(zip(_BATCH_NAMES, values, strict=True)))
 
 

@@ -58,10 +58,21 @@ class Episode:
 
     @property
     def completion(self) -> str:
-        """The text of the last turn."""
-        return self.turns[-1].text
+        """The text of the last answer."""
+        return "".join(turn.text for turn in self._last_answer())
+
+    @property
+    def completion_ids(self) -> list[int]:
+        return [token for turn in self._last_answer() for token in turn.ids]
 
     @property
     def length(self) -> int:
         """Generated tokens, over all turns."""
         return sum(len(turn.ids) for turn in self.turns)
+
+    def _last_answer(self) -> tuple[Turn, ...]:
+        """The last turn, and those that it continues with nothing in between, as a branch continues its stem."""
+        first = len(self.turns) - 1
+        while first and self.turns[first].context == self.turns[first - 1].context + self.turns[first - 1].ids:
+            first -= 1
+        return self.turns[first:]

@@ -46,24 +46,28 @@ def generate(
     episode_ids: Sequence[tuple[int, int]],
     sampling: Sampling,
     key: jax.Array,
+    room: int,
 ) -> list[Turn]:
-    """One turn for each context. Equal contexts within a group are computed once."""
+    """One turn for each context. Equal contexts within a group are computed once.
+
+    The cache holds `room` tokens a sequence, so any smaller `max_new_tokens` shares its compilation.
+    """
     count, mesh = len(contexts), model.architecture.mesh
     if count == 0:
         return []
     # Decoding is bound by reading the weights, so everything goes in one batch.
-    layout = plan_layout(contexts, groups, sampling.max_new_tokens, batch_shards(mesh), most=count)
+    layout = plan_layout(contexts, groups, room, batch_shards(mesh))
     columns = (
         np.array(episode_ids, np.int32),
-        np.ones(count, bool),
         np.full(count, sampling.temperature, np.float32),
         np.full(count, sampling.min_new_tokens, np.int32),
+        np.full(count, sampling.max_new_tokens, np.int32),
     )
     prompts, requests = jax.tree.map(
         lambda array: jax.device_put(array[0], sharding_for(mesh, array[0].shape, ["batch"])),
         (layout.prompts, Requests._make(map(layout.pack, columns))),
     )
-    samples, _ = sample_blocks(*model, prompts, requests, key, sampling.max_new_tokens)
+    samples, _ = sample_blocks(*model, prompts, requests, key, room)
 
     turns = []
     unpacked = (layout.unpack(np.asarray(array)[None]) for array in samples)

@@ -46,9 +46,9 @@ class Layout:
 
 
 def plan_layout(
-    prompts: Sequence[tuple[int, ...]], groups: Sequence[int], length: int, shards: int, most: int
+    prompts: Sequence[tuple[int, ...]], groups: Sequence[int], length: int, shards: int, most: int | None = None
 ) -> Layout:
-    """The layout that computes the fewest tokens, with at most `most` sequences per shard in a micro-batch.
+    """The layout that computes the fewest tokens, in one micro-batch or with `most` places per shard in each.
 
     Sequences share a block only within a group, so a prompt that is drawn twice by chance changes no shape.
     """
@@ -58,12 +58,16 @@ def plan_layout(
     sizes = np.array([len(rows) for rows in sharing.values()])
     prompt_size = bucket(max(map(len, prompts)) - 1)
 
+    # Uneven groups differ from step to step, so their shapes keep to powers of two.
+    rounded = (lambda count: count) if sizes.min() == sizes.max() else (lambda count: 1 << (count - 1).bit_length())
+
     def shape(width: int) -> tuple[int, int, int]:
-        per_shard = _divide_up(int(_divide_up(sizes, width).sum()), shards)
-        micro_batches = _divide_up(per_shard, most // width)
+        per_shard = rounded(_divide_up(int(_divide_up(sizes, width).sum()), shards))
+        micro_batches = _divide_up(per_shard, most // width) if most else 1
         return micro_batches, _divide_up(per_shard, micro_batches) * shards, width
 
-    candidates = (shape(width) for width in range(1, min(int(sizes.max()), most) + 1))
+    widest = min(int(sizes.max()), most or len(prompts))
+    candidates = (shape(width) for width in range(1, widest + 1) if width == rounded(width))
     micro_batches, blocks, width = min(candidates, key=lambda s: s[0] * s[1] * (prompt_size + s[2] * length))
 
     rows = np.full((micro_batches * blocks, width), -1)

@@ -22,9 +22,9 @@ class Requests(NamedTuple):
     """What to sample at each place of each block."""
 
     episode_id: Int[Array, "B G 2"]
-    wanted: Bool[Array, "B G"]
     temperature: Float[Array, "B G"]  # 0 is greedy
     min_tokens: Int[Array, "B G"]
+    max_tokens: Int[Array, "B G"]  # 0 at an empty place
 
 
 class Samples(NamedTuple):
@@ -58,22 +58,22 @@ def draw(key: Array, logits: Float[Array, " V"], greedy: Bool[Array, ""]) -> tup
     return (stretch * size + within).astype(jnp.int32), chosen[within] - jax.nn.logsumexp(masses)
 
 
-@functools.partial(jax.jit, static_argnames=("architecture", "max_tokens"))
+@functools.partial(jax.jit, static_argnames=("architecture", "room"))
 def sample_blocks(
-    architecture: Architecture, params: Params, prompts: Prompts, requests: Requests, key: Array, max_tokens: int
+    architecture: Architecture, params: Params, prompts: Prompts, requests: Requests, key: Array, room: int
 ) -> tuple[Samples, Int[Array, ""]]:
     """The samples, and how many times the loop ran. A sequence's randomness depends only on `key` and its id."""
     decoder = architecture.bind(architecture.for_inference(params))
-    shape = requests.wanted.shape
-    resident, cache = decoder.start_decoding(jnp.asarray(prompts.tokens), shape[1], max_tokens)
+    shape = requests.max_tokens.shape
+    resident, cache = decoder.start_decoding(jnp.asarray(prompts.tokens), shape[1], room)
     greedy = requests.temperature == 0
     temperature = jnp.where(greedy, 1, requests.temperature)
 
     def draw_for(episode_id: Array, logits: Array, greedy: Array, position: Array) -> tuple[Array, Array]:
         return draw(functools.reduce(jax.random.fold_in, (*episode_id, position), key), logits, greedy)
 
-    def unfinished(loop: _Loop) -> Bool[Array, ""]:
-        return (loop.position < max_tokens) & (requests.wanted & ~loop.samples.stopped).any()
+    def running(loop: _Loop) -> Bool[Array, "B G"]:
+        return (loop.position < requests.max_tokens) & ~loop.samples.stopped
 
     def advance(loop: _Loop) -> _Loop:
         position, samples = loop.position, loop.samples
@@ -84,18 +84,18 @@ def sample_blocks(
         samples = Samples(
             samples.tokens.at[..., position].set(token),
             samples.logp.at[..., position].set(logp),
-            samples.length + ~samples.stopped,
-            samples.stopped | jnp.isin(token, jnp.array(architecture.stop_ids)),
+            samples.length + running(loop),
+            samples.stopped | (running(loop) & jnp.isin(token, jnp.array(architecture.stop_ids))),
         )
         return _Loop(position + 1, token, cache, samples)
 
     empty = Samples(
-        jnp.zeros((*shape, max_tokens), jnp.int32),
-        jnp.zeros((*shape, max_tokens), jnp.float32),
+        jnp.zeros((*shape, room), jnp.int32),
+        jnp.zeros((*shape, room), jnp.float32),
         jnp.zeros(shape, jnp.int32),
         jnp.zeros(shape, bool),
     )
     first = jnp.broadcast_to(prompts.last[:, None], shape)
     start = _Loop(jnp.int32(0), first, cache, empty)
-    end = jax.lax.while_loop(unfinished, advance, start)
+    end = jax.lax.while_loop(lambda loop: running(loop).any(), advance, start)
     return end.samples, end.position

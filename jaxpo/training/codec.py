@@ -5,8 +5,6 @@ State may change its structure from step to step (None, then a batch), so the JS
 
 import collections
 import dataclasses
-import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +19,7 @@ from jaxpo.rollout.episodes import Episode, Turn
 from jaxpo.rollout.generate import Sampling
 from jaxpo.training.batch import Batch
 from jaxpo.training.step import Learner
+from jaxpo.usercode import find_imported
 
 # Stored under these names, not their modules', so that moving a class does not strand a checkpoint.
 _OWN: dict[str, type] = {f"jaxpo:{cls.__name__}": cls for cls in (Task, Turn, Episode, Batch, Learner, Sampling)}
@@ -127,10 +126,7 @@ def _class_name(cls: type, path: str) -> str:
 
 def _find_class(name: str) -> Any:
     """Only among modules that are already imported: reading a checkpoint never runs code."""
-    module, _, qualified = name.partition(":")
-    found = functools.reduce(
-        lambda owner, part: getattr(owner, part, None), qualified.split("."), sys.modules.get(module)
-    )
+    found = find_imported(name)
     return _OWN.get(name) or (found if isinstance(found, type) else None)
 
 

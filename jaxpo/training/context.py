@@ -109,6 +109,7 @@ class Context:
             groups=[task.id for task in repeated],
             episode_ids=ids,
             sampling=sampling,
+            room=max(sampling.max_new_tokens, self.sampling.max_new_tokens),
             key=self._key(_EVALUATION if self.evaluating else _SAMPLING),
         )
         return [Episode(id, task, (turn,)) for id, task, turn in zip(ids, repeated, turns, strict=True)]

@@ -14,9 +14,11 @@ from jaxpo.training.context import Context
 _SEQUENCES_PER_SHARD = 64
 
 
-def sample_held_out(tasks: Sequence[Task], ctx: Context, samples: int, temperature: float) -> list[Episode]:
+def sample_held_out(
+    tasks: Sequence[Task], ctx: Context, samples: int, temperature: float, most: int | None = None
+) -> list[Episode]:
     """Episodes for every task, sampled in parts of nearly equal size, which is at most two shapes to compile."""
-    most = max(_SEQUENCES_PER_SHARD * batch_shards(ctx.resources.architecture.mesh) // samples, 1)
+    most = most or max(_SEQUENCES_PER_SHARD * batch_shards(ctx.resources.architecture.mesh) // samples, 1)
     size = math.ceil(len(tasks) / math.ceil(len(tasks) / most))
     episodes = []
     for start in range(0, len(tasks), size):

@@ -20,6 +20,7 @@ from jaxpo.training import checkpoint
 
 FORMAT_VERSION = 1
 CONFIG, METRICS, SAMPLES, REPORT, MODEL = "config.json", "metrics.jsonl", "samples.jsonl", "report.html", "model"
+CHECKPOINTED = ".checkpointed"  # tells a run whose checkpoints were deleted from one that never had any
 _LOCK = ".lock"
 
 # These never change the maths, so a resumed run may set them anew.
@@ -75,6 +76,10 @@ def earlier_record(run: Path) -> dict[str, Any] | None:
             not held, f"--out {run} holds files that are not a jaxpo run ({', '.join(held[:3])}). Give a new folder."
         )
         return None
+    require(
+        checkpoint.saved_steps(run) or not (run / CHECKPOINTED).exists(),
+        f"The checkpoints of {run} are gone, and training again would overwrite its logs. Give a new --out.",
+    )
     # A run that failed before its first step may start again with corrected arguments.
     trained = (run / METRICS).exists() and b'"step_seconds"' in (run / METRICS).read_bytes()
     return read_record(run) if trained or checkpoint.saved_steps(run) else None

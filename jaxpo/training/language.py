@@ -121,7 +121,7 @@ def _pack(architecture: Architecture, batch: Batch, micro_batch_size: int | None
     length, groups = batch.tokens.shape[1], batch.group.tolist()
     plan = functools.partial(plan_layout, batch.prompts, groups, length, batch_shards(architecture.mesh))
     if micro_batch_size is None:
-        whole = plan(most=len(groups))
+        whole = plan()
         per_sequence = length + whole.prompts.tokens.shape[-1] / whole.rows.shape[-1]
         micro_batch_size = max(int(_MICRO_BATCH_TOKENS / per_sequence), 1)
     layout = plan(most=micro_batch_size)

@@ -79,6 +79,8 @@ def reduction_weights(terms: Sequence[Term], mask: Bool[np.ndarray, "N T"], grou
 
     def weights(reduction: Function) -> Float[np.ndarray, "N T"]:
         values = _jitted(reduction)(*(offered[name] for name in inputs_of(reduction)))
+        shape = getattr(values, "shape", None)
+        require(shape == mask.shape, f"The reduction {name_of(reduction)} must return [N, T] weights, not {shape}.")
         return np.where(mask, values, 0).astype(np.float32)
 
     by_term = {term.name: weights(term.reduction) for term in terms}
@@ -95,6 +97,8 @@ def evaluate_terms(
     """A micro-batch's share of the loss and of each metric."""
     mask = inputs["mask"]
     trained = mask.any(axis=1)
+    if "advantage" in inputs:  # per token, even where the credit slot gave one for each episode
+        inputs = {**inputs, "advantage": jnp.broadcast_to(inputs["advantage"].reshape(len(mask), -1), mask.shape)}
 
     def safe(values: Array) -> Array:
         """Selecting, unlike multiplying, stops a NaN at a masked position, in the value and in the gradient."""
@@ -155,24 +159,25 @@ def check_names(term: Term, offered: Collection[str]) -> None:
         )
 
 
-def check_shapes(terms: Sequence[Term], per_sequence: Collection[str]) -> None:
-    """Trace the losses on made-up shapes, so that a mistake in one shows before any model loads."""
+def check_shapes(terms: Sequence[Term], per_sequence: Collection[str], width: int = 0) -> None:
+    """Trace the terms on made-up shapes, so that a mistake in one shows before any weights load."""
     formulas, numbers = split_terms(terms, 1)
-    rows, length = 3, 5
+    mask = np.ones((3, 5), bool)
+    shapes = {"hidden": (*mask.shape, width)} | dict.fromkeys(per_sequence, mask.shape[:1])
 
-    def trace(formula: Formula, numbers: Any) -> Any:
-        inputs = {name: jnp.zeros(rows if name in per_sequence else (rows, length)) for name in formula.inputs}
-        ones = np.ones((rows, length), np.float32)
-        weights = Weights({formula.name: ones}, ones, ones[:, 0])
-        return evaluate_terms([formula], numbers, inputs | {"mask": jnp.ones((rows, length), bool)}, weights)
+    def trace(formula: Formula, weights: Weights, numbers: Any) -> Any:
+        inputs = {name: jnp.zeros(shapes.get(name, mask.shape)) for name in formula.inputs}
+        return evaluate_terms([formula], numbers, inputs | {"mask": jnp.asarray(mask)}, weights)
 
-    # A loss on `hidden` may depend on the model's width, which is not known yet; it is checked when it compiles.
-    for formula in (formula for formula in formulas if "hidden" not in formula.inputs):
+    for term, formula in zip(terms, formulas, strict=True):
+        culprit = f"reduction {name_of(term.reduction)}"
         try:
-            jax.eval_shape(functools.partial(trace, formula), numbers)
+            weights = reduction_weights([term], mask, np.arange(len(mask)))
+            culprit = f"loss {name_of(term.loss)}"
+            jax.eval_shape(functools.partial(trace, formula, weights), numbers)
         except InputError:
             raise
         except Exception as error:
             traced = isinstance(error, jax.errors.ConcretizationTypeError)
             hint = " Its arrays and floats are traced, so branch on them with jnp.where." if traced else ""
-            raise InputError(f"The loss {name_of(formula.function)} fails: {describe_failure(error)}.{hint}") from error
+            raise InputError(f"The {culprit} fails: {describe_failure(error)}.{hint}") from error

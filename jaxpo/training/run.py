@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import shutil
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -72,27 +73,34 @@ def run(
         if earlier is not None:
             folder.check_resumable(path, earlier, record)
             _warn_of_stretched_schedule(earlier["arguments"], record["arguments"])
-        done = max(checkpoint.saved_steps(path), default=0)
-        with contextlib.closing(Display(done, resources.training.steps, output.quiet)) as display:
-            if done == resources.training.steps:
-                display.say(f"{path} has already finished its {done} steps. Raise --steps to continue it.")
+        saved = max(checkpoint.saved_steps(path), default=None)
+        with contextlib.closing(Display(saved or 0, resources.training.steps, output.quiet)) as display:
+            if saved == resources.training.steps:
+                display.say(f"{path} has already finished its {saved} steps. Raise --steps to continue it.")
             else:
                 log_sizes: dict[str, int] = {}
-                if done:
-                    state, log_sizes = _restore(path, done, state, ctx)
+                if saved is not None:
+                    state, log_sizes = _restore(path, saved, state, ctx)
                 folder.write_atomically(path / folder.CONFIG, json.dumps(record, indent=2))
-                if not done:
+                if saved is None:
                     _describe_model(path, resources)
-                display.say(_summary(record, done))
+                display.say(_summary(record, saved))
                 with contextlib.closing(Logs(path, log_sizes)) as logs:
-                    _train(method, state, ctx, done, path, output, logs, display)
+                    _train(method, state, ctx, saved, path, output, logs, display)
             write_report(path)
             display.say(f"Report: {(path / folder.REPORT).resolve()}")
     return Run(path)
 
 
 def _train(
-    method: Method, state: State, ctx: Context, done: int, path: Path, output: Output, logs: Logs, display: Display
+    method: Method,
+    state: State,
+    ctx: Context,
+    saved: int | None,
+    path: Path,
+    output: Output,
+    logs: Logs,
+    display: Display,
 ) -> None:
     steps, data = ctx.resources.training.steps, ctx.resources.data
 
@@ -105,10 +113,17 @@ def _train(
             logs.samples(step, role, episodes[:_LOGGED_HELD_OUT_EPISODES])
             display.evaluated(step, metrics)
 
-    if not done:
+    def save(step: int) -> None:
+        checkpoint.save(path, step, *state, logs.sync(), output.keep_checkpoints)
+        (path / folder.CHECKPOINTED).touch()
+
+    if saved is None:
         evaluate(0, "eval", "test")
+    if steps == 0:
+        save(0)
     display.doing("compiling")
-    for step in range(done + 1, steps + 1):
+    first = (saved or 0) + 1
+    for step in range(first, steps + 1):
         now, started = ctx.at(step), time.perf_counter()
         state, episodes, metrics = method.step(state, now.tasks, now)
         jax.block_until_ready(state.learner)
@@ -118,7 +133,7 @@ def _train(
         logs.metrics(step, metrics)
         logs.samples(step, "train", [episode for episode in episodes[:_LOGGED_EPISODES] if episode.scored])
         display.stepped(step, metrics)
-        if step == done + 1:
+        if step == first:
             codec.encode(state.slots)  # state that cannot be saved should fail now, not at the first checkpoint
 
         # Evaluation comes first, so that a checkpoint implies that every line up to its step is in the logs.
@@ -127,7 +142,7 @@ def _train(
         elif output.eval_every and step % output.eval_every == 0:
             evaluate(step, "eval")
         if step == steps or step % output.save_every == 0:
-            checkpoint.save(path, step, *state, logs.sync(), output.keep_checkpoints)
+            save(step)
 
 
 def _restore(path: Path, step: int, fresh: State, ctx: Context) -> tuple[State, dict[str, int]]:
@@ -154,15 +169,14 @@ def _record(resources: Resources, arguments: Mapping[str, Any], code: Mapping[st
         rows={role: len(tasks) for role, tasks in resources.data.items()},
         dropped_rows=resources.dropped,
         parameters=sum(leaf.size for leaf in jax.tree.leaves(resources.architecture.abstract_params())),
-        devices=f"{mesh.size} x {mesh.devices.flat[0].device_kind}",
+        devices=f"{mesh.size} of {jax.device_count()} devices ({mesh.devices.flat[0].device_kind})",
     )
 
 
 def _describe_model(path: Path, resources: Resources) -> None:
     """Keep the model's config and tokenizer, so that the run can be exported and loaded without its source."""
-    (path / folder.MODEL).mkdir(exist_ok=True)
-    for stale in (path / folder.MODEL).glob("*token*"):  # from a start that failed with another model
-        stale.unlink()
+    shutil.rmtree(path / folder.MODEL, ignore_errors=True)  # from a start that failed, perhaps with another model
+    (path / folder.MODEL).mkdir()
     resources.origin.describe(path / folder.MODEL)
 
 
@@ -173,10 +187,11 @@ def _warn_of_stretched_schedule(before: Mapping[str, Any], now: Mapping[str, Any
         )
 
 
-def _summary(record: Mapping[str, Any], done: int) -> str:
+def _summary(record: Mapping[str, Any], saved: int | None) -> str:
     arguments = record["arguments"]
+    start = "Starting" if saved is None else f"Resuming after step {saved}"
     return (
-        f"{f'Resuming after step {done}' if done else 'Starting'}: {arguments['method']} on {arguments['model']} "
+        f"{start}: {arguments['method']} on {arguments['model']} "
         f"({record['parameters'] / 1e6:.1f}M parameters, {arguments['dtype']}), {record['rows']['train']:,} rows, "
         f"{record['devices']}"
     )

@@ -51,7 +51,7 @@ class Training:
     """How much to train.
 
     Attributes:
-        steps: How many steps to train for. Raise it to continue a finished run.
+        steps: How many steps to train for. Raise it to continue a finished run; 0 only evaluates and saves.
         batch_size: Prompts or examples in a step, over all devices.
         micro_batch_size: The most sequences that a device trains on at once; by default about 8,192 tokens' worth.
         eval_data: Held-out data. A built-in task brings its own.
@@ -66,7 +66,8 @@ class Training:
     optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)
 
     def __post_init__(self) -> None:
-        require_at_least(1, steps=self.steps, batch_size=self.batch_size, micro_batch_size=self.micro_batch_size)
+        require_at_least(0, steps=self.steps)
+        require_at_least(1, batch_size=self.batch_size, micro_batch_size=self.micro_batch_size)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

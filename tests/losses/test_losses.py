@@ -67,6 +67,13 @@ def test_k3_has_the_value_of_the_kl_and_the_gradient_of_its_reverse():
     assert gradient[0] == pytest.approx(-0.4, abs=1e-6)
 
 
+def test_dpo_matches_float64_starts_at_ln_2_and_does_not_overflow():
+    a, b, c, d = -20 * np.random.default_rng(0).random((4, 9))
+    np.testing.assert_allclose(losses.dpo(a, b, c, d, beta=0.3), np.log1p(np.exp(-0.3 * (a - c - b + d))), rtol=1e-4)
+    np.testing.assert_allclose(losses.dpo(a, b, a, b), np.log(2), rtol=1e-6)
+    np.testing.assert_allclose(jax.grad(lambda x: losses.dpo(x, b, c, d).sum())(a - 1e4), -0.1, rtol=1e-6)
+
+
 def test_importing_the_maths_brings_in_no_framework():
     heavy = "{'flax', 'optax', 'orbax', 'transformers', 'rich', 'matplotlib', 'jaxtyping', 'jaxpo.training'}"
     code = f"import sys, jaxpo.losses, jaxpo.advantages, jaxpo.reductions; print({heavy} & set(sys.modules))"

@@ -50,7 +50,7 @@ def test_a_collect_wrapper_reads_rewards_and_each_episode_is_scored_once(rows_fi
     assert sorted(seen) == [(step, n) for step in (1, 2) for n in range(12)]
     for episodes, metrics in history:
         assert sorted(np.unique([e.group for e in episodes], return_counts=True)[1]) == [4, 8]
-        assert all(e.reward == helpers.high_bytes(e.turns[-1].ids) for e in episodes)
+        assert all(e.reward == helpers.high_bytes([i for turn in e.turns for i in turn.ids]) for e in episodes)
         # Across other temperatures and branches too.
         assert metrics["sampler_gap"] < 1e-5 and "more/notes" in metrics
 
@@ -71,6 +71,23 @@ def test_a_wrapper_that_forgets_old_logp_is_stopped(rows_file):
 
     with pytest.raises(InputError, match="with_old_logp"):
         drive(build(update=twice), rows_file)
+
+
+def test_a_batch_rebuilt_from_episodes_needs_its_own_old_logp(rows_file):
+    def rebuilt(batch, ctx):
+        stored = jaxpo.to_batch(ctx.sample(ctx.tasks, 4)).with_columns(advantage=np.ones(8))
+        return policy_gradient().step(None, stored, ctx)[1]
+
+    with pytest.raises(InputError, match="did not come from the credit slot"):
+        drive(build(update=rebuilt), rows_file)
+
+
+def test_a_method_object_with_other_settings_does_not_resume_the_run(tmp_path, rows_file):
+    for steps in (1, 2):
+        helpers.train(build(), rows_file, tmp_path / "run", steps=steps)
+    for slots in ({"collect": rollouts(2)}, {"score": rewards("brevity")}, {"update": policy_gradient(kl=0.1)}):
+        with pytest.raises(InputError, match="the method was custom-"):
+            helpers.train(build(**slots), rows_file, tmp_path / "run", steps=3)
 
 
 def test_an_episode_of_several_rows_counts_once_in_the_baseline(rows_file):

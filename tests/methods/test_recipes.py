@@ -72,8 +72,8 @@ def test_only_what_the_loss_names_is_computed(tmp_path, rows_file, monkeypatch):
 
 def test_a_loss_can_ask_for_every_name(tmp_path, rows_file):
     def loss(logp, old_logp, sampler_logp, ref_logp, advantage, mask, entropy, hidden, reward, weight, *, scale=1.0):
-        assert hidden.shape == (*logp.shape, 128) and advantage.shape == weight.shape == reward.shape == (len(logp), 1)
-        assert mask.dtype == bool and entropy.shape == logp.shape
+        assert hidden.shape == (*logp.shape, 128) and weight.shape == reward.shape == (len(logp), 1)
+        assert mask.dtype == bool and advantage.shape == entropy.shape == logp.shape
         spread = jnp.ptp(jnp.stack([logp, old_logp, sampler_logp, ref_logp]), axis=0)
         return scale + 0 * logp, {"spread": spread, "entropy": entropy, "reward": reward, "weight": weight}
 

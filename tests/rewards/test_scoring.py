@@ -55,6 +55,11 @@ def test_a_trl_batch_function_works_unchanged(prompt, completion):
     assert totals(reward, prompt) == [0, 2, 4]
 
 
+def test_a_trl_function_of_ids_alone_is_a_batch_function():
+    assert totals(lambda completion_ids, **kwargs: [ids[0] for ids in completion_ids]) == [0, 1, 2]
+    assert totals(lambda completion, **kwargs: int(completion)) == [2, 3, 2]
+
+
 def test_async_rewards_run_concurrently_even_inside_a_running_loop():
     barrier = asyncio.Barrier(3)
 

@@ -21,7 +21,9 @@ def sample(model, contexts=CONTEXTS, seed=0, first_id=0, step=1, **settings):
     groups = [contexts.index(context) for context in contexts]
     ids = [(step, first_id + i) for i in range(len(contexts))]
     sampling = jaxpo.Sampling(**{"max_new_tokens": 8} | settings)
-    return generation.generate(model, ByteTokenizer(), contexts, groups, ids, sampling, jax.random.key(seed))
+    return generation.generate(
+        model, ByteTokenizer(), contexts, groups, ids, sampling, jax.random.key(seed), max(8, sampling.max_new_tokens)
+    )
 
 
 def as_batch(turns):
@@ -78,6 +80,11 @@ def test_any_stop_token_ends_a_turn_and_is_kept(model):
 
 def test_stop_tokens_are_banned_until_the_minimum_length(model):
     assert min(len(turn.ids) for seed in range(6) for turn in sample(model, seed=seed, min_new_tokens=5)) == 6
+
+
+def test_a_lower_limit_cuts_the_same_samples_short(model):
+    for short, whole in zip(sample(model, max_new_tokens=3), sample(model), strict=True):
+        assert short.ids == whole.ids[:3] and (short.finish == "stop") == (short.ids[-1] in STOPS)
 
 
 def test_the_loop_exits_once_every_sequence_has_stopped(model, monkeypatch):
@@ -137,6 +144,14 @@ def test_a_layout_holds_every_sequence_once_beside_its_own_prompt(seed):
 def test_a_group_shares_one_copy_of_its_prompt():
     layout = plan_layout([(1,) * 128] * 8 + [(2,) * 128] * 8, [0] * 8 + [1] * 8, 64, shards=1, most=16)
     assert layout.prompts.tokens.size + layout.rows.size * 64 == 1280
+
+
+def test_uneven_groups_take_few_shapes():
+    rng, shapes = np.random.default_rng(0), set()
+    for _ in range(100):
+        groups = np.repeat(np.arange(8), 4 + rng.choice([0, 4, 8, 12], 8)).tolist()
+        shapes.add(plan_layout([(g,) * 100 for g in groups], groups, 64, shards=1, most=256).rows.shape)
+    assert len(shapes) <= 4
 
 
 def test_buckets_are_few_and_tight():

@@ -188,6 +188,15 @@ class TestAnExistingFolder:
         helpers.train("grpo", rows_file, run.path, steps=2)
         assert snapshot(run.path) == before
 
+    def test_the_logs_of_a_run_whose_checkpoints_were_deleted_are_kept(self, run, rows_file):
+        shutil.rmtree(run.path / "checkpoints")
+        with pytest.raises(InputError, match="would overwrite its logs"):
+            helpers.train("grpo", rows_file, run.path, steps=2)
+
+    def test_the_dtype_stays_on_a_machine_with_another_default(self, run, rows_file, monkeypatch):
+        monkeypatch.setattr("jaxpo.platform.fast_dtype", lambda: "bfloat16")
+        assert 3 in helpers.train("grpo", rows_file, run.path, steps=3, dtype=None).curve("loss")
+
     def test_a_second_writer_is_refused(self, run, rows_file):
         with folder.locked(run.path), pytest.raises(InputError, match="Another process"):
             helpers.train("grpo", rows_file, run.path, steps=3)
@@ -201,6 +210,26 @@ class TestAnExistingFolder:
     def test_export_never_overwrites(self, run):
         with pytest.raises(InputError, match="not empty"):
             jaxpo.export(run, out=run.path)
+
+
+def test_zero_steps_saves_the_starting_model_and_continues(tmp_path, rows_file):
+    start = helpers.train("sft", rows_file, tmp_path / "run", steps=0)
+    assert checkpoint.saved_steps(start.path) == [0] and start.report.exists()
+    resumed = helpers.train("sft", rows_file, tmp_path / "run", steps=2)
+    helpers.assert_same_run(resumed, helpers.train("sft", rows_file, tmp_path / "unbroken", steps=2))
+
+
+def test_functions_go_by_the_name_typed_and_odd_defaults_do_not_block_a_resume(tmp_path, rows_file, monkeypatch):
+    source = "def make(sign):\n    return lambda completion_ids, *, judge=object(): sign * completion_ids[0]\n"
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a" / "my.py").write_text(source + "up, down = make(1), make(-1)\n")
+    monkeypatch.chdir(tmp_path / "a")
+    helpers.train("grpo", rows_file, "run", reward="my.py:up", steps=1)
+    monkeypatch.chdir(shutil.copytree(tmp_path / "a", tmp_path / "b"))
+    assert 2 in helpers.train("grpo", rows_file, "run", reward="./my.py:up", steps=2).curve("reward")
+    with pytest.raises(InputError, match=r"--reward was my\.py:up and is now my\.py:down"):
+        helpers.train("grpo", rows_file, "run", reward="my.py:down", steps=3)
+    assert jaxpo.evaluate("run", data=rows_file, mesh="data=1")["reward"] > 0
 
 
 def test_a_folder_of_other_files_is_never_written_to(tmp_path, rows_file, no_loading):

@@ -1,0 +1,51 @@
+"""The manual's snippets and the notebooks run as they are written."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from jaxpo.cli import main
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), *sorted(ROOT.glob("experiments/**/README.md"))]
+
+
+def snippets(page):
+    """Those that need no download; the real model's commands are run by `make demo` and the slow tests."""
+    found = re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.DOTALL)
+    return [(kind, code) for kind, code in found if "jaxpo" in code or kind == "python" if "HuggingFaceTB" not in code]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
+def test_a_pages_snippets_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for kind, code in snippets(page):
+        if file := re.match(r"# (\w+\.py)\n", code):
+            (tmp_path / file[1]).write_text(code)
+        elif kind == "python":
+            exec(code, {})
+        else:
+            for line in code.replace("\\\n", " ").splitlines():
+                words = shlex.split(line, comments=True)
+                assert words[:1] != ["jaxpo"] or main(words[1:]) == 0, line
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+def test_a_notebook_runs(notebook, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for cell in json.loads(notebook.read_text())["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+    assert names["run"].report.exists()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
