@@ -23,11 +23,11 @@ lint: $(VENV)/.lint
 
 # One after another: the benchmark needs the machine to itself.
 test-full:
+	$(MAKE) bench
 	$(MAKE) lint
 	$(MAKE) test
 	$(BIN)/pytest -q -n 2 -m slow
 	$(MAKE) test-other-python
-	$(MAKE) bench
 
 # Without PyTorch, which is large; the comparisons with transformers skip.
 test-other-python:
