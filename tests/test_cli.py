@@ -176,6 +176,7 @@ def test_train_eval_export_and_report_with_a_users_loss(tmp_path, capsys):
     assert built_in.curve("policy/clip_fraction")[1] > 0
 
     assert main(["export", "run", "--out", "exported"]) == main(["report", "run"]) == 0
+    assert len({path.stat().st_mode for path in (tmp_path / "exported").iterdir()}) == 1
     capsys.readouterr()
     results = []
     for subject in (

@@ -1,5 +1,6 @@
 """Write a run's newest weights as a folder that transformers opens."""
 
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -25,5 +26,7 @@ def export_run(run: Path, out: Path, dtype: str) -> Path:
         staged.mkdir()
         origin.describe(staged, dtype)
         write_weights(staged, params, dtype)
+        for weights in staged.glob("*.safetensors"):  # the library makes them readable by their owner alone
+            shutil.copymode(staged / "config.json", weights)
         staged.replace(target)
     return out

@@ -18,7 +18,7 @@ class Display:
         columns = (MofNCompleteColumn(), BarColumn(bar_width=16), TextColumn("{task.description}"))
         self._bar = Progress(*columns, console=self._console, disable=quiet or not self._console.is_terminal)
         self._task = self._bar.add_task("compiling", total=steps, completed=done)
-        self._steps = steps
+        self._steps, self._latest = steps, ""
         self._seconds: collections.deque[float] = collections.deque(maxlen=20)
         self._printed_at = -float("inf")
         self._bar.start()
@@ -35,6 +35,7 @@ class Display:
         left = datetime.timedelta(seconds=round(statistics.median_low(self._seconds) * (self._steps - step)))
         headline = next((f"{name} {metrics[name]:.3f}  " for name in ("reward", "loss") if name in metrics), "")
         text = f"{headline}{metrics['tokens_per_second']:,.0f} tokens/s  {left} left"
+        self._latest = text
         self._bar.update(self._task, completed=step, description=text)
         is_due = step == self._steps or time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES
         if is_due and not self._console.is_terminal:
@@ -42,6 +43,7 @@ class Display:
             self.say(f"step {step}/{self._steps}  {text}")
 
     def evaluated(self, step: int, metrics: Mapping[str, float]) -> None:
+        self.doing(self._latest)
         for name, value in metrics.items():
             if name.partition("/")[2] in ("reward", "loss"):
                 error = metrics.get(f"{name}_stderr")
