@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from jaxpo import advantages, losses, methods, reductions, rewards
-    from jaxpo.api import evaluate, export, setup, train
+    from jaxpo import advantages, losses, methods, reductions, rewards, testing
+    from jaxpo.api import export, setup, train
     from jaxpo.data.sources import Task
     from jaxpo.errors import InputError
+    from jaxpo.measure import evaluate
     from jaxpo.rollout.episodes import Episode, Turn
     from jaxpo.rollout.generate import Sampling
     from jaxpo.training.batch import Batch, to_batch
@@ -38,15 +39,17 @@ __all__ = [
     "reductions",
     "rewards",
     "setup",
+    "testing",
     "to_batch",
     "train",
 ]
 
 # Imported on first use, so that `import jaxpo.losses` brings in only jax and chex.
 _HOMES = {
-    "api": ("evaluate", "export", "setup", "train"),
+    "api": ("export", "setup", "train"),
     "data.sources": ("Task",),
     "errors": ("InputError",),
+    "measure": ("evaluate",),
     "rollout.episodes": ("Episode", "Turn"),
     "rollout.generate": ("Sampling",),
     "training.batch": ("Batch", "to_batch"),

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 _USAGE = """\
 usage: jaxpo COMMAND [--help]
 
-  train METHOD --model NAME --data FILE --out DIR   train with sft, grpo or file.py:recipe; run it again to resume
-  eval [RUN] --samples N                            held-out reward and pass@k, or loss
+  train METHOD --model NAME --data FILE --out DIR   train, or resume; `jaxpo train --help` lists the methods
+  eval [RUN] --samples N                            held-out reward and pass@k, pair accuracy, or loss
   export RUN --out DIR                              write a run's model as a folder that transformers opens
   report RUN                                        write report.html now, for a run that has not finished
 
@@ -63,26 +63,31 @@ class _Warnings(logging.Handler):
 
 
 def _train(words: list[str]) -> None:
-    from jaxpo import api
+    from jaxpo import api, methods
 
     method, words = _subject(words)
     if method is None:
-        usage = f"usage: jaxpo train {'|'.join(api.RECIPES)}|file.py:recipe [--help]"
+        usage = "usage: jaxpo train METHOD|file.py:recipe [--help]"
         require(_wants_help(words), f"Name a method first.\n{usage}")
-        print(usage, "", *(f"  {name:6} {_summary(recipe)}" for name, recipe in api.RECIPES.items()), sep="\n")
+        print(usage, "", *(f"  {name:8} {_summary(recipe)}" for name, recipe in methods.RECIPES.items()), sep="\n")
         return
-    recipe = api.find_recipe(method)
-    if (given := _parse(words, api.train_options(recipe), f"train {method}", _summary(recipe))) is not None:
+    recipe = api.as_recipe(method)
+    # A first, lenient reading: a flag that names another recipe brings in that recipe's flags.
+    named = re.findall(r"(?:^|\0)--([\w-]+)[=\0](?!--)([^\0]*)", "\0".join(words))
+    known = api.train_options(recipe, {name.replace("-", "_"): value for name, value in named})
+    if (given := _parse(words, known, f"train {method}", _summary(recipe))) is not None:
         api.train(method, **given)
 
 
 def _eval(words: list[str]) -> None:
-    from jaxpo import api, options
+    from jaxpo import measure, options
 
     run, words = _subject(words)
-    about = f"{_summary(api.evaluate)}\nWith RUN, the model, data, reward and lengths default to the run's."
-    if (given := _parse(words, options.options_of(api.Inputs, api.Evaluation), "eval [RUN]", about)) is not None:
-        print(json.dumps(api.evaluate(run, **given), indent=2))
+    about = f"{_summary(measure.evaluate)}\nWith RUN, the model, data, reward and lengths default to the run's."
+    if (
+        given := _parse(words, options.options_of(measure.Inputs, measure.Evaluation), "eval [RUN]", about)
+    ) is not None:
+        print(json.dumps(measure.evaluate(run, **given), indent=2))
 
 
 def _export(words: list[str]) -> None:
@@ -153,13 +158,17 @@ def _help(option: "Option") -> str:
     import typing
 
     from jaxpo.options import BUILT_IN, REQUIRED, alternatives
-    from jaxpo.usercode import name_of
+    from jaxpo.usercode import name_of, unwrap
 
     kind, text, default = alternatives(option.type)[0], option.help, option.default
-    if option.is_function:
-        value = " " + "|".join([*BUILT_IN.get(option.name, ()), "file.py:function"])
+    if option.is_recipe:
+        value, default = " METHOD|file.py:recipe", default if default is REQUIRED else name_of(default)
+    elif option.is_function:
+        value = " NAME|file.py:function" if option.name in BUILT_IN else " file.py:function"
+        text += f" Built in: {', '.join(BUILT_IN[option.name])}." if option.name in BUILT_IN else ""
         text += f" Set a keyword-only parameter with {flag(option.name)}.NAME VALUE."
-        default = name_of(default) if callable(default) and default is not REQUIRED else default
+        if callable(default) and default is not REQUIRED:
+            default = " ".join([name_of(default), *(f"with {k} {v}" for k, v in unwrap(default)[1].items())])
     elif kind is bool:
         value = f", {flag('no_' + option.name)}"
     elif typing.get_origin(kind) is typing.Literal:

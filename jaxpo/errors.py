@@ -19,6 +19,10 @@ def require(condition: object, message: str) -> None:
         raise InputError(message)
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
 def flag(name: str) -> str:
     """How an option is spelt on the command line."""
     return "--" + name.replace("_", "-")

@@ -15,10 +15,11 @@ from typing import Any, Literal
 import docstring_parser
 import numpy as np
 
-from jaxpo import losses, reductions
+from jaxpo import advantages, losses, methods, reductions
 from jaxpo.errors import InputError, did_you_mean, flag, require
 from jaxpo.rewards import scoring
 from jaxpo.rewards.scoring import Reward
+from jaxpo.training.method import Method
 from jaxpo.usercode import (
     Function,
     hyperparameters_of,
@@ -35,8 +36,17 @@ REQUIRED = inspect.Parameter.empty
 # An option with one of these names is a function, whatever its annotation.
 BUILT_IN: dict[str, Mapping[str, Function]] = {
     "loss": {name: getattr(losses, name) for name in losses.__all__},
+    "kl_estimator": {name: getattr(losses, name) for name in losses.__all__ if name.startswith("kl_")},
+    "advantage": {name: getattr(advantages, name) for name in ("group_relative", "leave_one_out", "batch_normalized")},
     "reduction": {name: getattr(reductions, name) for name in reductions.__all__},
     "reward": scoring.BUILT_IN,
+}
+# For a recipe that has one of these parameters and does not describe it.
+_USUAL_HELP = {
+    "reward": "What to maximise: functions or reward models. Several add up, as in final_number,0.2*my.py:style.",
+    "advantage": "How rewards become advantages.",
+    "group_size": "Completions for each prompt.",
+    "eval_temperature": "The temperature of evaluation; 0 is greedy.",
 }
 _BOOLEANS = {"true": True, "false": False}
 
@@ -49,7 +59,14 @@ class Option:
     help: str = ""
 
     @property
+    def is_recipe(self) -> bool:
+        """A parameter that takes a method names a recipe, whose flags are added to the others."""
+        return Method in alternatives(self.type)
+
+    @property
     def is_function(self) -> bool:
+        if self.is_recipe:
+            return False
         annotated = (typing.get_origin(self.type) or self.type) is collections.abc.Callable
         return self.name in BUILT_IN or annotated or (callable(self.default) and self.default is not REQUIRED)
 
@@ -70,12 +87,25 @@ class Resolved:
 
     def call(self, target: Function) -> Any:
         """Call a function or dataclass with its options, building those of its parameters that are dataclasses."""
-        own = _parameters(target)
-        return target(**{o.name: self.call(o.type) if _is_group(o) else self.values[o.name] for o in own})
+
+        def argument(option: Option) -> Any:
+            if _is_group(option):
+                return self.call(option.type)
+            value = self.values[option.name]
+            return self.call(value) if option.is_recipe and callable(value) else value
+
+        return target(**{option.name: argument(option) for option in _parameters(target)})
 
 
-def options_of(*targets: Function) -> dict[str, Option]:
-    """The parameters of these functions or dataclasses. One that is itself a dataclass stands for its fields."""
+def find_recipe(method: Any) -> Any:
+    return load_function(method, methods.RECIPES, "method") if isinstance(method, str) else method
+
+
+def options_of(*targets: Function, given: Mapping[str, Any] | None = None) -> dict[str, Option]:
+    """The parameters of these functions or dataclasses. One that is itself a dataclass stands for its fields.
+
+    `given` chooses the recipe of a parameter that takes a method.
+    """
     options: dict[str, Option] = {}
     for target in targets:
         for option in _parameters(target):
@@ -84,6 +114,10 @@ def options_of(*targets: Function) -> dict[str, Option]:
                 found = {
                     k: dataclasses.replace(o, default=getattr(option.default, k, o.default)) for k, o in found.items()
                 }
+            if option.is_recipe and callable(inner := find_recipe((given or {}).get(option.name, option.default))):
+                takes_method = inner is not REQUIRED and any(o.is_recipe for o in _parameters(inner))
+                require(not takes_method, f"{flag(option.name)} cannot be {name_of(inner)}, which wraps a method too.")
+                found |= {} if inner is REQUIRED else options_of(inner)
             for name in found:
                 require(name not in options, f"{name_of(target)} has a parameter {name}, but {flag(name)} is taken.")
             options |= found
@@ -104,13 +138,24 @@ def resolve(options: Mapping[str, Option], given: Mapping[str, Any], command: st
     for name, option in options.items():
         value = given.get(name, option.default)
         settings = {key.partition(".")[2]: item for key, item in given.items() if key.startswith(f"{name}.")}
-        if option.is_function and value is not None:
+        if option.is_recipe:
+            _resolve_recipe(resolved, name, value)
+        elif option.is_function and value is not None:
             _resolve_functions(resolved, name, value, settings)
         else:
             require(not settings, f"{flag(name)} is not given, so it has no settings.")
             resolved.values[name] = _convert(option, value) if name in given else value
             resolved.arguments[name] = _as_json(resolved.values[name])
     return resolved
+
+
+def _resolve_recipe(resolved: Resolved, name: str, value: Any) -> None:
+    recipe = resolved.values[name] = find_recipe(value)
+    require(callable(recipe) or isinstance(recipe, Method), f"{flag(name)} must be a method, not {value!r}.")
+    given_as = value if isinstance(value, str) else None
+    resolved.arguments[name] = reference_to(recipe, given_as) if callable(recipe) else _as_json(recipe)
+    if callable(recipe) and not is_built_in(recipe):
+        resolved.code[name_of(recipe)] = source_digest(recipe)
 
 
 def _resolve_functions(resolved: Resolved, name: str, value: Any, settings: Mapping[str, Any]) -> None:
@@ -155,6 +200,7 @@ def _parameters(target: Function) -> list[Option]:
     except NameError:  # annotations that only a type checker can read
         parameters = inspect.signature(target).parameters
     described = {p.arg_name: p.description or "" for p in docstring_parser.parse(inspect.getdoc(target) or "").params}
+    described = _USUAL_HELP | described
     named = [p for p in parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     return [_option(p.name, p, " ".join(described.get(p.name, "").split())) for p in named]
 
@@ -170,7 +216,7 @@ def _option(name: str, parameter: inspect.Parameter, help: str = "") -> Option:
 
 
 def _is_group(option: Option) -> bool:
-    return dataclasses.is_dataclass(option.type) and option.name not in BUILT_IN
+    return dataclasses.is_dataclass(option.type) and not option.is_recipe and option.name not in BUILT_IN
 
 
 def alternatives(kind: Any) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""What depends on the machine: the compute dtype that is fast on it, and its compile cache."""
+"""What depends on the machine: the compute dtype that is fast on it, and its caches."""
 
 import functools
 import hashlib
@@ -26,13 +26,24 @@ def fast_dtype() -> str:
     return "float32" if emulated else "bfloat16"
 
 
+def machine_id() -> str:
+    """The same for CPUs that run the same code."""
+    return hashlib.sha256(" ".join(sorted(_cpu_features())).encode()).hexdigest()[:12]
+
+
+def _cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxpo"
+
+
+def default_reference_cache() -> Path:
+    return _cache_folder()
+
+
 def enable_compile_cache() -> None:
     """Keep compiled programs between processes, unless the user has configured JAX's cache themselves."""
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     # Machines that share a home folder must not load each other's CPU code.
-    machine = hashlib.sha256(" ".join(sorted(_cpu_features())).encode()).hexdigest()[:12]
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    jax.config.update("jax_compilation_cache_dir", str(home / "jaxpo" / f"xla-{machine}"))
+    jax.config.update("jax_compilation_cache_dir", str(_cache_folder() / f"xla-{machine_id()}"))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from jaxpo.errors import InputError, did_you_mean, require
+from jaxpo.errors import InputError, did_you_mean, first_line, require
 
 Function = Callable[..., Any]
 
@@ -138,4 +138,4 @@ def describe_failure(error: BaseException) -> str:
     own = [f for f in frames if not f.filename.startswith((package, sys.base_prefix + "/lib", "<frozen"))]
     own = [f for f in own if "site-packages" not in f.filename]
     place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}{place}"
+    return f"{type(error).__name__}: {first_line(error)}{place}"

@@ -1,5 +1,6 @@
 """Eight simulated devices, no telemetry, and the models and data that tests share."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -43,6 +44,14 @@ def gsm8k():
     if not (folder / "train.jsonl").exists():
         pytest.skip("JAXPO_TEST_DATA does not name a folder with gsm8k/train.jsonl and gsm8k/test.jsonl")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def own_cache(monkeypatch, tmp_path_factory):
+    """Reference log-probabilities go to a folder of the test's own, not the user's."""
+    from jaxpo import platform
+
+    monkeypatch.setattr(platform, "default_reference_cache", functools.cache(lambda: tmp_path_factory.mktemp("cache")))
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from jaxpo.models.config import DecoderConfig
 from jaxpo.models.decoder import Architecture, Model
 from jaxpo.rollout.episodes import Episode, Turn
 from jaxpo.training import checkpoint, language, step
-from jaxpo.training.origin import open_origin
+from jaxpo.training.origin import open_origin, trained_params
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CUBE = {"data": 2, "fsdp": 2, "tensor": 2}
@@ -88,8 +88,8 @@ def logp(model, batch, name="logp"):
 
 def weights_of(run, at=None):
     origin = open_origin(str(run.path))
-    like = Architecture(origin.config, "float32", make_mesh({}), origin.stop_ids).abstract_params()
-    return jax.device_get(checkpoint.restore_params(run.path, at or checkpoint.saved_steps(run.path)[-1], like))
+    architecture = Architecture(origin.config, "float32", make_mesh({}), origin.stop_ids)
+    return jax.device_get(trained_params(run.path, at or checkpoint.saved_steps(run.path)[-1], architecture))
 
 
 def untimed(run):

@@ -170,7 +170,7 @@ def test_train_eval_export_and_report_with_a_users_loss(tmp_path, capsys):
     assert f"Report: {tmp_path / 'run' / 'report.html'}" in capsys.readouterr().err
     clips = {"loss.clip_low": 0.05, "loss.clip_high": 0.05}
     built_in = helpers.train(
-        "grpo", "rows.jsonl", "same", **options | clips | {"quiet": True, "scale_advantages": False}
+        "grpo", "rows.jsonl", "same", **options | clips | {"quiet": True, "advantage.scale": False}
     )
     helpers.assert_close(jaxpo.Run(tmp_path / "run").curve("loss"), built_in.curve("loss"))
     assert built_in.curve("policy/clip_fraction")[1] > 0
@@ -188,11 +188,13 @@ def test_train_eval_export_and_report_with_a_users_loss(tmp_path, capsys):
     assert results[0] == results[1] and "pass@3" in results[0]
 
 
-@pytest.mark.parametrize("method", api.RECIPES)
+@pytest.mark.parametrize("method", jaxpo.methods.RECIPES)
 def test_help_describes_every_option(method, capsys):
     assert main(["train", method, "--help"]) == 0
     text = capsys.readouterr().out
-    assert all(option.help and flag(name) in text for name, option in api.train_options(api.RECIPES[method]).items())
+    assert all(
+        option.help and flag(name) in text for name, option in api.train_options(jaxpo.methods.RECIPES[method]).items()
+    )
 
 
 def test_every_public_name_exists():

@@ -15,8 +15,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), *sorted(ROOT
 
 def snippets(page):
     """Those that need no download; the real model's commands are run by `make demo` and the slow tests."""
-    found = re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.DOTALL)
-    return [(kind, code) for kind, code in found if "jaxpo" in code or kind == "python" if "HuggingFaceTB" not in code]
+    found = re.findall(r"```(python|sh|toml)\n(.*?)```", page.read_text(), re.DOTALL)
+    return [(kind, code) for kind, code in found if "jaxpo" in code or kind != "sh" if "HuggingFaceTB" not in code]
 
 
 @pytest.mark.slow
@@ -24,11 +24,11 @@ def snippets(page):
 def test_a_pages_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for kind, code in snippets(page):
-        if file := re.match(r"# (\w+\.py)\n", code):
+        if file := re.match(r"# (\w+\.(?:py|toml|jsonl))\n", code):
             (tmp_path / file[1]).write_text(code)
         elif kind == "python":
             exec(code, {})
-        else:
+        elif kind == "sh":
             for line in code.replace("\\\n", " ").splitlines():
                 words = shlex.split(line, comments=True)
                 assert words[:1] != ["jaxpo"] or main(words[1:]) == 0, line

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jaxpo.data import rows
 from jaxpo.data.sources import Row
 from jaxpo.data.tokenizers import Ids, Messages, Tokenizer
-from jaxpo.errors import require
+from jaxpo.errors import InputError, require
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +39,14 @@ class Encoder:
         if isinstance(completion, str):
             completion = [{"role": "assistant", "content": completion}]
         return self._answers(row, [*prompt, *completion], len(prompt))
+
+    def answered(self, row: Row, completion: str) -> tuple[Ids, Ids]:
+        """The row's prompt and any text as its answer, such as one that another tokenizer's model wrote."""
+        prompt = rows.prompt_of(row)
+        try:
+            return self.demonstration({**row, "prompt": prompt, "completion": completion})[0]
+        except InputError:  # the two cannot be tokenized as one text, and sampled text must never stop a run
+            return self.prompt(row), self._stopped(self.tokenizer.encode(completion, start=False))
 
     def _answers(self, row: Row, messages: Messages, first: int) -> list[tuple[Ids, Ids]]:
         turns = []
@@ -79,6 +87,7 @@ class RowFormat(NamedTuple):
     check: Callable[[Row], None]
     length: Callable[[Row, Encoder], int]
     counted: str  # what `length` counts, for messages
+    prepare: Callable[[Row], Row] | None = None  # rewrites a row once its columns are mapped
 
 
 def prompts(max_new_tokens: int) -> RowFormat:

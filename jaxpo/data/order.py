@@ -9,16 +9,20 @@ import numpy as np
 from jaxpo.data.sources import Task
 
 
-def tasks_for_step(tasks: Sequence[Task], batch_size: int, seed: int, step: int) -> list[Task]:
-    """The batch of a step (the first is 1). It is always full, wrapping into the next shuffled epoch."""
+def tasks_for_step(tasks: Sequence[Task], batch_size: int, seed: int, step: int, stream: int = 0) -> list[Task]:
+    """The batch of a step (the first is 1). It is always full, wrapping into the next shuffled epoch.
+
+    Each stream has an order of its own, and ids that no other stream has.
+    """
     batch = []
     for position in range((step - 1) * batch_size, step * batch_size):
         epoch, index = divmod(position, len(tasks))
-        batch.append(dataclasses.replace(tasks[_shuffled(len(tasks), seed, epoch)[index]], id=position))
+        task = tasks[_shuffled(len(tasks), seed, epoch, stream)[index]]
+        batch.append(dataclasses.replace(task, id=position + (stream << 40)))
     return batch
 
 
-@functools.lru_cache(maxsize=2)
-def _shuffled(size: int, seed: int, epoch: int) -> np.ndarray:
+@functools.lru_cache(maxsize=32)
+def _shuffled(size: int, seed: int, epoch: int, stream: int) -> np.ndarray:
     # RandomState's stream is frozen across NumPy releases, so a run resumes in the same order after an upgrade.
-    return np.random.RandomState([seed, epoch]).permutation(size)
+    return np.random.RandomState([seed, epoch, stream] if stream else [seed, epoch]).permutation(size)

@@ -5,7 +5,7 @@ Messages here lack a capital letter because `located` puts the row's place befor
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jaxpo.data.sources import Row, Task
@@ -15,6 +15,8 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _USUAL_NAMES = {
     "prompt": ("question", "instruction", "problem", "query", "input", "text"),
     "completion": ("answer", "response", "output", "solution", "target"),
+    "chosen": ("preferred", "winner", "response_chosen", "chosen_response"),
+    "rejected": ("dispreferred", "loser", "response_rejected", "rejected_response"),
     "answer": ("solution", "target", "label", "completion", "output"),
 }
 
@@ -41,13 +43,16 @@ def parse_columns(spec: str | None) -> dict[str, str]:
     return mapping
 
 
-def adapt(task: Task, columns: Mapping[str, str], chat: bool, system: str | None) -> Task:
+def adapt(
+    task: Task, columns: Mapping[str, str], chat: bool, system: str | None, prepare: Callable[[Row], Row] | None = None
+) -> Task:
     """The task with its columns also under their mapped names, and its prompt as messages if asked."""
     with located(task):
         for theirs in columns.values():
             missing = f"--columns names {theirs!r}, but the row's columns are {', '.join(task.row)}."
             require(theirs in task.row, missing + did_you_mean(theirs, task.row))
         row = {**task.row, **{ours: task.row[theirs] for ours, theirs in columns.items()}}
+        row = dict(prepare(row)) if prepare else row
         name = "prompt" if "prompt" in row else "messages"
         if chat or system is not None:
             check_text_or_messages(row, name if name in row else "prompt")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxpo.errors import InputError
+from jaxpo.errors import InputError, first_line
 
 # TFDS stops registering its builders at the first group with a missing dependency, which hides these later ones.
 _TEXT_GROUPS = ("question_answering", "summarization", "text", "text_simplification", "translate")
@@ -33,7 +33,7 @@ def read(name: str, split: str) -> list[Any]:
             source = tfds.data_source(name, split=split, download_and_prepare_kwargs=offline)
         return [_plain(source[index]) for index in range(len(source))]
     except Exception as error:  # TFDS raises many types for an unknown name or split, or a failed download
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise InputError(f"tfds:{name}@{split} cannot be read: {type(error).__name__}: {reason}") from error
 
 

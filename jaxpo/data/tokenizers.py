@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from jaxpo.errors import InputError, require
+from jaxpo.errors import InputError, first_line, require
 
 Ids = tuple[int, ...]
 Messages = Sequence[Mapping[str, Any]]
@@ -116,8 +116,7 @@ class HubTokenizer:
         try:
             self._backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # transformers raises many types for a bad file
-            reason = str(error).strip().partition("\n")[0]
-            raise InputError(f"The tokenizer in {folder} cannot be loaded: {reason}") from error
+            raise InputError(f"The tokenizer in {folder} cannot be loaded: {first_line(error)}") from error
         self.vocab_size = len(self._backend)
         self.eos_id = self._backend.eos_token_id
         # What the tokenizer puts before text; what it puts after (an EOS) must not reach a prompt.

@@ -1,9 +1,65 @@
 """Recipes, and the slots that they are made of. A recipe's signature is its command line."""
 
-from jaxpo.methods.grpo import grpo
+from jaxpo.methods.dapo import dapo, dynamic_sampling, overlong_shaping
+from jaxpo.methods.distill import distill
+from jaxpo.methods.grape import grape, rubric
+from jaxpo.methods.grpo import drgrpo, grpo, gspo, rloo
+from jaxpo.methods.kto import kto
 from jaxpo.methods.online import online
+from jaxpo.methods.pipo import pipo
+from jaxpo.methods.ppo import ppo
+from jaxpo.methods.preference import dpo, reward_model
+from jaxpo.methods.rft import rft
+from jaxpo.methods.rrpo import rrpo
 from jaxpo.methods.sft import sft
 from jaxpo.methods.slots import as_slot, rewards, rollouts
-from jaxpo.methods.update import minimize, policy_gradient, with_old_logp
+from jaxpo.methods.update import Update, minimize, policy_gradient, with_old_logp
+from jaxpo.usercode import Function
 
-__all__ = ["as_slot", "grpo", "minimize", "online", "policy_gradient", "rewards", "rollouts", "sft", "with_old_logp"]
+__all__ = [
+    "Update",
+    "as_slot",
+    "dapo",
+    "distill",
+    "dpo",
+    "drgrpo",
+    "dynamic_sampling",
+    "grape",
+    "grpo",
+    "gspo",
+    "kto",
+    "minimize",
+    "online",
+    "overlong_shaping",
+    "pipo",
+    "policy_gradient",
+    "ppo",
+    "reward_model",
+    "rewards",
+    "rft",
+    "rloo",
+    "rollouts",
+    "rrpo",
+    "rubric",
+    "sft",
+    "with_old_logp",
+]
+
+# By their names on the command line.
+RECIPES: dict[str, Function] = {
+    "sft": sft,
+    "dpo": dpo,
+    "kto": kto,
+    "reward": reward_model,
+    "rft": rft,
+    "distill": distill,
+    "ppo": ppo,
+    "grpo": grpo,
+    "rloo": rloo,
+    "drgrpo": drgrpo,
+    "gspo": gspo,
+    "dapo": dapo,
+    "pipo": pipo,
+    "rrpo": rrpo,
+    "grape": grape,
+}

@@ -1,12 +1,14 @@
-"""Group Relative Policy Optimization (arXiv 2402.03300)."""
+"""Group Relative Policy Optimization (arXiv 2402.03300), and the methods that differ from it only in defaults."""
 
 import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
 
 from jaxpo import advantages, losses, reductions
-from jaxpo.errors import require
 from jaxpo.methods.online import online
-from jaxpo.methods.slots import rewards, rollouts
-from jaxpo.methods.update import policy_gradient
+from jaxpo.methods.slots import require_groups, rewards, rollouts
+from jaxpo.methods.update import Update
 from jaxpo.rewards.scoring import RewardSpec
 from jaxpo.rollout.generate import Sampling
 from jaxpo.training.method import Method
@@ -16,40 +18,49 @@ from jaxpo.usercode import Function
 def grpo(
     *,
     reward: RewardSpec,
-    loss: Function = losses.grpo,
-    reduction: Function = reductions.token_mean,
+    advantage: Function = advantages.group_relative,
     group_size: int = 8,
-    scale_advantages: bool = True,
-    kl: float = 0.0,
-    epochs: int = 1,
-    minibatches: int = 1,
+    update: Update = Update(),
     sampling: Sampling = Sampling(),
     eval_temperature: float = 0.0,
 ) -> Method:
-    """Sample a group of completions for each prompt, and move towards those that beat their group.
-
-    Args:
-        reward: What to maximise. Several add up, as in final_number,0.2*my.py:style.
-        loss: The policy loss.
-        reduction: How the loss is averaged over tokens.
-        group_size: Completions for each prompt.
-        scale_advantages: Divide advantages by their group's standard deviation.
-        kl: The weight of the KL penalty against the starting model; at 0 that model is not kept.
-        epochs: Passes over each batch.
-        minibatches: Optimizer steps in each pass.
-        eval_temperature: The temperature of evaluation; 0 is greedy.
-    """
-    require(
-        group_size >= 2, f"--group-size {group_size} leaves a completion nothing to be compared with. Use 2 or more."
-    )
-    require(
-        sampling.temperature > 0, "--temperature 0 makes a group's completions all the same, so none is learnt from."
-    )
+    """Sample a group of completions for each prompt, and move towards those that beat their group."""
+    require_groups(group_size, sampling, advantage)
     return online(
         collect=rollouts(group_size),
         score=rewards(reward),
-        credit=functools.partial(advantages.group_relative, scale=scale_advantages),
-        update=policy_gradient(loss, reduction=reduction, kl=kl, epochs=epochs, minibatches=minibatches),
+        credit=advantage,
+        update=update.slot(),
         sampling=sampling,
         eval_temperature=eval_temperature,
     )
+
+
+def _variant(name: str, summary: str, **defaults: Any) -> Callable[..., Method]:
+    """A recipe with `grpo`'s parameters and other defaults."""
+
+    def recipe(**options: Any) -> Method:
+        return grpo(**(defaults | options))
+
+    recipe.__name__, recipe.__qualname__, recipe.__doc__ = name, name, summary
+    recipe.__dict__["__signature__"] = inspect.signature(functools.partial(grpo, **defaults))
+    return recipe
+
+
+rloo = _variant(
+    "rloo",
+    "REINFORCE on whole sequences, against the mean reward of the others in the group (arXiv 2402.14740).",
+    advantage=advantages.leave_one_out,
+    update=Update(loss=losses.reinforce, reduction=reductions.sequence_sum),
+)
+drgrpo = _variant(
+    "drgrpo",
+    "GRPO without its biases: no division by the group's spread or by the length (arXiv 2503.20783).",
+    advantage=functools.partial(advantages.group_relative, scale=False),
+    update=Update(reduction=reductions.constant),
+)
+gspo = _variant(
+    "gspo",
+    "GRPO with one length-normalised ratio for each sequence, clipped as a whole (arXiv 2507.18071).",
+    update=Update(loss=losses.gspo, reduction=reductions.sequence_mean),
+)

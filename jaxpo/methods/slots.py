@@ -8,8 +8,10 @@ import numpy as np
 
 from jaxpo.data.sources import Task
 from jaxpo.errors import require, require_at_least
+from jaxpo.methods.reward_models import with_models
 from jaxpo.rewards.scoring import RewardSpec, check_rewards, resolve_rewards, score
 from jaxpo.rollout.episodes import Episode
+from jaxpo.rollout.generate import Sampling
 from jaxpo.training.batch import Batch, to_batch
 from jaxpo.training.context import Context
 from jaxpo.training.evaluation import rewards_by_group
@@ -27,15 +29,25 @@ def rollouts(group_size: int = 8) -> Slot:
     return Slot(lambda ctx: None, step)
 
 
+def require_groups(group_size: int, sampling: Sampling, advantage: Function) -> None:
+    """Refuse settings under which an estimator that compares within groups would have nothing to compare."""
+    if "group" in inputs_of(advantage):
+        alone = f"--group-size {group_size} leaves a completion nothing to be compared with. Use 2 or more."
+        require(group_size >= 2, alone)
+        same = "--temperature 0 makes a group's completions all the same, so none is learnt from."
+        require(sampling.temperature > 0, same)
+
+
 def rewards(reward: RewardSpec) -> Slot:
-    """Score: the weighted sum of reward functions."""
+    """Score: the weighted sum of reward functions and reward models."""
     functions = resolve_rewards(reward)
 
     def init(ctx: Context) -> None:
         check_rewards(functions, itertools.chain(*ctx.resources.rows.values()))
+        with_models(functions, ctx)
 
     def step(state: None, episodes: Sequence[Episode], ctx: Context) -> tuple[None, list[Episode], Metrics]:
-        return state, score(functions, episodes, ctx.step, ctx.resources.training.steps), {}
+        return state, score(with_models(functions, ctx), episodes, ctx.step, ctx.resources.training.steps), {}
 
     return Slot(init, step)
 

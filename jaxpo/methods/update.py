@@ -1,75 +1,126 @@
 """The standard update slot: optimizer steps on an objective, over epochs and minibatches."""
 
 import collections
-import itertools
+import dataclasses
+import functools
 import logging
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxpo import losses, reductions
-from jaxpo.data import rows
+from jaxpo import advantages, losses, reductions
 from jaxpo.errors import require, require_at_least
 from jaxpo.training import language
-from jaxpo.training.batch import TRAINER_NAMES, Batch, is_number
+from jaxpo.training.batch import Batch
+from jaxpo.training.checks import check_terms
 from jaxpo.training.context import Context
 from jaxpo.training.method import Metrics, Slot
-from jaxpo.training.objective import Term, check_names, check_shapes
+from jaxpo.training.objective import Term
+from jaxpo.training.pairs import per_token_names
 from jaxpo.training.step import Learner, train_step
-from jaxpo.usercode import Function, inputs_of
+from jaxpo.usercode import Function
 
 _MAX_NONFINITE_STREAK = 10
+_TOKENIZER_PROBE = "Twelve quick zebras:\n 3.14159 + naïve = 語"
 
 logger = logging.getLogger("jaxpo")
 
 
-def policy_gradient(
-    loss: Function = losses.grpo,
-    *,
-    reduction: Function = reductions.token_mean,
-    kl: float = 0.0,
-    epochs: int = 1,
-    minibatches: int = 1,
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Update:
+    """The settings of a policy-gradient update. As a recipe's parameter, it gives the recipe these flags.
+
+    Attributes:
+        loss: The policy loss.
+        reduction: How the loss is averaged over tokens.
+        kl: The weight of the KL penalty against the starting model; at 0 that model is not kept.
+        kl_estimator: The form of that penalty.
+        entropy: The weight of a bonus for the policy's entropy.
+        importance_cap: Weigh each token by the trainer's probability over the sampler's, cut off at this.
+        teacher: The model whose log-probabilities a loss gets as teacher_logp. It must share the tokenizer.
+        epochs: Passes over each batch.
+        minibatches: Optimizer steps in each pass.
+    """
+
+    loss: Function = losses.grpo
+    reduction: Function = reductions.token_mean
+    kl: float = 0.0
+    kl_estimator: Function = losses.kl_k3
+    entropy: float = 0.0
+    importance_cap: float | None = None
+    teacher: str | None = None
+    epochs: int = 1
+    minibatches: int = 1
+
+    def slot(self, *more: Term) -> Slot:
+        """The update slot, with any further terms in its objective."""
+        require_at_least(0, kl=self.kl, entropy=self.entropy)
+        require_at_least(1, importance_cap=self.importance_cap)
+        require(self.kl or self.kl_estimator is losses.kl_k3, "--kl-estimator needs a --kl above 0.")
+        cap = self.importance_cap
+        factor = None if cap is None else functools.partial(advantages.truncated_importance, cap=cap)
+        penalties = [("kl", self.kl_estimator, self.kl), ("entropy", losses.entropy_bonus, self.entropy)]
+        return minimize(
+            Term("policy", self.loss, reduction=self.reduction, factor=factor),
+            *(Term(name, loss, weight, self.reduction) for name, loss, weight in penalties if weight),
+            *more,
+            epochs=self.epochs,
+            minibatches=self.minibatches,
+            teacher=self.teacher,
+        )
+
+
+def policy_gradient(loss: Function = losses.grpo, **settings: Any) -> Slot:
+    """Update: a policy loss and its penalties. `settings` are the fields of `Update`, such as `kl`."""
+    return Update(loss=loss, **settings).slot()
+
+
+def minimize(
+    *terms: Term, epochs: int = 1, minibatches: int = 1, teacher: str | None = None, paired: bool = False
 ) -> Slot:
-    """Update: a policy loss, plus `kl` times the k3 penalty against the starting model."""
-    require_at_least(0, kl=kl)
-    terms = [Term("policy", loss, reduction=reduction)]
-    if kl:
-        terms.append(Term("kl", losses.kl_k3, kl, reduction))
-    return minimize(*terms, epochs=epochs, minibatches=minibatches)
+    """Update: `epochs` passes over the batch, each in `minibatches` optimizer steps on whole groups.
 
-
-def minimize(*terms: Term, epochs: int = 1, minibatches: int = 1) -> Slot:
-    """Update: `epochs` passes over the batch, each in `minibatches` optimizer steps on whole groups."""
+    With `paired`, the terms are losses on pairs, and the batch holds each pair as two rows.
+    """
     require_at_least(1, epochs=epochs, minibatches=minibatches)
     require(len({term.name for term in terms}) == len(terms) > 0, "An objective needs terms with different names.")
-    needs = {name for term in terms for name in inputs_of(term.loss)}
+    require(teacher is None or "teacher_logp" in needs(terms), "--teacher is given, but no loss asks for teacher_logp.")
 
     def init(ctx: Context) -> None:
         size = ctx.resources.training.batch_size
         require(minibatches <= size, f"--minibatches {minibatches} cannot split a --batch-size of {size}.")
-        _check_terms(terms, ctx)
+        check_terms(terms, ctx, paired, ["teacher_logp"] * (teacher is not None))
+        if teacher is not None:
+            require_same_tokenizer(ctx, ctx.frozen(teacher), f"--teacher {teacher}")
 
     def step(state: None, batch: Batch, ctx: Context) -> tuple[None, Learner, Metrics]:
         assert ctx.learner is not None
-        learner = ctx.learner
+        learner, active = ctx.learner, terms[:1] if ctx.main_term_only else terms
+        wants_old = "old_logp" in needs(active)
         require(
-            "old_logp" not in needs or "old_logp" in batch.columns or batch.fresh_at is not None,
+            not wants_old or "old_logp" in batch.columns or batch.fresh_at is not None,
             "This batch did not come from the credit slot, so the policy that made it is unknown. Give it an old_logp: "
             "with_old_logp(batch, ctx) if the policy has not been updated since, or else its sampler_logp.",
         )
         is_stale = batch.fresh_at != learner.updates
-        if "old_logp" in needs and (epochs * minibatches > 1 or is_stale):
+        if wants_old and (epochs * minibatches > 1 or is_stale):
             batch = with_old_logp(batch, ctx)
-        batch = with_ref_logp(batch, terms, ctx)
+        batch = with_ref_logp(batch, active, ctx)
+        if teacher is not None and "teacher_logp" in needs(active) - batch.columns.keys():
+            batch = batch.with_columns(teacher_logp=ctx.frozen(teacher).inspect(batch))
         history = []
         for part in _minibatches(batch, epochs, minibatches, ctx):
-            learner, metrics = _optimizer_step(learner, part, terms, ctx)
+            learner, metrics = _optimizer_step(learner, part, active, ctx)
             history.append((int(part.mask.sum()), metrics))
         return state, learner, _combined(history)
 
     return Slot(init, step)
+
+
+def needs(terms: Sequence[Term]) -> set[str]:
+    return per_token_names([name for term in terms for name in term.inputs])
 
 
 def with_old_logp(batch: Batch, ctx: Context) -> Batch:
@@ -86,27 +137,18 @@ def with_old_logp(batch: Batch, ctx: Context) -> Batch:
 
 def with_ref_logp(batch: Batch, terms: Sequence[Term], ctx: Context) -> Batch:
     """The reference model runs, and loads, only if a loss asks for it."""
-    if "ref_logp" in batch.columns or not any("ref_logp" in inputs_of(term.loss) for term in terms):
+    if "ref_logp" in batch.columns or "ref_logp" not in needs(terms):
         return batch
     return batch.with_columns(ref_logp=ctx.inspect(batch, model="ref"))
 
 
-def _check_terms(terms: Sequence[Term], ctx: Context) -> None:
-    provided = list(dict.fromkeys([*(name for name in TRAINER_NAMES if name != "sampler_logp"), *ctx.columns]))
-    # An online method's held-out rows reach only the rewards; a method that does not sample evaluates its loss.
-    splits = [ctx.resources.rows["train"]] if "sampler_logp" in ctx.columns else ctx.resources.rows.values()
-    tasks = list(itertools.chain(*splits))
-    numeric = {name for task in tasks for name, value in task.row.items() if is_number(value)}
-    from_data = sorted(numeric - {*provided, *TRAINER_NAMES})
-    for term in terms:
-        for name in set(inputs_of(term.loss)) - set(provided):
-            for task in tasks if name in numeric or name in tasks[0].row else ():
-                with rows.located(task):
-                    value = rows.column(task.row, name, "the loss")
-                    require(is_number(value), f"the loss needs a number in column {name!r}, not {value!r:.40}.")
-        check_names(term, provided + from_data)
-    wants_hidden = any("hidden" in inputs_of(term.loss) for term in terms)
-    check_shapes(terms, [*from_data, "reward"], ctx.resources.origin.config.hidden_size if wants_hidden else 0)
+def require_same_tokenizer(ctx: Context, other: Context, named: str) -> None:
+    """The other model scores the policy's token ids, so they must mean the same to it."""
+    ids = range(0, ctx.tokenizer.vocab_size, ctx.tokenizer.vocab_size // 200 + 1)
+    ours, theirs = (
+        (t.vocab_size, t.encode(_TOKENIZER_PROBE, start=True), t.decode(ids)) for t in (ctx.tokenizer, other.tokenizer)
+    )
+    require(ours == theirs, f"{named} has another tokenizer than --model, so it cannot score that model's tokens.")
 
 
 def _minibatches(batch: Batch, epochs: int, minibatches: int, ctx: Context) -> Iterator[Batch]:
@@ -121,9 +163,11 @@ def _minibatches(batch: Batch, epochs: int, minibatches: int, ctx: Context) -> I
 
 
 def _optimizer_step(learner: Learner, batch: Batch, terms: Sequence[Term], ctx: Context) -> tuple[Learner, Metrics]:
-    training = ctx.resources.training
-    prepared = language.prepare_loss(ctx.resources.architecture, batch, terms, ctx.step, training.micro_batch_size)
-    numbers = training.optimizer.numbers(ctx.step, training.steps)
+    resources, training = ctx.resources, ctx.resources.training
+    prepared = language.prepare_loss(
+        resources.architecture, batch, terms, ctx.step, training.micro_batch_size, resources.frozen_params
+    )
+    numbers = training.optimizer.numbers(ctx.step, training.steps, trains_head="value" in needs(terms))
     has_signal = bool(batch.mask.any())
     learner, metrics = train_step(learner, *prepared, training.optimizer.optimizer, numbers, has_signal=has_signal)
     if learner.nonfinite_streak:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from jaxpo.errors import InputError, require
 from jaxpo.mesh import make_mesh, parse_mesh
 
+_REWARD_MODEL = "LlamaForSequenceClassification"
 # Settings that would change the logits, with the values that the decoder implements. Any other is refused.
 _FIXED_SETTINGS: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
@@ -55,9 +56,24 @@ def read_config(settings: Mapping[str, Any], name: str) -> DecoderConfig:
             raise InputError(f"The model {name} sets {key} = {values[key]!r}{where}, which jaxpo does not support.")
     for key in ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"):
         require(isinstance(values.get(key), int), f"The config.json of {name} has no whole number for {key}.")
+    if is_reward_model(settings):
+        outputs = len(values["id2label"]) if "id2label" in values else values.get("num_labels", 2)
+        require(outputs == 1, f"The model {name} is a classifier with {outputs} labels; a reward model has 1.")
+        values["tie_word_embeddings"] = True  # it has no matrix of its own for predicting tokens
     values.setdefault("num_key_value_heads", values["num_attention_heads"])
     values.setdefault("head_dim", values["hidden_size"] // values["num_attention_heads"])
     return DecoderConfig(**{f.name: values[f.name] for f in dataclasses.fields(DecoderConfig) if f.name in values})
+
+
+def is_reward_model(settings: Mapping[str, Any]) -> bool:
+    return _REWARD_MODEL in (settings.get("architectures") or ())
+
+
+def reward_model_settings(settings: Mapping[str, Any], stop_ids: Collection[int]) -> dict[str, Any]:
+    """What to change in a `config.json` for transformers to score as jaxpo does."""
+    # It scores at the last token that is not padding, which must be the stop token.
+    pad = None if settings.get("pad_token_id") in stop_ids else settings.get("pad_token_id")
+    return {"architectures": [_REWARD_MODEL], "id2label": {0: "score"}, "label2id": {"score": 0}, "pad_token_id": pad}
 
 
 def tiny_settings(vocab_size: int) -> dict[str, Any]:

@@ -15,11 +15,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
 from jaxpo.mesh import constrain, sharding_for
 from jaxpo.models.attention import KeyValue, attend_completions, attend_prompt, rotary_table, rotate
 from jaxpo.models.config import DecoderConfig
+from jaxpo.models.lora import Lora, factor_names, is_factor, new_factors
 from jaxpo.models.precision import linear
 
 if TYPE_CHECKING:
@@ -50,6 +52,12 @@ class Architecture:
     dtype: str
     mesh: Mesh
     stop_ids: tuple[int, ...]
+    lora: Lora | None = None
+    scalar_head: bool = False  # one number at each position: a value, or a reward
+
+    @property
+    def plain(self) -> Architecture:
+        return dataclasses.replace(self, lora=None, scalar_head=False)
 
     def bind(self, params: Params) -> Decoder:
         return nnx.merge(_split(self)[0], params)
@@ -67,6 +75,11 @@ class Architecture:
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_params())
         return jax.device_put(_random_params(self, key), shardings)
 
+    def new_additions(self, key: Array) -> Params:
+        """An adapter that changes nothing yet, and a scalar head that gives 0, if the architecture has them."""
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, split_params(self.abstract_params())[0])
+        return jax.device_put(_new_additions(self, key), shardings) if shardings else {}
+
     def for_inference(self, params: Params) -> Params:
         """The matrices rounded to the compute dtype once, instead of at every use. The outputs are the same."""
         return jax.tree.map_with_path(
@@ -79,6 +92,18 @@ class Model(NamedTuple):
     params: Params
 
 
+def split_params(params: Params) -> tuple[Params, Params]:
+    """The additions to a pretrained model, which are its adapter and its scalar head, and the rest."""
+    flat = flatten_dict(params)
+    added = {path: leaf for path, leaf in flat.items() if is_factor(path[-1]) or path[-1] == "scalar_head"}
+    return unflatten_dict(added), unflatten_dict({path: leaf for path, leaf in flat.items() if path not in added})
+
+
+def join_params(*parts: Params) -> Params:
+    """Later parts win. No array is copied."""
+    return unflatten_dict({path: leaf for part in parts for path, leaf in flatten_dict(part).items()})
+
+
 @functools.cache
 def _split(architecture: Architecture) -> tuple[nnx.GraphDef[Decoder], Params]:
     graph, state = nnx.split(nnx.eval_shape(lambda: Decoder(architecture, nnx.Rngs(0))))
@@ -88,6 +113,11 @@ def _split(architecture: Architecture) -> tuple[nnx.GraphDef[Decoder], Params]:
 @functools.partial(jax.jit, static_argnums=0)
 def _random_params(architecture: Architecture, key: Array) -> Params:
     return nnx.to_pure_dict(nnx.state(Decoder(architecture, nnx.Rngs(key))))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _new_additions(architecture: Architecture, key: Array) -> Params:
+    return split_params(_random_params(architecture, key))[0]
 
 
 def _matrix(rngs: nnx.Rngs, *shape: int) -> nnx.Param:
@@ -115,17 +145,30 @@ class Layers(nnx.Module):
         self.gate = _matrix(rngs, depth, mlp, width)
         self.up = _matrix(rngs, depth, mlp, width)
         self.down = _matrix(rngs, depth, width, mlp)
+        if architecture.lora is not None:
+            matrices = {target: getattr(self, target)[...] for target in architecture.lora.targets}
+            for name, factor in new_factors(architecture.lora, matrices, rngs.params()).items():
+                setattr(self, name, nnx.Param(factor))
+
+    def project(self, name: str, x: Float[Array, "B S I"]) -> Float[Array, "B S O"]:
+        """An adapter is never merged here: bfloat16 would round its small changes away."""
+        lora, dtype = self.architecture.lora, self.architecture.dtype
+        product = linear(x, getattr(self, name)[...], dtype)
+        if lora is None or name not in lora.targets:
+            return product
+        a, b = (getattr(self, factor)[...] for factor in factor_names(name))
+        return product + lora.scale * linear(linear(x, a, dtype), b, dtype)
 
     def __call__(
         self, x: Float[Array, "B S D"], rotary: Float[Array, "2 B S H/2"], attend: Attend
     ) -> tuple[Float[Array, "B S D"], Any]:
-        config, dtype, mesh = self.architecture.config, self.architecture.dtype, self.architecture.mesh
+        config, mesh = self.architecture.config, self.architecture.mesh
         blocks, length, _ = x.shape
 
         normed = _rms_norm(x, self.attention_norm[...], config.rms_norm_eps)
         query, key, value = (
-            linear(normed, weight[...], dtype).reshape(blocks, length, -1, config.head_dim)
-            for weight in (self.query, self.key, self.value)
+            self.project(name, normed).reshape(blocks, length, -1, config.head_dim)
+            for name in ("query", "key", "value")
         )
         query = rotate(query, rotary) * config.head_dim**-0.5
         query = query.reshape(blocks, length, config.num_key_value_heads, -1, config.head_dim)
@@ -133,11 +176,11 @@ class Layers(nnx.Module):
             constrain(part.swapaxes(1, 2), mesh, "batch", "heads") for part in (query, rotate(key, rotary), value)
         )
         attended, passed_on = attend(query, KeyValue(key, value))
-        x = x + linear(attended.swapaxes(1, 2).reshape(blocks, length, -1), self.output[...], dtype)
+        x = x + self.project("output", attended.swapaxes(1, 2).reshape(blocks, length, -1))
 
         normed = _rms_norm(constrain(x, mesh, "batch"), self.mlp_norm[...], config.rms_norm_eps)
-        inner = jax.nn.silu(linear(normed, self.gate[...], dtype)) * linear(normed, self.up[...], dtype)
-        x = x + linear(constrain(inner, mesh, "batch", None, "mlp"), self.down[...], dtype)
+        inner = jax.nn.silu(self.project("gate", normed)) * self.project("up", normed)
+        x = x + self.project("down", constrain(inner, mesh, "batch", None, "mlp"))
         return constrain(x, mesh, "batch"), passed_on
 
 
@@ -156,6 +199,8 @@ class Decoder(nnx.Module):
         self.final_norm = nnx.Param(jnp.ones(config.hidden_size, jnp.float32))
         if not config.tie_word_embeddings:
             self.unembedding = _matrix(rngs, config.vocab_size, config.hidden_size)
+        if architecture.scalar_head:
+            self.scalar_head = nnx.Param(jnp.zeros((1, config.hidden_size), jnp.float32))
 
     @property
     def head(self) -> Float[Array, "V D"]:
@@ -185,6 +230,9 @@ class Decoder(nnx.Module):
         rematerialised = jax.checkpoint(lambda x, layer: layer(x, rotary, attend), prevent_cse=False)
         x, _ = jax.lax.scan(rematerialised, x, self.layers)
         return self._finish(x[:, split:]).reshape(blocks, width, length, -1)
+
+    def scalar(self, hidden: Float[Array, "... D"]) -> Float[Array, "..."]:
+        return (hidden * self.scalar_head[0]).sum(axis=-1)
 
     def start_decoding(
         self, prompt: Int[Array, "B P"], width: int, length: int

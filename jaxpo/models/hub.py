@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from jaxpo.errors import InputError, require
+from jaxpo.errors import InputError, first_line, require
 from jaxpo.models.weights import INDEX_FILE, SINGLE_FILE, weight_files
 
 # Settings and tokenizer come first, so that an unusable model or data file is refused before the weights download.
@@ -23,7 +23,7 @@ SMALL_FILES = [
 WEIGHT_FILES = ["model*.safetensors", INDEX_FILE]
 
 
-def download(name: str, patterns: list[str], revision: str | None = None, option: str = "--model") -> Path:
+def download(name: str, patterns: list[str], revision: str | None = None, option: str = "The model") -> Path:
     """The cache folder, named after its commit, that holds these files of a hub model."""
     from huggingface_hub import snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils import disable_progress_bars
@@ -37,7 +37,7 @@ def download(name: str, patterns: list[str], revision: str | None = None, option
         with contextlib.nullcontext() if is_long else disable_progress_bars():
             return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the client's network errors share no base class
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise InputError(
             f"{option} {name} is not a folder, and the hub did not supply it ({type(error).__name__}: {reason})"
         ) from error

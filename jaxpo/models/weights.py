@@ -15,6 +15,7 @@ from safetensors.numpy import save_file
 
 from jaxpo.errors import InputError, require
 from jaxpo.models.decoder import Params
+from jaxpo.models.lora import TARGETS
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -23,17 +24,11 @@ INDEX_FILE = "model.safetensors.index.json"
 _NAMES = {
     "embedding": "model.embed_tokens.weight",
     "unembedding": "lm_head.weight",
+    "scalar_head": "score.weight",
     "final_norm": "model.norm.weight",
     "attention_norm": "model.layers.{}.input_layernorm.weight",
-    "query": "model.layers.{}.self_attn.q_proj.weight",
-    "key": "model.layers.{}.self_attn.k_proj.weight",
-    "value": "model.layers.{}.self_attn.v_proj.weight",
-    "output": "model.layers.{}.self_attn.o_proj.weight",
     "mlp_norm": "model.layers.{}.post_attention_layernorm.weight",
-    "gate": "model.layers.{}.mlp.gate_proj.weight",
-    "up": "model.layers.{}.mlp.up_proj.weight",
-    "down": "model.layers.{}.mlp.down_proj.weight",
-}
+} | {name: f"model.layers.{{}}.{module}.weight" for name, module in TARGETS.items()}
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -86,10 +81,11 @@ def _check_tensors(folder: Path, tensors: dict[str, Any], abstract: Params) -> N
         require(found == shape, f"{name} in {folder} has shape {found}, but its config.json calls for {shape}.")
         require(dtype in ("F64", "F32", "F16", "BF16"), f"{name} in {folder} has the unsupported dtype {dtype}.")
     for name in sorted(tensors.keys() - expected.keys()):
-        # Some files repeat the tied head, or store rotary frequencies that follow from the config.
+        # Some files repeat the tied head, or store rotary frequencies that follow from the config. An
+        # adapter brings its own scalar head.
         repeated = name == _NAMES["unembedding"] and np.array_equal(tensors[name][:], tensors[_NAMES["embedding"]][:])
         unused = f"The weights in {folder} hold {name}, for which its config.json has no place."
-        require(repeated or name.endswith("rotary_emb.inv_freq"), unused)
+        require(repeated or name.endswith("rotary_emb.inv_freq") or name == _NAMES["scalar_head"], unused)
 
 
 def write_weights(folder: Path, params: Params, dtype: str, max_file_bytes: int = 5 * 10**9) -> None:

@@ -5,10 +5,12 @@ import dataclasses
 import functools
 import inspect
 import math
+import os
 import re
 import threading
 import types
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from jaxpo import rewards as built_in
@@ -21,7 +23,17 @@ from jaxpo.usercode import Function, describe_failure, load_function, name_of, u
 BUILT_IN: dict[str, Function] = {name: getattr(built_in, name) for name in built_in.__all__}
 
 _SINGLE_NAMES = ("prompt", "completion", "completion_ids", "episode")
-_BATCH_NAMES = ("prompts", "completions", "completion_ids", "trainer_state")
+_BATCH_NAMES = ("prompts", "completions", "completion_ids", "trainer_state", "episodes")
+
+
+@dataclasses.dataclass(frozen=True)
+class RewardModel:
+    """Stands for a reward model until the `rewards` slot, which knows the run's devices, loads it."""
+
+    model: str
+
+    def __call__(self, episodes: Sequence[Episode]) -> list[float | None]:
+        raise InputError(f"The reward model {self.model} works only as a --reward, or in the rewards slot.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +46,7 @@ class Reward:
 
     @property
     def name(self) -> str:
-        return self.given_as.rpartition(":")[2] if self.given_as else name_of(self.function)
+        return Path(self.given_as.rpartition(":")[2]).name if self.given_as else name_of(self.function)
 
     @functools.cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -45,16 +57,17 @@ class Reward:
         """TRL's functions name a plural, or take `**kwargs` and name nothing that only one episode has."""
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values())
         names = self.parameters.keys()
-        return bool(names & {"completions", "prompts"}) or (
+        return bool(names & {"completions", "prompts", "episodes"}) or (
             takes_all and not names & {"completion", "prompt", "episode"}
         )
 
 
-RewardSpec = str | Function | Reward | Sequence[str | Function | Reward | tuple[float, str | Function]]
+_Named = str | os.PathLike[str] | Function
+RewardSpec = _Named | Reward | Sequence[_Named | Reward | tuple[float, _Named]]
 
 
 def resolve_rewards(spec: RewardSpec) -> tuple[Reward, ...]:
-    """Rewards from `final_number,0.2*my.py:style`, a function, or a list of those and `(weight, function)` pairs."""
+    """Rewards from `final_number,0.2*my.py:style`, a function, a model, or a list of those and weighted pairs."""
     if isinstance(spec, str):
         spec = [part.strip() for part in spec.split(",")]
     resolved = []
@@ -64,13 +77,20 @@ def resolve_rewards(spec: RewardSpec) -> tuple[Reward, ...]:
             continue
         weight, function = item if isinstance(item, tuple) else (1.0, item)
         name = None
-        if isinstance(function, str):
-            factor, name = split_weight(function)
-            weight, function = weight * factor, load_function(name, BUILT_IN, "reward")
+        if isinstance(function, str | os.PathLike):
+            factor, name = split_weight(os.fspath(function))
+            weight *= factor
+            function = RewardModel(name) if names_a_model(name) else load_function(name, BUILT_IN, "reward")
         require(callable(function), f"--reward must be a name or a function, not {function!r}.")
         resolved.append(Reward(function, float(weight), name))
     require(resolved, "--reward names no reward.")
     return tuple(resolved)
+
+
+def names_a_model(name: str) -> bool:
+    """A folder, or a hub name."""
+    is_function = name in BUILT_IN or ".py:" in name or name.endswith(".py")
+    return not is_function and name != "" and ("/" in name or Path(name).expanduser().is_dir())
 
 
 def split_weight(spec: str) -> tuple[float, str]:
@@ -164,7 +184,7 @@ def _batch_arguments(reward: Reward, episodes: Sequence[Episode], trainer_state:
     ]
     names = {name for episode in episodes for name in episode.task.row} - {"prompt", "completion"}
     columns = {name: [episode.task.row.get(name) for episode in episodes] for name in sorted(names)}
-    values = (prompts, completions, [episode.completion_ids for episode in episodes], trainer_state)
+    values = (prompts, completions, [episode.completion_ids for episode in episodes], trainer_state, list(episodes))
     return _asked_for(reward, columns | dict(zip(_BATCH_NAMES, values, strict=True)))
 
 

@@ -42,6 +42,7 @@ class Episode:
         reward: None until it is scored, and afterwards if no reward function gave a score.
         rewards: The named parts of the reward, before weighting.
         columns: Numbers that a slot added, which a loss may ask for by name.
+        excluded: Its tokens are not trained on, though its reward still counts in its group.
     """
 
     id: tuple[int, int]
@@ -51,6 +52,7 @@ class Episode:
     reward: float | None = None
     rewards: Mapping[str, float] = dataclasses.field(default_factory=dict)
     columns: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    excluded: bool = False
 
     @property
     def group(self) -> int:

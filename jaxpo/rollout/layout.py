@@ -46,11 +46,18 @@ class Layout:
 
 
 def plan_layout(
-    prompts: Sequence[tuple[int, ...]], groups: Sequence[int], length: int, shards: int, most: int | None = None
+    prompts: Sequence[tuple[int, ...]],
+    groups: Sequence[int],
+    length: int,
+    shards: int,
+    most: int | None = None,
+    *,
+    whole_groups: bool = False,
 ) -> Layout:
     """The layout that computes the fewest tokens, in one micro-batch or with `most` places per shard in each.
 
-    Sequences share a block only within a group, so a prompt that is drawn twice by chance changes no shape.
+    Sequences share a block only within a group, so a prompt that is drawn twice by chance changes no shape. With
+    `whole_groups`, groups of one size each keep to one block.
     """
     sharing: dict[tuple[int, tuple[int, ...]], list[int]] = {}
     for row, key in enumerate(zip(groups, prompts, strict=True)):
@@ -67,8 +74,8 @@ def plan_layout(
         return micro_batches, _divide_up(per_shard, micro_batches) * shards, width
 
     widest = min(int(sizes.max()), most or len(prompts))
-    candidates = (shape(width) for width in range(1, widest + 1) if width == rounded(width))
-    micro_batches, blocks, width = min(candidates, key=lambda s: s[0] * s[1] * (prompt_size + s[2] * length))
+    widths = [widest] if whole_groups else [width for width in range(1, widest + 1) if width == rounded(width)]
+    micro_batches, blocks, width = min(map(shape, widths), key=lambda s: s[0] * s[1] * (prompt_size + s[2] * length))
 
     rows = np.full((micro_batches * blocks, width), -1)
     tokens = np.zeros((len(rows), prompt_size), np.int32)

@@ -33,6 +33,8 @@ class Batch:
         episode: The index of each row's episode in the list that the batch was made from.
         columns: Arrays, `[N]` or `[N, T]`, that a loss may ask for by name.
         fresh_at: The learner's count of updates when the batch was made.
+        max_new_tokens: The sampler's limit, if the rows were sampled.
+        paired: Each even row is a chosen response, and the next one the rejected response to the same prompt.
     """
 
     prompts: tuple[tuple[int, ...], ...]
@@ -44,6 +46,8 @@ class Batch:
     episode: Int[np.ndarray, " N"]
     columns: Mapping[str, np.ndarray]
     fresh_at: int | None = None
+    max_new_tokens: int | None = None
+    paired: bool = False
 
     def with_columns(self, **columns: ArrayLike) -> Batch:
         """A copy with these columns added or replaced."""
@@ -62,7 +66,7 @@ class Batch:
 
 
 def to_batch(episodes: Sequence[Episode], max_tokens: int | None = None) -> Batch:
-    """The rows of these episodes. Those that were scored but got no reward are masked out.
+    """The rows of these episodes. Those that are excluded, or were scored but got no reward, are masked out.
 
     T is a length bucket, or `max_tokens` if that is smaller and enough. The columns are the data's numeric ones,
     the episodes' own, `reward` and `sampler_logp`.
@@ -77,10 +81,11 @@ def to_batch(episodes: Sequence[Episode], max_tokens: int | None = None) -> Batc
         opening = len(turns[0].context)
         continuation = (turns[-1].context + turns[-1].ids)[opening:]
         tokens[row, : len(continuation)] = continuation
+        is_trained = not (episodes[index].excluded or (episodes[index].scored and episodes[index].reward is None))
         for turn in turns:
             start = len(turn.context) - opening
             span = row, slice(start, start + len(turn.ids))
-            mask[span] = not (episodes[index].scored and episodes[index].reward is None)
+            mask[span] = is_trained
             temperature[span], logp[span] = turn.temperature, turn.logp or 0
             stop_banned[span] = np.arange(len(turn.ids)) < turn.min_tokens
 
@@ -89,7 +94,8 @@ def to_batch(episodes: Sequence[Episode], max_tokens: int | None = None) -> Batc
     if all(turn.logp is not None for episode in episodes for turn in episode.turns):
         columns["sampler_logp"] = logp
     prompts, group = tuple(turns[0].context for _, turns in rows), np.array([owner.group for owner in owners])
-    return Batch(prompts, tokens, mask, temperature, stop_banned, group, np.array([i for i, _ in rows]), columns)
+    episode = np.array([index for index, _ in rows])
+    return Batch(prompts, tokens, mask, temperature, stop_banned, group, episode, columns, max_new_tokens=max_tokens)
 
 
 def is_number(value: Any) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxpo.errors import InputError, require
+from jaxpo.errors import InputError, first_line, require
 from jaxpo.training import codec
 from jaxpo.training.step import Learner
 
@@ -118,6 +118,6 @@ def _checkpointer(run: Path, step: int, verb: str, trees: dict[str, Any]) -> Ite
         with ocp.Checkpointer(ocp.CompositeCheckpointHandler(handler_registry=registry)) as checkpointer:
             yield checkpointer, path
     except (OSError, ValueError, KeyError) as error:
-        reason = str(error).strip().partition("\n")[0][:300]
+        reason = first_line(error)[:300]
         fix = " If it is damaged, move it away to use the one before it." if verb == "read" else ""
         raise InputError(f"The checkpoint {path} could not be {verb}: {reason}{fix}") from error

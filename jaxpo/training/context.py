@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import itertools
+import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +22,7 @@ from jaxpo.rollout.episodes import Episode
 from jaxpo.rollout.generate import Sampling, generate
 from jaxpo.training import language
 from jaxpo.training.batch import Batch
+from jaxpo.training.origin import Head
 from jaxpo.training.resources import Resources
 from jaxpo.training.step import Learner
 
@@ -44,6 +48,11 @@ class Context:
         sampling: The method's sampling settings.
         score: The method's score slot as a function of episodes. It scores an episode only once.
         columns: The columns that the method's slots say they add.
+        scored: The episodes that have been scored so far in this step, with any that a filter has dropped since.
+        is_online: Whether the method trains on its own samples.
+        main_term_only: Asks an update to train on the first term of its objective alone.
+        evaluating: Whether the tasks are held-out ones.
+        resuming: Whether a checkpoint will replace the state that `init` returns, so that long work there is wasted.
     """
 
     resources: Resources
@@ -52,13 +61,18 @@ class Context:
     sampling: Sampling = dataclasses.field(default_factory=Sampling)
     score: Callable[[Sequence[Episode]], list[Episode]] = _no_score
     columns: tuple[str, ...] = ()
-    slot: int = 0
+    scored: tuple[Episode, ...] = ()
+    is_online: bool = False
+    main_term_only: bool = False
     evaluating: bool = False
+    resuming: bool = False
+    quiet: bool = False
+    slot: int = 0
     _episode_count: Iterator[int] = dataclasses.field(default_factory=itertools.count)
 
     def at(self, step: int, *, evaluating: bool = False) -> Context:
         """A fresh context for a step."""
-        return Context(self.resources, step, evaluating=evaluating)
+        return Context(self.resources, step, evaluating=evaluating, quiet=self.quiet)
 
     def replace(self, **changes: Any) -> Context:
         """The same step with, for example, a newer `learner`."""
@@ -77,8 +91,13 @@ class Context:
     @property
     def tasks(self) -> list[Task]:
         """The batch of this step."""
+        return self.more_tasks(0)
+
+    def more_tasks(self, number: int) -> list[Task]:
+        """Further batches for this step, numbered from 1. Each number goes through the data in its own order."""
         require(self.step >= 1, "Steps count from 1: use ctx.at(step).tasks.")
-        return tasks_for_step(self.data, self.resources.training.batch_size, self.resources.inputs.seed, self.step)
+        size, seed = self.resources.training.batch_size, self.resources.inputs.seed
+        return tasks_for_step(self.data, size, seed, self.step, number)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -88,6 +107,26 @@ class Context:
     def models(self) -> Mapping[str, Model]:
         """`policy`, the current weights, and `ref`, the starting ones, which load when first used."""
         return _Models(self)
+
+    def frozen(self, model: str, head: Head | None = None) -> Context:
+        """This step for another model, read-only and with its own tokenizer: a teacher, a judge or an encoder.
+
+        Call it in `init` first. A wrong name then fails early, and a resume notices if the model has changed.
+        """
+        return self.replace(resources=self.resources.other(os.fspath(model), head), learner=None)
+
+    def depends_on(self, label: str, content: str) -> None:
+        """In `init`: refuse to resume this run if the content is no longer the same."""
+        self.resources.dependencies[label] = hashlib.sha256(content.encode(errors="replace")).hexdigest()[:16]
+
+    def record_set_up(self, metrics: Mapping[str, float]) -> None:
+        """In `init`, after long work: log these at step 0, and save a checkpoint there."""
+        self.resources.set_up_metrics = (self.resources.set_up_metrics or {}) | dict(metrics)
+
+    def say(self, text: str) -> None:
+        """A line of progress."""
+        if not self.quiet:
+            print(text, file=sys.stderr)
 
     def next_episode_id(self) -> tuple[int, int]:
         # Every evaluation uses the same ids, and so the same randomness.
@@ -115,7 +154,7 @@ class Context:
         return [Episode(id, task, (turn,)) for id, task, turn in zip(ids, repeated, turns, strict=True)]
 
     def inspect(self, batch: Batch, name: str = "logp", *, model: str = "policy") -> Float[np.ndarray, "N T ..."]:
-        """A model's `logp`, `entropy` or `hidden` on a batch, from a pass without gradients."""
+        """A model's `logp`, `entropy`, `hidden` or `value` on a batch, from a pass without gradients."""
         return language.inspect_batch(self.models[model], batch, [name], self.resources.training.micro_batch_size)[name]
 
     def _key(self, *path: int) -> jax.Array:
@@ -135,7 +174,7 @@ class _Models(Mapping[str, Model]):
             raise KeyError(f"There is no model {name!r}; the models are {', '.join(self._NAMES)}.")
         if name == "ref" or self.ctx.learner is None:
             return self.ctx.resources.reference
-        return Model(self.ctx.resources.architecture, self.ctx.learner.params)
+        return self.ctx.resources.policy(self.ctx.learner)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._NAMES)

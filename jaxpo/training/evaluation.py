@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
@@ -43,6 +43,28 @@ def mean_and_error(name: str, values: Sequence[float]) -> dict[str, float]:
     return summary
 
 
+def clustered_mean_and_error(name: str, values: Sequence[float], clusters: Sequence[Hashable]) -> dict[str, float]:
+    """The mean, with a standard error that allows for values of one cluster, such as a prompt, being alike."""
+    mean, residuals = float(np.mean(values)), collections.defaultdict[Hashable, float](float)
+    for value, cluster in zip(values, clusters, strict=True):
+        residuals[cluster] += float(value) - mean
+    if (count := len(residuals)) < 2:
+        return {name: mean}
+    variance = count / (count - 1) * sum(residual**2 for residual in residuals.values()) / len(values) ** 2
+    return {name: mean, f"{name}_stderr": math.sqrt(variance)}
+
+
+def concordance(scores: Sequence[float], truths: Sequence[float]) -> float | None:
+    """Of the pairs whose truths differ, the share that the scores put in order; a tie is half. The AUC, for labels."""
+    score, truth = np.asarray(scores), np.asarray(truths)
+    ahead = pairs = 0.0
+    for level in np.unique(truth)[1:]:
+        below, here = np.sort(score[truth < level]), score[truth == level]
+        ahead += (np.searchsorted(below, here, "left") + np.searchsorted(below, here, "right")).sum() / 2
+        pairs += len(below) * len(here)
+    return ahead / pairs if pairs else None
+
+
 def summarise(episodes: Sequence[Episode]) -> dict[str, float]:
     """Means over scored episodes. Lengths count every episode, trained on or not."""
     parts = collections.defaultdict(list)
@@ -51,18 +73,23 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, float]:
             parts["reward"].append(episode.reward)
         for name, value in episode.rewards.items():
             parts[f"reward/{name}"].append(value)
-    if len(parts) == 2 and parts["reward"] == list(parts.values())[1]:
+    if len(parts) == 2 and "reward/score" not in parts and parts.get("reward") == list(parts.values())[1]:
         parts.popitem()  # the only part is the whole
     return {name: float(np.mean(values)) for name, values in parts.items()} | {
         "completion_length": float(np.mean([episode.length for episode in episodes])),
         "truncated": float(np.mean([episode.turns[-1].finish == "length" for episode in episodes])),
-        "unscored": sum(episode.reward is None for episode in episodes),
+        "unscored": sum(episode.scored and episode.reward is None for episode in episodes),
     }
 
 
 def summarise_held_out(episodes: Sequence[Episode]) -> dict[str, float]:
     """Samples of one task are not independent, so the error is over tasks."""
-    return summarise(episodes) | mean_and_error("reward", [float(np.mean(g)) for g in rewards_by_group(episodes)])
+    summary = summarise(episodes) | mean_and_error("reward", [float(np.mean(g)) for g in rewards_by_group(episodes)])
+    for name in [key for key in summary if key.startswith("reward/")]:
+        having = [episode for episode in episodes if name.removeprefix("reward/") in episode.rewards]
+        values = [episode.rewards[name.removeprefix("reward/")] for episode in having]
+        summary |= clustered_mean_and_error(name, values, [episode.group for episode in having])
+    return summary
 
 
 def pass_at(k: int, episodes: Sequence[Episode], threshold: float) -> dict[str, float]:

@@ -1,32 +1,48 @@
-"""Write a run's newest weights as a folder that transformers opens."""
+"""Write a run's newest weights as a folder that transformers opens, or its adapter as one that PEFT does."""
 
+import dataclasses
 import shutil
 import tempfile
 from pathlib import Path
 
 from jaxpo.errors import require
-from jaxpo.models.config import mesh_for
+from jaxpo.models.config import mesh_for, reward_model_settings
 from jaxpo.models.decoder import Architecture
+from jaxpo.models.lora import write_adapter
 from jaxpo.models.weights import write_weights
-from jaxpo.training import folder
-from jaxpo.training.origin import open_origin
+from jaxpo.training import checkpoint, folder
+from jaxpo.training.origin import adapter_of, open_origin, trained_params
 
 
-def export_run(run: Path, out: Path, dtype: str) -> Path:
-    folder.read_record(run)
+def export_run(run: Path, out: Path, dtype: str, as_adapter: bool) -> Path:
+    record = folder.read_record(run)
+    adapter, scores = adapter_of(record), record["head"] == "reward"
+    require(adapter or not as_adapter, f"The run {run} was trained without --lora-rank, so it has no --adapter.")
     is_free = not out.exists() or (out.is_dir() and not any(out.iterdir()))
     require(is_free, f"--out {out} already exists and is not empty. Give a new folder.")
     origin = open_origin(str(run.resolve()))
-    params = origin.load(Architecture(origin.config, "float32", mesh_for(origin.config, None), origin.stop_ids))
+    architecture = Architecture(origin.config, "float32", mesh_for(origin.config, None), origin.stop_ids)
     target = out.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     # The folder appears whole or not at all.
     with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
         staged = Path(scratch) / "model"
         staged.mkdir()
-        origin.describe(staged, dtype)
-        write_weights(staged, params, dtype)
+        if adapter and as_adapter:
+            base = record["adapter"]["base"] or str((run / folder.MODEL).resolve())
+            revision = None if Path(base).is_absolute() else record["fingerprints"]["model"]
+            trained = trained_params(run, checkpoint.saved_steps(run)[-1], architecture)
+            write_adapter(staged, adapter, trained, base, revision, dtype, scores)
+            origin.tokenizer.save(staged)
+        else:
+            params = origin.weights.load(dataclasses.replace(architecture, scalar_head=scores))
+            if scores:
+                params.pop("unembedding", None)
+            origin.describe(
+                staged, dtype, **(reward_model_settings(origin.settings, origin.stop_ids) if scores else {})
+            )
+            write_weights(staged, params, dtype)
         for weights in staged.glob("*.safetensors"):  # the library makes them readable by their owner alone
-            shutil.copymode(staged / "config.json", weights)
+            shutil.copymode(staged / "tokenizer_config.json", weights)
         staged.replace(target)
     return out

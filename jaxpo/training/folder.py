@@ -24,7 +24,7 @@ CHECKPOINTED = ".checkpointed"  # tells a run whose checkpoints were deleted fro
 _LOCK = ".lock"
 
 # These never change the maths, so a resumed run may set them anew.
-_FREE = ("out", "save_every", "keep_checkpoints", "quiet", "mesh", "micro_batch_size")
+_FREE = ("out", "save_every", "keep_checkpoints", "quiet", "mesh", "micro_batch_size", "reference_cache")
 # These are compared by content, so files may move.
 _FINGERPRINTED = {"model": "model", "data": "train", "eval_data": "eval", "test_data": "test"}
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
@@ -62,12 +62,15 @@ def new_record(arguments: Mapping[str, Any], fingerprints: Mapping[str, str], **
 def run_identity(record: Mapping[str, Any]) -> str:
     """A digest of what determines a run's weights at a given step."""
     arguments = {k: v for k, v in record["arguments"].items() if k not in (*_FREE, *_FINGERPRINTED, "steps")}
-    return hashlib.sha256(json.dumps([arguments, record["fingerprints"]], sort_keys=True).encode()).hexdigest()[:16]
+    parts = [arguments, record["fingerprints"], record["dependencies"]]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def earlier_record(run: Path) -> dict[str, Any] | None:
     """The record of the run to resume, or None if the folder holds nothing that starting would destroy."""
     if not run.exists():
+        parent = next(parent for parent in run.absolute().parents if parent.exists())
+        require(parent.is_dir() and os.access(parent, os.W_OK), f"--out {run} cannot be written inside {parent}.")
         return None
     require(run.is_dir(), f"--out {run} is a file. Give a folder.")
     if not is_run(run):
@@ -103,6 +106,9 @@ def check_resumable(run: Path, earlier: Mapping[str, Any], record: Mapping[str, 
                     f"{label} was {old} and is now {new}" if old != new else f"the content of {label} has changed",
                 )
             )
+    for label, digest in record["dependencies"].items():
+        if earlier["dependencies"].get(label, digest) != digest:
+            changes.append((False, f"the content of {label} has changed"))
     # Changed flags, such as --columns, also change the content; name the causes alone.
     causes = [text for named, text in changes if named] or [text for _, text in changes]
     require(
@@ -110,6 +116,15 @@ def check_resumable(run: Path, earlier: Mapping[str, Any], record: Mapping[str, 
         f"{run} holds a run with different arguments: {'; '.join(causes)}. "
         "Repeat its arguments to resume it (more --steps is allowed), or give a new --out.",
     )
+
+
+def warn_of_changes(earlier: Mapping[str, Any], record: Mapping[str, Any]) -> None:
+    """Changes that a resume allows, but that may change its results."""
+    before, now = earlier["arguments"], record["arguments"]
+    if now["steps"] != before["steps"] and now["schedule"] != "constant" and now["decay_steps"] is None:
+        logger.warning(
+            "The %s schedule now ends at step %d, so the learning rate rises.", now["schedule"], now["steps"]
+        )
     for name, digest in record["code"].items():
         if earlier["code"].get(name, digest) != digest:
             logger.warning("The code of %s has changed since this run last trained.", name)

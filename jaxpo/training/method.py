@@ -1,13 +1,14 @@
 """The shapes of a slot and of a method. The run loop knows nothing else about either."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxpo.data.encoding import RowFormat
 from jaxpo.data.sources import Task
 from jaxpo.rollout.episodes import Episode
 from jaxpo.training.context import Context
+from jaxpo.training.origin import Head
 from jaxpo.training.step import Learner
 
 Metrics = dict[str, float]
@@ -46,9 +47,15 @@ class Method:
         step: `step(state, tasks, ctx) -> (state, episodes, metrics)`.
         evaluate: `evaluate(state, tasks, ctx) -> (episodes, metrics)`, on held-out tasks.
         rows: What it asks of every row of data.
+        head: What the model's scalar head predicts, if it has one.
+        slots: An online method's slots, by name.
+        with_slots: `with_slots(update=...) -> Method`, an online method with some of its slots replaced.
     """
 
     init: Callable[[Context], State]
     step: Callable[[State, Sequence[Task], Context], tuple[State, list[Episode], Metrics]]
     evaluate: Callable[[State, Sequence[Task], Context], tuple[list[Episode], Metrics]]
     rows: RowFormat
+    head: Head | None = None
+    slots: Mapping[str, Slot] = dataclasses.field(default_factory=dict)
+    with_slots: Callable[..., "Method"] | None = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpo import reductions
-from jaxpo.errors import InputError, did_you_mean, flag, require
-from jaxpo.usercode import Function, describe_failure, hyperparameters_of, inputs_of, name_of, unwrap
+from jaxpo.errors import flag, require
+from jaxpo.usercode import Function, hyperparameters_of, inputs_of, name_of, unwrap
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
@@ -28,12 +28,18 @@ class Term:
         loss: A pure loss. Set its hyperparameters with `functools.partial`; a float may be a function of the step.
         weight: Its weight in the sum.
         reduction: How its values per token are averaged. Values per sequence are averaged over the sequences.
+        factor: A function like a loss, whose values per token multiply those of the loss: an importance weight.
     """
 
     name: str
     loss: Function
     weight: float = 1.0
     reduction: Function = reductions.token_mean
+    factor: Function | None = None
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return (*inputs_of(self.loss), *(inputs_of(self.factor) if self.factor else ()))
 
 
 class Formula(NamedTuple):
@@ -43,6 +49,7 @@ class Formula(NamedTuple):
     function: Function
     inputs: tuple[str, ...]
     constants: tuple[tuple[str, Any], ...]
+    factor: Formula | None = None
 
 
 class Weights(NamedTuple):
@@ -57,25 +64,36 @@ def split_terms(terms: Sequence[Term], step: int) -> tuple[tuple[Formula, ...], 
     """What is compiled in, and the numbers that are traced."""
     formulas, numbers = [], {}
     for term in terms:
-        function = unwrap(term.loss)[0]
-        declared = hyperparameters_of(function)
-        floats, constants = {}, {}
-        for name, parameter in hyperparameters_of(term.loss).items():
-            value = parameter.default
-            missing = f"The loss {name_of(function)} has no default for {name}. Set {flag('loss.' + name)}."
-            require(value is not parameter.empty, missing)
-            default = declared[name].default if name in declared else None
-            if isinstance(value, float | np.floating) or (isinstance(default, float) and value is not None):
-                floats[name] = np.float32(value(step) if callable(value) else value)
-            else:
-                constants[name] = tuple(value) if isinstance(value, list) else value
-        formulas.append(Formula(term.name, function, inputs_of(term.loss), tuple(constants.items())))
-        numbers[term.name] = {"weight": np.float32(term.weight), "floats": floats}
+        formula, floats = _split_function(term.name, term.loss, step)
+        factor, factor_floats = _split_function(term.name, term.factor, step) if term.factor else (None, {})
+        formulas.append(formula._replace(factor=factor))
+        numbers[term.name] = {"weight": np.float32(term.weight), "floats": floats, "factor": factor_floats}
     return tuple(formulas), numbers
 
 
-def reduction_weights(terms: Sequence[Term], mask: Bool[np.ndarray, "N T"], group: Int[np.ndarray, " N"]) -> Weights:
-    offered = {"mask": mask, "group": np.unique(group, return_inverse=True)[1]}
+def _split_function(term: str, bound: Function, step: int) -> tuple[Formula, dict[str, np.float32]]:
+    function = unwrap(bound)[0]
+    declared = hyperparameters_of(function)
+    floats, constants = {}, {}
+    for name, parameter in hyperparameters_of(bound).items():
+        value = parameter.default
+        missing = f"The loss {name_of(function)} has no default for {name}. Set {flag('loss.' + name)}."
+        require(value is not parameter.empty, missing)
+        default = declared[name].default if name in declared else None
+        if isinstance(value, float | np.floating) or (isinstance(default, float) and value is not None):
+            floats[name] = np.float32(value(step) if callable(value) else value)
+        else:
+            constants[name] = tuple(value) if isinstance(value, list) else value
+    return Formula(term, function, inputs_of(bound), tuple(constants.items())), floats
+
+
+def reduction_weights(
+    terms: Sequence[Term],
+    mask: Bool[np.ndarray, "N T"],
+    group: Int[np.ndarray, " N"],
+    max_new_tokens: int | None = None,
+) -> Weights:
+    offered = {"mask": mask, "group": np.unique(group, return_inverse=True)[1], "max_new_tokens": max_new_tokens}
 
     def weights(reduction: Function) -> Float[np.ndarray, "N T"]:
         values = _jitted(reduction)(*(offered[name] for name in inputs_of(reduction)))
@@ -118,12 +136,19 @@ def evaluate_terms(
         )
         return (jnp.where(trained, values.reshape(-1), 0) * weights.sequence).sum()
 
+    def arguments_of(formula: Formula) -> dict[str, Array]:
+        return {name: mask if name == "mask" else safe(inputs[name]) for name in formula.inputs}
+
     total, metrics = jnp.zeros(()), {}
     for formula in formulas:
-        arguments = {name: mask if name == "mask" else safe(inputs[name]) for name in formula.inputs}
-        call = functools.partial(_call, formula, numbers[formula.name]["floats"])
+        arguments = arguments_of(formula)
+        call = functools.partial(call_formula, formula, numbers[formula.name]["floats"])
         values, extras = call(arguments)
         about = f"the loss {name_of(formula.function)}"
+        if formula.factor is not None:
+            require(jnp.shape(values) == mask.shape, f"To take importance weights, {about} must give [N, T] values.")
+            factor = call_formula(formula.factor, numbers[formula.name]["factor"], arguments_of(formula.factor))[0]
+            values, extras = values * factor, extras | {"factor": factor}
         share = reduce(values, weights.terms[formula.name], f"The result of {about}")
         total += numbers[formula.name]["weight"] * share
         if len(formulas) > 1:
@@ -135,7 +160,9 @@ def evaluate_terms(
     return total, jax.lax.stop_gradient(metrics)
 
 
-def _call(formula: Formula, floats: Mapping[str, Array], arguments: Mapping[str, Array]) -> tuple[Any, dict[str, Any]]:
+def call_formula(
+    formula: Formula, floats: Mapping[str, Array], arguments: Mapping[str, Array]
+) -> tuple[Any, dict[str, Any]]:
     result = formula.function(*(arguments[name] for name in formula.inputs), **floats, **dict(formula.constants))
     has_metrics = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
     return (result[0], dict(result[1])) if has_metrics else (result, {})
@@ -145,39 +172,3 @@ def _is_clipped(call: Function, arguments: Mapping[str, Array]) -> Bool[Array, "
     """Tokens that have an advantage but get no gradient, which is what clipping means for any surrogate."""
     slope = jax.grad(lambda logp: call({**arguments, "logp": logp})[0].sum())(arguments["logp"])
     return (slope == 0) & (arguments["advantage"] != 0)
-
-
-def check_names(term: Term, offered: Collection[str]) -> None:
-    for name in inputs_of(term.reduction):
-        require(name in ("mask", "group"), f"A reduction may ask for mask and group, not {name!r}.")
-    for name in inputs_of(term.loss):
-        hint = did_you_mean(name, offered) or " A hyperparameter goes after a * in the signature."
-        require(
-            name in offered,
-            f"The loss {name_of(term.loss)} asks for {name!r}, which this method does not provide.{hint} "
-            f"Known names: {', '.join(offered)}.",
-        )
-
-
-def check_shapes(terms: Sequence[Term], per_sequence: Collection[str], width: int = 0) -> None:
-    """Trace the terms on made-up shapes, so that a mistake in one shows before any weights load."""
-    formulas, numbers = split_terms(terms, 1)
-    mask = np.ones((3, 5), bool)
-    shapes = {"hidden": (*mask.shape, width)} | dict.fromkeys(per_sequence, mask.shape[:1])
-
-    def trace(formula: Formula, weights: Weights, numbers: Any) -> Any:
-        inputs = {name: jnp.zeros(shapes.get(name, mask.shape)) for name in formula.inputs}
-        return evaluate_terms([formula], numbers, inputs | {"mask": jnp.asarray(mask)}, weights)
-
-    for term, formula in zip(terms, formulas, strict=True):
-        culprit = f"reduction {name_of(term.reduction)}"
-        try:
-            weights = reduction_weights([term], mask, np.arange(len(mask)))
-            culprit = f"loss {name_of(term.loss)}"
-            jax.eval_shape(functools.partial(trace, formula, weights), numbers)
-        except InputError:
-            raise
-        except Exception as error:
-            traced = isinstance(error, jax.errors.ConcretizationTypeError)
-            hint = " Its arrays and floats are traced, so branch on them with jnp.where." if traced else ""
-            raise InputError(f"The {culprit} fails: {describe_failure(error)}.{hint}") from error

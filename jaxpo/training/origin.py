@@ -2,37 +2,53 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jax
 
 from jaxpo.data.tokenizers import ByteTokenizer, Tokenizer, load_tokenizer
 from jaxpo.errors import require
-from jaxpo.models import hub
-from jaxpo.models.config import DecoderConfig, read_config, tiny_settings
-from jaxpo.models.decoder import Architecture, Params
+from jaxpo.models import hub, lora
+from jaxpo.models.config import DecoderConfig, is_reward_model, read_config, tiny_settings
+from jaxpo.models.decoder import Architecture, Params, join_params, split_params
 from jaxpo.models.weights import read_weights
 from jaxpo.training import checkpoint, folder
+
+# What a model's scalar head predicts.
+Head = Literal["value", "reward"]
+
+
+class Weights(NamedTuple):
+    """Weights that have not been read, or even downloaded.
+
+    Attributes:
+        fingerprint: Changes when they do.
+        load: Float32 weights for an architecture without adapters; a run's adapter is merged in.
+        head: The scalar head that comes with them.
+        address: A hub name or folder where they stay. `tiny` has none, and nor has a run, which may train on.
+    """
+
+    fingerprint: str
+    load: Callable[[Architecture], Params]
+    head: Head | None = None
+    address: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """A model whose weights have not been read, or even downloaded."""
-
     settings: dict[str, Any]  # its config.json
     generation: dict[str, Any]  # its generation_config.json
     config: DecoderConfig
     tokenizer: Tokenizer
     stop_ids: tuple[int, ...]
-    fingerprint: str
-    load: Callable[[Architecture], Params]
+    weights: Weights
 
-    def describe(self, target: Path, dtype: str = "float32") -> None:
+    def describe(self, target: Path, dtype: str = "float32", **changes: Any) -> None:
         """Write the Hugging Face files of this model, all but the weights."""
         stop_ids = list(self.stop_ids) if len(self.stop_ids) > 1 else self.stop_ids[0]
-        settings = self.settings | {"dtype": dtype, "torch_dtype": dtype, "eos_token_id": stop_ids}
+        settings = self.settings | {"dtype": dtype, "torch_dtype": dtype, "eos_token_id": stop_ids} | changes
         generation = {key: value for key, value in self.generation.items() if key != "_from_model_config"}
         (target / "config.json").write_text(json.dumps(settings, indent=2))
         (target / "generation_config.json").write_text(json.dumps(generation | {"eos_token_id": stop_ids}, indent=2))
@@ -42,18 +58,18 @@ class Origin:
 def open_origin(name: str, tokenizer_name: str | None = None, stop_ids: Sequence[int] = (), seed: int = 0) -> Origin:
     tokenizer = None if tokenizer_name is None else _named_tokenizer(tokenizer_name)
     generation: dict[str, Any] = {}
-    load: Callable[[Architecture], Params]
     if name == "tiny":
         tokenizer = tokenizer or ByteTokenizer()
         settings = tiny_settings(tokenizer.vocab_size) | {"bos_token_id": None}
-        config, fingerprint = read_config(settings, name), "tiny"
-
-        def load(architecture: Architecture) -> Params:
-            return architecture.random_params(jax.random.key(seed))
+        config = read_config(settings, name)
+        weights = Weights("tiny", lambda architecture: architecture.random_params(jax.random.key(seed)))
     else:
-        files, identify, load = _locate(name)
+        files, locate = _locate(name)
+        is_adapter = (files / "adapter_config.json").exists() and not (files / "config.json").exists()
+        require(not is_adapter, f"{name} is a PEFT adapter. Give the run that it came from, or a merged model.")
         settings = hub.read_json(files / "config.json")
-        config, fingerprint = read_config(settings, name), identify()
+        config, weights = read_config(settings, name), locate()
+        weights = weights._replace(head="reward") if is_reward_model(settings) else weights
         tokenizer = tokenizer or load_tokenizer(files)
         if (files / "generation_config.json").exists():
             generation = hub.read_json(files / "generation_config.json")
@@ -69,29 +85,67 @@ def open_origin(name: str, tokenizer_name: str | None = None, stop_ids: Sequence
     require(stops, f"The model {name} has no end-of-sequence token. Name one with --stop-ids.")
     for stop in stops:
         require(0 <= stop < config.vocab_size, f"The stop id {stop} is outside the vocabulary of {config.vocab_size}.")
-    return Origin(settings, generation, config, tokenizer, stops, fingerprint, load)
+    return Origin(settings, generation, config, tokenizer, stops, weights)
 
 
-def _locate(name: str) -> tuple[Path, Callable[[], str], Callable[[Architecture], Params]]:
-    """The folder with the model's small files, and how to fingerprint and to load its weights."""
+def adapter_of(record: Mapping[str, Any]) -> lora.Lora | None:
+    stored = record["adapter"]
+    return stored and lora.Lora(stored["rank"], stored["alpha"], tuple(stored["targets"]))
+
+
+def trained_params(run: Path, step: int, architecture: Architecture) -> Params:
+    """What a run's checkpoint holds: its adapter or else every weight, and its head."""
+    record = folder.read_record(run)
+    stored = dataclasses.replace(architecture, lora=adapter_of(record), scalar_head=record["head"] is not None)
+    like = stored.abstract_params()
+    return checkpoint.restore_params(run, step, split_params(like)[0] if stored.lora else like)
+
+
+def _locate(name: str, revision: str | None = None) -> tuple[Path, Callable[[], Weights]]:
+    """The folder with the model's small files, and how to find its weights once those have been checked."""
     path = Path(name).expanduser()
     if folder.is_run(path):
-        record, steps = folder.read_record(path), checkpoint.saved_steps(path)
-        require(steps, f"The run {name} has no checkpoint yet.")
-        return (
-            path / folder.MODEL,
-            lambda: f"{folder.run_identity(record)}@{steps[-1]}",
-            lambda architecture: checkpoint.restore_params(path, steps[-1], architecture.abstract_params()),
-        )
+        require(checkpoint.saved_steps(path), f"The run {name} has no checkpoint yet.")
+        return path / folder.MODEL, lambda: _run_weights(path)
     if path.exists():
-        require(path.is_dir(), f"--model {name} is a file. Give the folder that holds config.json and the weights.")
-        return path, lambda: hub.folder_fingerprint(path), lambda target: read_weights(path, target.abstract_params())
-    snapshot = hub.download(name, hub.SMALL_FILES)
+        require(path.is_dir(), f"The model {name} is a file. Give the folder that holds config.json and the weights.")
+
+        def read(architecture: Architecture) -> Params:
+            return read_weights(path, architecture.abstract_params())
+
+        return path, lambda: Weights(hub.folder_fingerprint(path), read, address=str(path.resolve()))
+    snapshot = hub.download(name, hub.SMALL_FILES, revision)
 
     def load(architecture: Architecture) -> Params:
         return read_weights(hub.download(name, hub.WEIGHT_FILES, snapshot.name), architecture.abstract_params())
 
-    return snapshot, lambda: snapshot.name, load
+    return snapshot, lambda: Weights(snapshot.name, load, address=name)
+
+
+def _run_weights(run: Path) -> Weights:
+    record, step = folder.read_record(run), checkpoint.saved_steps(run)[-1]
+    adapter = adapter_of(record)
+
+    def load(architecture: Architecture) -> Params:
+        params = trained_params(run, step, architecture)
+        if adapter is not None:
+            params = join_params(params, _base_of(run, record).load(architecture.plain))
+            params["layers"] = lora.merge(adapter, params["layers"])
+        return {name: value for name, value in params.items() if name != "scalar_head" or architecture.scalar_head}
+
+    return Weights(f"{folder.run_identity(record)}@{step}", load, record["head"])
+
+
+def _base_of(run: Path, record: Mapping[str, Any]) -> Weights:
+    """The weights that a run's adapter was trained on. The run holds a copy of those that have no address."""
+    address, fingerprint = record["adapter"]["base"], record["fingerprints"]["model"]
+    if address is None:
+        return _locate(str(run / folder.MODEL))[1]()
+    about = f"The run {run} holds an adapter for the model {address}"
+    require(Path(address).is_dir() or not Path(address).is_absolute(), f"{about}, which is no longer there.")
+    base = _locate(address, fingerprint)[1]()
+    require(base.fingerprint == fingerprint, f"{about}, which has changed since.")
+    return base
 
 
 def _named_tokenizer(name: str) -> Tokenizer:

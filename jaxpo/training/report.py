@@ -16,7 +16,7 @@ from jaxpo.training import folder
 from jaxpo.training.logs import read_lines
 
 _COLOURS = {"train": "#2a6fbb", "eval": "#d9731a", "test": "#3d8f55"}
-_FIRST = ("reward", "loss", "completion_length", "grad_norm")
+_FIRST = ("reward", "loss", "accuracy", "completion_length", "grad_norm")
 _NOT_PLOTTED = ("step", "tokens")
 _SHOWN_SAMPLES = 12
 _Z_95 = 1.96
@@ -59,7 +59,7 @@ def _results(curves: Curves) -> list[dict[str, Any]]:
         for cell, step in (("before", min(curves[name])), ("after", max(curves[name]))):
             cells[cell] = f"{curves[name][step]:.3f}" + (f" ± {_Z_95 * errors[step]:.3f}" if step in errors else "")
         if any(curves[name].values()) or errors:
-            results.append({"name": name, "headline": name.partition("/")[2] in ("reward", "loss"), **cells})
+            results.append({"name": name, "headline": name.partition("/")[2] in _FIRST[:3], **cells})
     return results
 
 

@@ -3,9 +3,14 @@
 A part is built only after the cheaper ones that could fail: rows, then the tokenizer, then lengths, then weights.
 """
 
+import dataclasses
 import functools
 import logging
+import os
 from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
 
 from jaxpo import platform
 from jaxpo.data import rows, sources
@@ -14,9 +19,12 @@ from jaxpo.data.sources import Task
 from jaxpo.errors import InputError, require
 from jaxpo.mesh import parse_mesh
 from jaxpo.models.config import mesh_for
-from jaxpo.models.decoder import Architecture, Model, Params
-from jaxpo.training.origin import Origin, open_origin
+from jaxpo.models.decoder import Architecture, Model, Params, join_params, split_params
+from jaxpo.training.origin import Head, Origin, open_origin
 from jaxpo.training.settings import Inputs, Training
+from jaxpo.training.step import Learner, init_learner
+
+_ADAPTER_STREAM = 4  # of the seed's randomness; the context has the others
 
 logger = logging.getLogger("jaxpo")
 
@@ -34,21 +42,30 @@ def training_sources(inputs: Inputs, training: Training) -> dict[str, tuple[str,
 
 class Resources:
     def __init__(
-        self, inputs: Inputs, training: Training, row_format: RowFormat, named: Mapping[str, tuple[str, str]]
+        self,
+        inputs: Inputs,
+        training: Training,
+        row_format: RowFormat,
+        named: Mapping[str, tuple[str, str]],
+        head: Head | None = None,
     ) -> None:
         platform.enable_compile_cache()
         if inputs.mesh is not None:
             parse_mesh(inputs.mesh)
-        self.inputs, self.training, self._row_format = inputs, training, row_format
+        require(head or training.optimizer.head_lr is None, "--head-lr is for a method with a value or reward head.")
+        self.inputs, self.training, self.head, self._row_format = inputs, training, head, row_format
         self.dtype = inputs.dtype or platform.fast_dtype()
         self.dropped: dict[str, int] = {}
+        self.dependencies: dict[str, str] = {}  # digests of other models and files, which a resume must find unchanged
+        self.set_up_metrics: dict[str, float] | None = None
+        self._others: dict[tuple[str, Head | None], Resources] = {}
         self.rows = {role: self._read(role, *source) for role, source in named.items()}
 
     def _read(self, role: str, source: str, split: str) -> list[Task]:
         inputs = self.inputs
         columns = rows.parse_columns(inputs.columns)
         tasks = sources.read_source(source, split)[: None if role == "train" else inputs.eval_size]
-        tasks = [rows.adapt(task, columns, inputs.chat, inputs.system) for task in tasks]
+        tasks = [rows.adapt(task, columns, inputs.chat, inputs.system, self._row_format.prepare) for task in tasks]
         for task in tasks:
             with rows.located(task):
                 self._row_format.check(task.row)
@@ -56,7 +73,11 @@ class Resources:
 
     @functools.cached_property
     def origin(self) -> Origin:
-        return open_origin(self.inputs.model, self.inputs.tokenizer, self.inputs.stop_ids, self.inputs.seed)
+        inputs = self.inputs
+        origin = open_origin(inputs.model, inputs.tokenizer, inputs.stop_ids, inputs.seed)
+        can_serve = origin.weights.head != "reward" or self.head == "reward"
+        require(can_serve, f"{inputs.model} is a reward model, which cannot write text. Give it as --reward.")
+        return origin
 
     @functools.cached_property
     def encoder(self) -> Encoder:
@@ -64,8 +85,9 @@ class Resources:
 
     @functools.cached_property
     def architecture(self) -> Architecture:
-        config = self.origin.config
-        return Architecture(config, self.dtype, mesh_for(config, self.inputs.mesh), self.origin.stop_ids)
+        config, stop_ids = self.origin.config, self.origin.stop_ids
+        mesh = mesh_for(config, self.inputs.mesh)
+        return Architecture(config, self.dtype, mesh, stop_ids, self.training.lora, self.head is not None)
 
     @functools.cached_property
     def max_length(self) -> int:
@@ -101,10 +123,40 @@ class Resources:
 
     def load_params(self) -> Params:
         """A new float32 copy of the starting weights."""
-        architecture, _ = self.architecture, self.data
-        return self.origin.load(architecture)
+        architecture, _ = self._as_loaded, self.data
+        return self.origin.weights.load(architecture)
+
+    @property
+    def _as_loaded(self) -> Architecture:
+        """A head carries over only to a method that gives it the same meaning."""
+        has_head = self.head is not None and self.head == self.origin.weights.head
+        return dataclasses.replace(self.architecture.plain, scalar_head=has_head)
 
     @functools.cached_property
     def reference(self) -> Model:
         """The starting model, frozen. After a resume it is still the one that the run started from."""
-        return Model(self.architecture, self.architecture.for_inference(self.load_params()))
+        return Model(self._as_loaded, self._as_loaded.for_inference(self.load_params()))
+
+    @functools.cached_property
+    def frozen_params(self) -> Params:
+        """The policy's weights that do not train. They are the reference's own arrays."""
+        return split_params(self.reference.params)[1] if self.architecture.lora else {}
+
+    def new_learner(self) -> Learner:
+        is_full = self.architecture.lora is None
+        # A copy of the head, because an update reuses the memory of what it trains.
+        start = self.load_params() if is_full else jax.tree.map(jnp.copy, split_params(self.reference.params)[0])
+        key = jax.random.fold_in(jax.random.key(jnp.uint32(self.inputs.seed)), _ADAPTER_STREAM)
+        return init_learner(join_params(self.architecture.new_additions(key), start), self.training.optimizer)
+
+    def policy(self, learner: Learner) -> Model:
+        return Model(self.architecture, join_params(self.frozen_params, learner.params))
+
+    def other(self, model: str, head: Head | None = None) -> "Resources":
+        """Another model on the same devices, with its own tokenizer and no rows."""
+        if (model, head) not in self._others:
+            inputs = Inputs(model=model, data="", seed=self.inputs.seed, dtype=self.inputs.dtype, mesh=self.inputs.mesh)
+            training = Training(micro_batch_size=self.training.micro_batch_size)
+            other = self._others[model, head] = Resources(inputs, training, self._row_format, {}, head)
+            self.dependencies[f"the model {os.path.normpath(model)}"] = other.origin.weights.fingerprint
+        return self._others[model, head]

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import logging
 import shutil
 import time
 from collections.abc import Mapping
@@ -14,6 +13,7 @@ import jax
 
 from jaxpo.data import sources
 from jaxpo.errors import require
+from jaxpo.models.weights import write_weights
 from jaxpo.training import checkpoint, codec, folder
 from jaxpo.training.context import Context
 from jaxpo.training.logs import Logs, read_lines
@@ -25,8 +25,6 @@ from jaxpo.training.settings import Output
 
 _LOGGED_EPISODES = 8  # of each training step
 _LOGGED_HELD_OUT_EPISODES = 256
-
-logger = logging.getLogger("jaxpo")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,10 +59,12 @@ def run(
     method: Method, resources: Resources, output: Output, arguments: Mapping[str, Any], code: Mapping[str, Any]
 ) -> Run:
     """Train into `output.out`, or carry on from its newest checkpoint. `arguments` and `code` identify the run."""
-    path, ctx = Path(output.out).expanduser(), Context(resources)
+    path, ctx = Path(output.out).expanduser(), Context(resources, quiet=output.quiet)
     require(output.eval_every is None or "eval" in resources.rows, "--eval-every needs --eval-data.")
-    folder.earlier_record(path)  # refuses a foreign folder before anything loads
-    state = method.init(ctx)
+    # A foreign folder or changed arguments are refused before any weights load; other models are known only after.
+    if (earlier := folder.earlier_record(path)) is not None:
+        folder.check_resumable(path, earlier, _record(resources, arguments, code))
+    state = method.init(ctx.replace(resuming=bool(checkpoint.saved_steps(path))))
     codec.encode(state.slots)
     record = _record(resources, arguments, code)
 
@@ -72,7 +72,7 @@ def run(
         earlier = folder.earlier_record(path)
         if earlier is not None:
             folder.check_resumable(path, earlier, record)
-            _warn_of_stretched_schedule(earlier["arguments"], record["arguments"])
+            folder.warn_of_changes(earlier, record)
         saved = max(checkpoint.saved_steps(path), default=None)
         with contextlib.closing(Display(saved or 0, resources.training.steps, output.quiet)) as display:
             if saved == resources.training.steps:
@@ -118,9 +118,11 @@ def _train(
         (path / folder.CHECKPOINTED).touch()
 
     if saved is None:
+        if (set_up := ctx.resources.set_up_metrics) is not None:
+            logs.metrics(0, set_up)
         evaluate(0, "eval", "test")
-    if steps == 0:
-        save(0)
+        if steps == 0 or set_up is not None:
+            save(0)
     display.doing("compiling")
     first = (saved or 0) + 1
     for step in range(first, steps + 1):
@@ -160,15 +162,18 @@ def _restore(path: Path, step: int, fresh: State, ctx: Context) -> tuple[State, 
 
 def _record(resources: Resources, arguments: Mapping[str, Any], code: Mapping[str, Any]) -> dict[str, Any]:
     fingerprints = {role: sources.fingerprint(tasks) for role, tasks in resources.rows.items()}
-    mesh = resources.architecture.mesh
+    mesh, lora, weights = resources.architecture.mesh, resources.architecture.lora, resources.origin.weights
     resolved = {"dtype": resources.dtype, "mesh": ",".join(f"{axis}={size}" for axis, size in mesh.shape.items())}
     return folder.new_record(
         {**arguments, **resolved},
-        fingerprints | {"model": resources.origin.fingerprint},
+        fingerprints | {"model": weights.fingerprint},
+        dependencies=dict(resources.dependencies),
+        head=resources.head,
+        adapter=lora and dataclasses.asdict(lora) | {"base": weights.address},
         code=dict(code),
         rows={role: len(tasks) for role, tasks in resources.data.items()},
         dropped_rows=resources.dropped,
-        parameters=sum(leaf.size for leaf in jax.tree.leaves(resources.architecture.abstract_params())),
+        parameters=sum(leaf.size for leaf in jax.tree.leaves(resources.architecture.plain.abstract_params())),
         devices=f"{mesh.size} of {jax.device_count()} devices ({mesh.devices.flat[0].device_kind})",
     )
 
@@ -178,13 +183,9 @@ def _describe_model(path: Path, resources: Resources) -> None:
     shutil.rmtree(path / folder.MODEL, ignore_errors=True)  # from a start that failed, perhaps with another model
     (path / folder.MODEL).mkdir()
     resources.origin.describe(path / folder.MODEL)
-
-
-def _warn_of_stretched_schedule(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    if now["steps"] != before["steps"] and now["schedule"] != "constant" and now["decay_steps"] is None:
-        logger.warning(
-            "The %s schedule now ends at step %d, so the learning rate rises.", now["schedule"], now["steps"]
-        )
+    if resources.architecture.lora and resources.origin.weights.address is None:
+        # An adapter is useless without its base, and an earlier run may replace its checkpoints.
+        write_weights(path / folder.MODEL, resources.load_params(), "float32")
 
 
 def _summary(record: Mapping[str, Any], saved: int | None) -> str:

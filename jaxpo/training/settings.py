@@ -3,7 +3,8 @@
 import dataclasses
 from typing import Literal
 
-from jaxpo.errors import require, require_at_least
+from jaxpo.errors import did_you_mean, require, require_at_least
+from jaxpo.models.lora import TARGETS, Lora
 from jaxpo.training.optimizer import Optimizer
 
 
@@ -52,10 +53,13 @@ class Training:
 
     Attributes:
         steps: How many steps to train for. Raise it to continue a finished run; 0 only evaluates and saves.
-        batch_size: Prompts or examples in a step, over all devices.
-        micro_batch_size: The most sequences that a device trains on at once; by default about 8,192 tokens' worth.
+        batch_size: Prompts, examples or pairs in a step, over all devices.
+        micro_batch_size: The most sequences or pairs that a device trains on at once; by default 8,192 tokens' worth.
         eval_data: Held-out data. A built-in task brings its own.
         test_data: A second held-out set, evaluated only before the first step and after the last.
+        lora_rank: Train a low-rank adapter of this rank instead of every weight.
+        lora_alpha: The adapter is scaled by this over its rank; by default twice the rank.
+        lora_targets: The matrices to adapt, of query,key,value,output,gate,up,down; by default all.
     """
 
     steps: int = 100
@@ -63,11 +67,31 @@ class Training:
     micro_batch_size: int | None = None
     eval_data: str | None = None
     test_data: str | None = None
+    lora_rank: int | None = None
+    lora_alpha: float | None = None
+    lora_targets: tuple[str, ...] = ()
     optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)
 
     def __post_init__(self) -> None:
         require_at_least(0, steps=self.steps)
-        require_at_least(1, batch_size=self.batch_size, micro_batch_size=self.micro_batch_size)
+        require_at_least(
+            1, batch_size=self.batch_size, micro_batch_size=self.micro_batch_size, lora_rank=self.lora_rank
+        )
+        has_settings = self.lora_alpha is not None or self.lora_targets
+        require(self.lora_rank or not has_settings, "--lora-alpha and --lora-targets need a --lora-rank.")
+        require(
+            self.lora_alpha is None or self.lora_alpha > 0, f"--lora-alpha must be positive, not {self.lora_alpha}."
+        )
+        for target in self.lora_targets:
+            known = f"They are {', '.join(TARGETS)}.{did_you_mean(target, TARGETS)}"
+            require(target in TARGETS, f"--lora-targets: there is no matrix {target!r}. {known}")
+
+    @property
+    def lora(self) -> Lora | None:
+        if self.lora_rank is None:
+            return None
+        targets = tuple(target for target in TARGETS if target in (self.lora_targets or TARGETS))
+        return Lora(self.lora_rank, self.lora_alpha or 2.0 * self.lora_rank, targets)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -142,7 +142,7 @@ def trained_with(tmp_path_factory):
         {"temperature": 0.3},
         {"min_new_tokens": 6},
         {"reduction": "sequence_mean"},
-        {"scale_advantages": False},
+        {"advantage.scale": False},
         {"loss.clip_low": 0.01},
         {"loss.clip_high": 0.01},
         {"epochs": 3},

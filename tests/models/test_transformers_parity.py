@@ -25,7 +25,7 @@ CHAT = [{"role": "user", "content": "What is 12 + 30? Réponds, 请回答 🙂"}
 def load(folder, mesh=None):
     origin = open_origin(str(folder))
     architecture = Architecture(origin.config, "float32", make_mesh(mesh or {}), origin.stop_ids)
-    return Model(architecture, origin.load(architecture))
+    return Model(architecture, origin.weights.load(architecture))
 
 
 def our_logits(model, ids, split=4):

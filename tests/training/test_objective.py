@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from jaxpo import InputError, Term, losses, reductions
-from jaxpo.training.objective import check_shapes, evaluate_terms, reduction_weights, split_terms
+from jaxpo.training.checks import check_shapes
+from jaxpo.training.objective import evaluate_terms, reduction_weights, split_terms
 
 
 def evaluate(terms, mask, parts=1, step=1, **inputs):

@@ -1,0 +1,192 @@
+"""`jaxpo eval`: measure a model, or a run's newest weights, on held-out rows."""
+
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxpo import losses, methods
+from jaxpo.data import encoding, preferences, rows, sources
+from jaxpo.errors import flag, require, require_at_least
+from jaxpo.methods.preference import held_out_pairs
+from jaxpo.methods.sft import held_out_loss
+from jaxpo.methods.update import require_same_tokenizer
+from jaxpo.options import BUILT_IN, options_of, resolve
+from jaxpo.rewards.scoring import RewardSpec, split_weight
+from jaxpo.rollout.generate import Sampling
+from jaxpo.training import evaluation, folder
+from jaxpo.training.batch import Batch
+from jaxpo.training.context import Context
+from jaxpo.training.language import inspect_pairs_alone
+from jaxpo.training.logs import sample_line
+from jaxpo.training.objective import Term
+from jaxpo.training.origin import Head, open_origin
+from jaxpo.training.resources import Resources
+from jaxpo.training.settings import Inputs, Training
+from jaxpo.usercode import (
+    Function,
+    find_imported,
+)
+
+_OFFLINE = ("sft", "dpo", "kto", "reward")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """What to measure.
+
+    Attributes:
+        reward: What to score completions with. Without one, the rows' own completions or pairs are measured.
+        ref: For pairs, the model that log-ratios are taken against. A dpo run gives the one it started from.
+        samples: Completions for each prompt.
+        pass_at: The k of each pass@k, as in 1,4. By default 1 and --samples.
+        pass_threshold: The reward at which a completion passes.
+        temperature: By default 0, which is greedy, for one sample, and 1 for more.
+        max_new_tokens: The most tokens in a completion, its stop token included.
+        min_new_tokens: Stop tokens are banned until a completion has this many.
+        batch_size: The most rows to take at once; by default 64 sequences' worth for each device.
+        out: A new JSONL file to write every completion to.
+    """
+
+    reward: RewardSpec | None = None
+    ref: str | None = None
+    samples: int = 1
+    pass_at: tuple[int, ...] = ()
+    pass_threshold: float = 1.0
+    temperature: float | None = None
+    max_new_tokens: int = Sampling.max_new_tokens
+    min_new_tokens: int = Sampling.min_new_tokens
+    batch_size: int | None = None
+    out: str | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(1, samples=self.samples, batch_size=self.batch_size)
+        for k in self.pass_at:
+            require(1 <= k <= self.samples, f"--pass-at {k} must be between 1 and --samples, which is {self.samples}.")
+        require(self.samples == 1 or self.temperature != 0, "--temperature 0 would make all --samples the same.")
+        require(self.out is None or not Path(self.out).exists(), f"--out {self.out} already exists.")
+        for field in dataclasses.fields(self) if self.reward is None else ():
+            require(
+                field.name in ("batch_size", "ref") or getattr(self, field.name) == field.default,
+                f"{flag(field.name)} needs a --reward.",
+            )
+
+
+def evaluate(run: str | os.PathLike[str] | None = None, /, **options: Any) -> dict[str, float]:
+    """Mean reward and pass@k with their standard errors, or without a reward, pair accuracy or the loss.
+
+    Given a run, the model, the held-out data, the reward and the lengths are the run's unless they are set.
+    """
+    if run is not None:
+        require("model" not in options, "Give a run or --model, not both.")
+        options = _options_of_run(Path(run), options) | options
+    resolved = resolve(options_of(Inputs, Evaluation), options, "eval")
+    inputs, settings = resolved.call(Inputs), resolved.call(Evaluation)
+    if settings.reward is None and _holds_pairs(inputs):
+        return _pair_accuracy(inputs, settings)
+    require(settings.ref is None, "--ref is for rows with chosen and rejected, and no --reward.")
+    row_format = encoding.demonstrations() if settings.reward is None else encoding.prompts(settings.max_new_tokens)
+    ctx = Context(
+        Resources(inputs, Training(micro_batch_size=settings.batch_size), row_format, {"eval": (inputs.data, "test")}),
+        evaluating=True,
+    )
+    if settings.reward is None:
+        tasks = ctx.resources.data["eval"]
+        return {"rows": len(tasks), "loss": held_out_loss([Term("sft", losses.sft)], tasks, ctx)}
+
+    temperature = float(settings.samples > 1) if settings.temperature is None else settings.temperature
+    ctx = ctx.replace(sampling=Sampling(settings.max_new_tokens, settings.min_new_tokens, temperature))
+    score = methods.rewards(settings.reward)
+    state, tasks = score.init(ctx), ctx.resources.data["eval"]
+    _, episodes, _ = score.step(
+        state, evaluation.sample_held_out(tasks, ctx, settings.samples, temperature, settings.batch_size), ctx
+    )
+    if settings.out is not None:
+        Path(settings.out).parent.mkdir(parents=True, exist_ok=True)
+        lines = (sample_line(dataclasses.replace(episode, scored=True)) for episode in episodes)
+        Path(settings.out).write_text("".join(json.dumps(line) + "\n" for line in lines))
+    results = {"rows": len(tasks)} | evaluation.summarise_held_out(episodes)
+    for k in settings.pass_at or sorted({1, settings.samples}):
+        results |= evaluation.pass_at(k, episodes, settings.pass_threshold)
+    return results
+
+
+def _holds_pairs(inputs: Inputs) -> bool:
+    first = sources.read_source(inputs.data, "test")[0].row
+    return preferences.is_pair({**first, **rows.parse_columns(inputs.columns)})
+
+
+def _pair_accuracy(inputs: Inputs, settings: Evaluation) -> dict[str, float]:
+    """How often the chosen response has the higher score, log-ratio to `ref`, or else log-probability per token."""
+    head: Head | None = (
+        "reward" if open_origin(inputs.model, inputs.tokenizer, inputs.stop_ids).weights.head == "reward" else None
+    )
+    require(head is None or settings.ref is None, f"{inputs.model} is a reward model, so it needs no --ref.")
+    require(settings.batch_size is None, "--batch-size does not apply to pairs: each device takes one at a time.")
+    resources = Resources(inputs, Training(), preferences.pairs(), {"eval": (inputs.data, "test")}, head)
+    ctx, tasks = Context(resources, evaluating=True), resources.data["eval"]
+    ref = None if settings.ref is None else ctx.frozen(settings.ref)
+    if ref is not None:
+        require_same_tokenizer(ctx, ref, f"--ref {settings.ref}")
+
+    def with_reference(batch: Batch) -> Batch:
+        return batch.with_columns(ref_logp=inspect_pairs_alone(ref.models["ref"], batch, "logp")) if ref else batch
+
+    loss = losses.bradley_terry if head else losses.dpo if ref else losses.simpo
+    results = held_out_pairs([Term("preference", loss)], tasks, ctx, with_reference)
+    return {"rows": len(tasks)} | {name: value for name, value in results.items() if name.startswith("accuracy")}
+
+
+def _options_of_run(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
+    record = folder.read_record(path)
+    arguments = record["arguments"]
+    inherited = ["columns", "chat", "system", "max_length", "overlong", "dtype", "seed"]
+    options: dict[str, Any] = {"model": str(path.resolve())}
+    if "data" not in given:
+        own = arguments["data"].partition("@")[0] + "@validation" if sources.is_built_in(arguments["data"]) else None
+        data: str = arguments["eval_data"] or own or "none"
+        require(data != "none", f"The run {path} has no --eval-data. Give --data.")
+        if not (data.startswith("tfds:") or sources.is_built_in(data)):
+            data = str(Path(record["directory"]) / Path(data).expanduser())
+        elif "@" not in data:
+            data += "@validation"
+        options["data"] = data
+        inherited.append("eval_size")
+    has_reference = arguments["method"] == "dpo" and arguments["loss"] not in ("simpo", "orpo")
+    if has_reference and not given.keys() & {"reward", "ref"}:
+        options["ref"] = _starting_model(path, record)
+    if arguments["method"] not in _OFFLINE or "reward" in given:
+        inherited += ["max_new_tokens", "min_new_tokens"]
+    if arguments["method"] not in _OFFLINE and "reward" not in given:
+        require(arguments.get("reward"), f"The run {path} recorded no reward. Give --reward.")
+        options["reward"] = [_recorded_reward(part, record) for part in arguments["reward"].split(",")]
+        is_plain = {name: not re.fullmatch("<.+>", str(value)) for name, value in arguments.items()}
+        inherited += [name for name in arguments if name.startswith("reward.") and is_plain[name]]
+    return options | {name: arguments[name] for name in inherited if name in arguments}
+
+
+def _starting_model(path: Path, record: Mapping[str, Any]) -> str:
+    name = record["arguments"]["model"]
+    local = Path(record["directory"]) / Path(name).expanduser()
+    name = str(local) if name != "tiny" and local.exists() else name
+    is_same = open_origin(name).weights.fingerprint == record["fingerprints"]["model"]
+    require(is_same, f"The model that the run {path} started from, {name}, has changed since. Give --ref.")
+    return name
+
+
+def _recorded_reward(spec: str, record: Mapping[str, Any]) -> tuple[float, str | Function]:
+    weight, name = split_weight(spec)
+    is_folder = name not in BUILT_IN["reward"] and (Path(record["directory"]) / Path(name).expanduser()).is_dir()
+    if ":" not in name and not is_folder:
+        return weight, name
+    if ".py:" in name or is_folder:
+        return weight, str(Path(record["directory"]) / Path(name).expanduser())
+    # It was passed as an object. Importing its module could run the user's whole training script again.
+    function = find_imported(name)
+    require(
+        callable(function), f"The run's reward, {name}, was a Python object that is not defined here. Give --reward."
+    )
+    return weight, function

@@ -1,0 +1,66 @@
+"""Kahneman-Tversky Optimization (arXiv 2402.01306): learning from responses that are each labelled good or bad."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxpo import losses
+from jaxpo.data import preferences
+from jaxpo.data.sources import Task
+from jaxpo.errors import require
+from jaxpo.methods.offline import demonstrations, offline, previews
+from jaxpo.methods.slots import as_slot
+from jaxpo.methods.update import minimize, needs
+from jaxpo.rollout.episodes import Episode
+from jaxpo.training import language
+from jaxpo.training.batch import Batch, to_batch
+from jaxpo.training.context import Context
+from jaxpo.training.evaluation import concordance
+from jaxpo.training.method import Method, Metrics
+from jaxpo.training.objective import Term
+from jaxpo.usercode import Function
+
+
+def kto(*, loss: Function = losses.kto) -> Method:
+    """Raise completions whose label is true and lower the others. A pair counts as one of each.
+
+    Args:
+        loss: The loss of each completion.
+    """
+    terms = [Term("kto", loss)]
+    has_baseline = "kl_baseline" in needs(terms)
+
+    def init(ctx: Context) -> None:
+        alone = "KTO's baseline gives each prompt another row's completion, so it needs a --batch-size of 2 or more."
+        require(ctx.resources.training.batch_size >= 2 or not has_baseline, alone)
+        return update.init(ctx)
+
+    def prepare(tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Batch]:
+        parts = [dataclasses.replace(task, row=row) for task in tasks for row in preferences.unpaired(task.row)]
+        episodes = demonstrations(parts, ctx)
+        batch = to_batch(episodes)
+        return episodes, batch.with_columns(kl_baseline=_baseline(batch, ctx)) if has_baseline else batch
+
+    def evaluate(state: None, tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Metrics]:
+        batch = prepare(tasks, ctx)[1]
+        batch = batch.with_columns(ref_logp=ctx.inspect(batch, model="ref"))
+        log_ratio = np.where(batch.mask, ctx.inspect(batch) - batch.columns["ref_logp"], 0).sum(axis=1)
+        size = ctx.resources.training.micro_batch_size
+        metrics = {"loss": language.evaluate_loss(ctx.models["policy"], batch, terms, ctx.step, size)}
+        area = concordance(log_ratio.tolist(), batch.columns["label"].tolist())
+        return previews(tasks, ctx), metrics | ({} if area is None else {"auc": area})
+
+    update = minimize(*terms)
+    slot = dataclasses.replace(as_slot(prepare), columns=("label", "kl_baseline"))
+    return offline(slot, dataclasses.replace(update, init=init), evaluate, preferences.labelled())
+
+
+def _baseline(batch: Batch, ctx: Context) -> np.ndarray:
+    """The mean log-ratio to the reference of completions after another row's prompt, but at least 0, for every row."""
+    groups = list(dict.fromkeys(batch.group.tolist()))
+    prompts = dict(zip(batch.group.tolist(), batch.prompts, strict=True))
+    other = {group: prompts[following] for group, following in zip(groups, groups[1:] + groups[:1], strict=True)}
+    mismatched = dataclasses.replace(batch, prompts=tuple(other[group] for group in batch.group.tolist()))
+    log_ratio = np.where(batch.mask, ctx.inspect(mismatched) - ctx.inspect(mismatched, model="ref"), 0).sum(axis=1)
+    return np.full(len(log_ratio), max(log_ratio.mean(), 0))

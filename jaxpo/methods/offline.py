@@ -1,0 +1,60 @@
+"""A method that trains on its rows' own responses: tasks -> prepare -> batch -> update."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxpo.data import preferences, rows
+from jaxpo.data.encoding import RowFormat
+from jaxpo.data.sources import Task
+from jaxpo.rollout.episodes import Episode, Turn
+from jaxpo.rollout.generate import Sampling
+from jaxpo.training.context import Context
+from jaxpo.training.method import Method, Metrics, Slot, State
+from jaxpo.training.origin import Head
+
+_PREVIEWS = 8
+_PREVIEW_TOKENS = 32
+
+# From the prepare slot's state and held-out tasks.
+Evaluate = Callable[[Any, Sequence[Task], Context], tuple[list[Episode], Metrics]]
+
+
+def offline(prepare: Slot, update: Slot, evaluate: Evaluate, row_format: RowFormat, head: Head | None = None) -> Method:
+    """`prepare` gives episodes and their batch. Its `init` sees the starting learner."""
+
+    def init(ctx: Context) -> State:
+        update_state = update.init(ctx.replace(columns=prepare.columns))
+        learner = ctx.resources.new_learner()
+        return State(learner, {"prepare": prepare.init(ctx.replace(learner=learner)), "update": update_state})
+
+    def step(state: State, tasks: Sequence[Task], ctx: Context) -> tuple[State, list[Episode], Metrics]:
+        ctx = ctx.replace(learner=state.learner)
+        prepare_state, (episodes, batch), prepared = prepare.step(state.slots["prepare"], tasks, ctx)
+        batch = dataclasses.replace(batch, fresh_at=state.learner.updates)
+        update_state, learner, metrics = update.step(state.slots["update"], batch, ctx)
+        return State(learner, {"prepare": prepare_state, "update": update_state}), episodes, prepared | metrics
+
+    def held_out(state: State, tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Metrics]:
+        return evaluate(state.slots["prepare"], tasks, ctx.replace(learner=state.learner))
+
+    return Method(init, step, held_out, row_format, head)
+
+
+def demonstrations(tasks: Sequence[Task], ctx: Context) -> list[Episode]:
+    encode = ctx.resources.encoder.demonstration
+    return [Episode(ctx.next_episode_id(), task, tuple(Turn(*turn) for turn in encode(task.row))) for task in tasks]
+
+
+def previews(tasks: Sequence[Task], ctx: Context) -> list[Episode]:
+    """The start of the greedy answer to a few different prompts, for the report."""
+    prompted: dict[tuple[int, ...], Task] = {}
+    for task in tasks:
+        row = preferences.unpaired(task.row)[0] if "completion" not in task.row and "prompt" in task.row else task.row
+        if rows.demonstration_format(row) != "text":
+            prompt = ctx.resources.encoder.demonstration(row)[-1][0]
+            prompted.setdefault(prompt, dataclasses.replace(task, prompt_ids=prompt))
+        if len(prompted) == _PREVIEWS:
+            break
+    room = min((ctx.resources.max_length - len(prompt) for prompt in prompted), default=1)
+    return ctx.replace(sampling=Sampling(min(room, _PREVIEW_TOKENS), temperature=0.0)).sample(list(prompted.values()))
