@@ -226,6 +226,14 @@ def test_a_program_may_decline_but_not_fail(scoring):
 # A model as the judge
 
 
+def test_a_local_judge_scores_each_completion_whatever_its_neighbours(scoring):
+    score = scoring(CLEAR, judge="tiny")
+    first, second, overlong = score(["3", "four", "3" * 10**4])
+    assert 0 < first != second and overlong is None and score.metrics["failed_judgements"] == 1
+    assert score(["four"]) == pytest.approx([second], rel=1e-4)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("chat", [True, False], ids=["chat", "no template"])
 def test_a_local_judge_agrees_with_transformers(scoring, tmp_path, monkeypatch, chat):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
