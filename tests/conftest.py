@@ -60,6 +60,11 @@ def rows_file(tmp_path):
 
 
 @pytest.fixture
+def pairs_file(tmp_path):
+    return helpers.write_rows(tmp_path / "pairs.jsonl", helpers.PAIRS)
+
+
+@pytest.fixture
 def no_loading(monkeypatch):
     """Fails the test if any weights are loaded."""
     from jaxpo.training.resources import Resources

@@ -21,6 +21,7 @@ ROWS = [
     {"prompt": f"{a}+{b}=", "completion": str(a + b), "answer": str(a + b), "weight": a / 10}
     for a, b in [(1, 2), (30, 4), (5, 66), (17, 18), (9, 9)]
 ]
+PAIRS = [{"prompt": row["prompt"], "chosen": row["answer"], "rejected": row["answer"] + "x"} for row in ROWS]
 ONE_DEVICE = {"model": "tiny", "dtype": "float32", "mesh": "data=1", "quiet": True, "batch_size": 2, "lr": 1e-3}
 
 
@@ -39,6 +40,30 @@ def write_rows(path, rows):
 
 def train(method, data, out, **options):
     return jaxpo.train(method, data=data, out=out, **(ONE_DEVICE | (GRPO if method == "grpo" else {}) | options))
+
+
+def setup(method, data, **options):
+    return jaxpo.setup(method, data=data, **{k: v for k, v in ONE_DEVICE.items() if k != "quiet"} | options)
+
+
+def drive(method, data, steps=1, **options):
+    """A loop of the user's own: the last state, and each step's episodes and metrics."""
+    ctx = setup(method, data, **options)
+    state, history = method.init(ctx), []
+    for number in range(1, steps + 1):
+        now = ctx.at(number)
+        state, episodes, metrics = method.step(state, now.tasks, now)
+        history.append((episodes, metrics))
+    return state, history
+
+
+def scores_by(reward, answered, data):
+    """A reward's score of each prompt and completion."""
+    episodes = [
+        Episode((0, n), Task({"prompt": prompt}, "test", n), (Turn((0,), (0,), text),))
+        for n, (prompt, text) in enumerate(answered)
+    ]
+    return [e.reward for e in jaxpo.methods.rewards(reward).step(None, episodes, setup(jaxpo.methods.sft(), data))[1]]
 
 
 def flags(options):

@@ -42,7 +42,7 @@ def project(tmp_path, monkeypatch, rows_file):
 
 def command(method="grpo", **changes):
     options = {"model": "tiny", "data": "rows.jsonl", "out": "run"} | (
-        {"reward": "final_number"} if method == "grpo" else {}
+        {"reward": "final_number"} if method in ("grpo", "ppo", "pipo", "dapo", "rloo", "rft") else {}
     )
     return ["train", method, *helpers.flags({k: v for k, v in (options | changes).items() if v is not None})]
 
@@ -82,6 +82,30 @@ def refusal(capsys, tmp_path, no_loading):
         (command(dtype="float16"), "float32 or bfloat16"),
         (command(group_size=1), "--group-size 1"),
         (command(temperature=0), "--temperature 0"),
+        (command("rloo", group_size=1), "--group-size 1"),
+        (command("pipo", base="dapo", group_size=1), "--group-size 1"),
+        (command("pipo", window=1), "--window must be at least 2"),
+        (command("pipo", constant_weight=1, damping=0.5), "--damping does nothing beside --constant-weight"),
+        (command("pipo", base="sft", reward=None), "--base must be an online method"),
+        (command("pipo", base="pipo"), "wraps a method too"),
+        (command("pipo", base="gpso"), "Did you mean 'gspo'"),
+        (command("pipo", gamma=0.9), "has no option --gamma"),
+        (command("ppo", lam=2), "between 0 and 1"),
+        (command("dapo", overlong_buffer=300), "above --max-new-tokens"),
+        (command("rft", keep_best=9), "above --group-size"),
+        (command("distill"), "needs --teacher"),
+        (command("distill", teacher="./missing"), "no such folder"),
+        (command("dpo"), "no column 'chosen'"),
+        (command("dpo", loss="simpo", reference_cache="x"), "uses no reference model"),
+        (command(teacher="tiny"), "no loss asks for teacher_logp"),
+        (command(loss="distill"), "Give a --teacher"),
+        (command(loss="ipo"), "jaxpo train dpo"),
+        (command("sft", reduction="constant"), "asks for 'max_new_tokens'"),
+        (command(kl_estimator="kl_k2"), "needs a --kl"),
+        (command(head_lr=0.1), "value or reward head"),
+        (command(lora_alpha=8), "need a --lora-rank"),
+        (command(lora_rank=2, lora_targets="querry"), "Did you mean 'query'"),
+        (command(reward="./missing"), "no such folder"),
         (command(min_new_tokens=9, max_new_tokens=8), "is above --max-new-tokens"),
         (command(minibatches=9), "cannot split a --batch-size of 8"),
         (command(eval_every=2), "needs --eval-data"),

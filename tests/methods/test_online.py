@@ -10,22 +10,12 @@ import jaxpo
 from jaxpo import InputError, Slot, Term
 from jaxpo.methods import minimize, online, policy_gradient, rewards, rollouts
 from tests import helpers, wrappers
+from tests.helpers import drive
 
 
 def build(**slots):
     defaults = {"collect": rollouts(4), "score": rewards(helpers.high_bytes), "update": policy_gradient()}
     return online(**defaults | slots, sampling=jaxpo.Sampling(max_new_tokens=8))
-
-
-def drive(method, data, steps=1):
-    options = {name: value for name, value in helpers.ONE_DEVICE.items() if name != "quiet"}
-    ctx = jaxpo.setup(method, data=data, **options)
-    state, history = method.init(ctx), []
-    for step in range(1, steps + 1):
-        now = ctx.at(step)
-        state, episodes, metrics = method.step(state, now.tasks, now)
-        history.append((episodes, metrics))
-    return state, history
 
 
 def keeping(batches):
