@@ -4,6 +4,8 @@ PINS = $(shell $(PYTHON) -c "import sys; print('-c constraints.txt' * (sys.versi
 VENV ?= .venv
 BIN = $(VENV)/bin
 OTHER_PYTHON ?= python3.12
+# Packages are installed without bytecode, which is quicker, so the modules that are used must be able to write theirs.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-full test-other-python bench pins
 
@@ -29,13 +31,14 @@ test-full:
 	$(BIN)/pytest -q -n 2 -m slow
 	$(MAKE) test-other-python
 
-# Without PyTorch, which is large; the comparisons with transformers skip.
+# Without PyTorch, which is large; the comparisons with transformers, TRL and PEFT skip.
 test-other-python:
 	$(MAKE) PYTHON=$(OTHER_PYTHON) VENV=.venv-other .venv-other/.test-core
 	.venv-other/bin/pytest -q -n 2 --dist loadfile
 
 bench: $(VENV)/.bench
-	$(BIN)/python benchmarks/grpo_step.py $(BENCH)
+	$(BIN)/python benchmarks/step.py grpo $(BENCH)
+	$(BIN)/python benchmarks/step.py dpo $(BENCH)
 
 # Record the versions installed in the venv.
 pins: $(VENV)/.test $(VENV)/.lint $(VENV)/.bench

@@ -70,6 +70,11 @@ class Option:
         annotated = (typing.get_origin(self.type) or self.type) is collections.abc.Callable
         return self.name in BUILT_IN or annotated or (callable(self.default) and self.default is not REQUIRED)
 
+    def names_a_function(self, value: Any) -> bool:
+        """An option that takes text or a function, such as a judge, is a function only if it is given one."""
+        may_be = any(typing.get_origin(kind) is collections.abc.Callable for kind in alternatives(self.type))
+        return self.is_function or (may_be and not self.is_recipe and (callable(value) or ".py:" in str(value)))
+
 
 @dataclasses.dataclass
 class Resolved:
@@ -128,7 +133,7 @@ def resolve(options: Mapping[str, Option], given: Mapping[str, Any], command: st
     """Check and convert values, which are text from the command line or objects from Python."""
     for name in given:
         owner, dot, _ = name.partition(".")
-        is_known = owner in options and (not dot or options[owner].is_function)
+        is_known = owner in options and (not dot or options[owner].names_a_function(given.get(owner)))
         hint = did_you_mean(flag(name), map(flag, options)) or f" See `jaxpo {command} --help`."
         require(is_known, f"{command} has no option {flag(name)}.{hint}")
     missing = [flag(name) for name, option in options.items() if given.get(name, option.default) is REQUIRED]
@@ -140,7 +145,7 @@ def resolve(options: Mapping[str, Option], given: Mapping[str, Any], command: st
         settings = {key.partition(".")[2]: item for key, item in given.items() if key.startswith(f"{name}.")}
         if option.is_recipe:
             _resolve_recipe(resolved, name, value)
-        elif option.is_function and value is not None:
+        elif option.names_a_function(value) and value is not None:
             _resolve_functions(resolved, name, value, settings)
         else:
             require(not settings, f"{flag(name)} is not given, so it has no settings.")

@@ -30,6 +30,11 @@ def high_bytes(completion_ids):
     return sum(i > 127 for i in completion_ids) / len(completion_ids)
 
 
+def judge(completion_ids):
+    """Its score and its confidence both vary."""
+    return high_bytes(completion_ids), completion_ids[0] / 262
+
+
 GRPO = {"reward": high_bytes, "group_size": 4, "max_new_tokens": 8}
 
 

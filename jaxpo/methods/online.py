@@ -92,7 +92,7 @@ def online(
     def evaluate(state: State, tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Metrics]:
         step = begin(ctx, *state)  # its states are dropped, so evaluating cannot change training
         episodes = as_logged(step.score(sample_held_out(tasks, step.context("collect"), 1, eval_temperature)), ctx)
-        return episodes, summarise_held_out(episodes)
+        return episodes, summarise_held_out(episodes) | step.metrics
 
     row_format = rows or encoding.prompts(sampling.max_new_tokens)
     return Method(init, take_step, evaluate, row_format, "value" if value_head else None, slots, with_slots)

@@ -110,7 +110,7 @@ def check_rewards(rewards: Sequence[Reward], tasks: Iterable[Task]) -> None:
                         rows.column(task.row, name, f"the reward {reward.name} (also offered: {', '.join(offered)})")
                 # The user's functions may be slow or have effects, so only built-in ones get a trial.
                 if unwrap(reward.function)[0] in BUILT_IN.values():
-                    reward.function(**_single_arguments(reward, Episode((0, 0), task, (Turn((), ()),))))
+                    reward.function(**single_arguments(reward, Episode((0, 0), task, (Turn((), ()),))))
 
 
 def score(rewards: Sequence[Reward], episodes: Sequence[Episode], step: int, steps: int) -> list[Episode]:
@@ -133,7 +133,7 @@ def score(rewards: Sequence[Reward], episodes: Sequence[Episode], step: int, ste
 
 def _call(reward: Reward, episodes: Sequence[Episode], trainer_state: Any) -> list[Any]:
     if not reward.is_batched:
-        return _run(reward, [(episode.task.place, _single_arguments(reward, episode)) for episode in episodes])
+        return _run(reward, [(episode.task.place, single_arguments(reward, episode)) for episode in episodes])
     place = f"the batch that starts with {episodes[0].task.place}"
     (results,) = _run(reward, [(place, _batch_arguments(reward, episodes, trainer_state))])
     results = results.tolist() if hasattr(results, "tolist") else results
@@ -150,7 +150,9 @@ def _run(reward: Reward, calls: Sequence[tuple[str, dict[str, Any]]]) -> list[An
         for place, arguments in calls:
             result = reward.function(**arguments)
             is_async = inspect.iscoroutine(result)
-            started.append((place, is_async, asyncio.run_coroutine_threadsafe(result, _loop()) if is_async else result))
+            started.append(
+                (place, is_async, asyncio.run_coroutine_threadsafe(result, event_loop()) if is_async else result)
+            )
         results = []
         for place, is_async, result in started:  # noqa: B007
             results.append(result.result() if is_async else result)
@@ -163,16 +165,16 @@ def _run(reward: Reward, calls: Sequence[tuple[str, dict[str, Any]]]) -> list[An
 
 
 @functools.cache
-def _loop() -> asyncio.AbstractEventLoop:
+def event_loop() -> asyncio.AbstractEventLoop:
     """One loop for the whole run, as async clients need, on its own thread, as notebooks need."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="jaxpo-rewards", daemon=True).start()
     return loop
 
 
-def _single_arguments(reward: Reward, episode: Episode) -> dict[str, Any]:
+def single_arguments(reward: Reward, episode: Episode) -> dict[str, Any]:
     values = (rows.prompt_text(episode.task.row), episode.completion, episode.completion_ids, episode)
-    return _asked_for(reward, {**episode.task.row, **dict(zip(_SINGLE_NAMES, values, strict=True))})
+    return asked_for(reward, {**episode.task.row, **dict(zip(_SINGLE_NAMES, values, strict=True))})
 
 
 def _batch_arguments(reward: Reward, episodes: Sequence[Episode], trainer_state: Any) -> dict[str, Any]:
@@ -185,10 +187,10 @@ def _batch_arguments(reward: Reward, episodes: Sequence[Episode], trainer_state:
     names = {name for episode in episodes for name in episode.task.row} - {"prompt", "completion"}
     columns = {name: [episode.task.row.get(name) for episode in episodes] for name in sorted(names)}
     values = (prompts, completions, [episode.completion_ids for episode in episodes], trainer_state, list(episodes))
-    return _asked_for(reward, columns | dict(zip(_BATCH_NAMES, values, strict=True)))
+    return asked_for(reward, columns | dict(zip(_BATCH_NAMES, values, strict=True)))
 
 
-def _asked_for(reward: Reward, offered: dict[str, Any]) -> dict[str, Any]:
+def asked_for(reward: Reward, offered: dict[str, Any]) -> dict[str, Any]:
     parameters = reward.parameters
     settings = {name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY and p.default is not p.empty}
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())

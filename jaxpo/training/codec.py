@@ -6,7 +6,7 @@ State may change its structure from step to step (None, then a batch), so the JS
 import collections
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,10 +21,18 @@ from jaxpo.training.batch import Batch
 from jaxpo.training.step import Learner
 from jaxpo.usercode import find_imported
 
+Record = TypeVar("Record", bound=type)
+
 # Stored under these names, not their modules', so that moving a class does not strand a checkpoint.
 _OWN: dict[str, type] = {f"jaxpo:{cls.__name__}": cls for cls in (Task, Turn, Episode, Batch, Learner, Sampling)}
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": collections.OrderedDict, "Counter": collections.Counter}
+
+
+def stored_by_name(cls: Record) -> Record:
+    """Mark a class of a built-in method's state. Its name is then part of the checkpoint format, but not its file."""
+    assert _OWN.setdefault(f"jaxpo:{cls.__name__}", cls) is cls, f"two classes are stored as {cls.__name__}"
+    return cls
 
 
 def encode(state: Any) -> tuple[Any, dict[str, Any]]:

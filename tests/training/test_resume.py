@@ -43,6 +43,61 @@ def test_stopping_after_every_step_equals_an_unbroken_run(tmp_path, method, opti
     assert list(resumed.curve("loss")) == [1, 2, 3, 4] and min(resumed.curve("grad_norm").values()) > 0
 
 
+ONLINE = helpers.GRPO | {"reward": "tests/helpers.py:high_bytes"}
+RUBRIC = {"rubric": "tests/rubric.toml", "judge": "tests/helpers.py:judge", "group_size": 4, "max_new_tokens": 8}
+ANCHORS = {"group_size": 4, "max_new_tokens": 8, "projection_steps": 5}
+# Rows have the columns of every method.
+ALL_ROWS = [row | pair for row, pair in zip(helpers.ROWS, helpers.PAIRS, strict=True)]
+COMMANDS = {
+    "sft": {},
+    "dpo": {"reference_cache": "none"},
+    "kto": {},
+    "reward": {},
+    "rft": ONLINE,
+    "distill": {"teacher": "tiny", "group_size": 4, "max_new_tokens": 8},
+    "ppo": ONLINE,
+    "grpo": ONLINE | {"kl": 0.1},
+    "rloo": ONLINE,
+    "drgrpo": ONLINE,
+    "gspo": ONLINE,
+    "dapo": ONLINE,
+    "pipo": ONLINE | {"base": "ppo", "window": 2},
+    "rrpo": ANCHORS,
+    "grape": RUBRIC,
+    "tests/wrappers.py:both": {"reward": "tests/helpers.py:high_bytes"},
+}
+
+
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
+def test_the_resume_tests_cover_every_method():
+    assert jaxpo.methods.RECIPES.keys() <= COMMANDS.keys()
+
+
+@pytest.mark.parametrize(
+    ("method", "changes"),
+    [
+        *((name, {}) if name in ("dpo", "pipo") else slow(name, {}) for name in jaxpo.methods.RECIPES),
+        *(slow(name, {"lora_rank": 2}) for name in jaxpo.methods.RECIPES),
+        slow("pipo", {"base": "rrpo"} | ANCHORS),
+        slow("pipo", {"base": "grape"} | RUBRIC),
+    ],
+    ids=lambda case: case if isinstance(case, str) else "+".join(map(str, [*case.values()][:1])),
+)
+def test_every_method_resumes_with_its_own_state(tmp_path, monkeypatch, method, changes):
+    monkeypatch.chdir(TESTS.parent)
+    data, options = helpers.write_rows(tmp_path / "rows.jsonl", ALL_ROWS), COMMANDS[method] | changes
+    if method == "distill":
+        options["teacher"] = helpers.train("sft", data, tmp_path / "teacher", steps=2)
+    unbroken = helpers.train(method, data, tmp_path / "unbroken", steps=4, **options)
+    for steps in (1, 3, 4):
+        resumed = helpers.train(method, data, tmp_path / "resumed", steps=steps, **options)
+    helpers.assert_same_run(resumed, unbroken)
+    assert min(resumed.curve("grad_norm").values()) > 0 and (method != "pipo" or 4 in resumed.curve("pipo/weight"))
+
+
 def test_a_resume_differs_from_restarting_with_the_weights_alone(tmp_path):
     data = helpers.write_rows(tmp_path / "rows.jsonl", helpers.ROWS[:1])
     first = helpers.train("sft", data, tmp_path / "run", steps=2)
@@ -107,22 +162,22 @@ def kill_and_resume(tmp_path, data, method, options, kills, seed):
     assert (out / "report.html").exists()
 
 
-COMMANDS = {
-    "sft": {},
-    "grpo": helpers.GRPO | {"reward": "tests/helpers.py:high_bytes", "kl": 0.1},
-    "tests/wrappers.py:both": {"reward": "tests/helpers.py:high_bytes"},
-}
-
-
 def test_a_killed_process_resumes_bit_for_bit(tmp_path, rows_file):
     kill_and_resume(tmp_path, rows_file, "tests/wrappers.py:both", COMMANDS["tests/wrappers.py:both"], kills=2, seed=0)
 
 
+ON_A_MESH = {"mesh": "data=2,fsdp=2,tensor=2", "dtype": "bfloat16"}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", [{}, {"mesh": "data=2,fsdp=2,tensor=2", "dtype": "bfloat16"}], ids=["one", "mesh"])
-@pytest.mark.parametrize("method", COMMANDS)
-def test_every_method_survives_many_kills(tmp_path, rows_file, method, layout):
-    kill_and_resume(tmp_path, rows_file, method, COMMANDS[method] | layout | {"steps": 20}, kills=5, seed=1)
+@pytest.mark.parametrize(
+    ("method", "layout"),
+    [*((name, {}) for name in COMMANDS), *((name, ON_A_MESH) for name in ("dpo", "pipo", "tests/wrappers.py:both"))],
+    ids=lambda case: case if isinstance(case, str) else "mesh" if case else "one",
+)
+def test_every_method_survives_kills(tmp_path, method, layout):
+    data = helpers.write_rows(tmp_path / "rows.jsonl", ALL_ROWS)
+    kill_and_resume(tmp_path, data, method, COMMANDS[method] | layout, kills=3, seed=1)
 
 
 def test_each_function_compiles_once_across_lengths_rates_and_a_restore(tmp_path):

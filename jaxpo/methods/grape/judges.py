@@ -63,12 +63,12 @@ class FunctionJudge:
 
     def _start(self, episode: Episode, item: Item) -> Any:
         judge, row = scoring.Reward(self.function), episode.task.row
-        own = scoring._asked_for(judge, {"criterion": item.criterion_for(row), "item": item.name})
+        own = scoring.asked_for(judge, {"criterion": item.criterion_for(row), "item": item.name})
         try:
-            result = self.function(**scoring._single_arguments(judge, episode) | own)
+            result = self.function(**scoring.single_arguments(judge, episode) | own)
         except Exception as error:
             return error
-        return asyncio.run_coroutine_threadsafe(result, scoring._loop()) if inspect.iscoroutine(result) else result
+        return asyncio.run_coroutine_threadsafe(result, scoring.event_loop()) if inspect.iscoroutine(result) else result
 
     def _read(self, result: Any, episode: Episode, item: Item) -> Judgement:
         """A judge that gives up has failed. One that answers in the wrong form has a bug, which stops the run."""

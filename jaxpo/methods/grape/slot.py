@@ -19,6 +19,7 @@ from jaxpo.methods.grape.rubrics import Item, Rubric, about, read_rubric
 from jaxpo.methods.grape.weighting import weighted_reward
 from jaxpo.rewards import scoring
 from jaxpo.rollout.episodes import Episode
+from jaxpo.training.codec import stored_by_name
 from jaxpo.training.context import Context
 from jaxpo.training.method import Metrics, Slot
 from jaxpo.usercode import Function
@@ -28,6 +29,7 @@ PATIENCE = 64
 logger = logging.getLogger("jaxpo")
 
 
+@stored_by_name
 class Tally(NamedTuple):
     """One item's history in one category."""
 
