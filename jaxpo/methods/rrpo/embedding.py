@@ -1,0 +1,49 @@
+"""One vector for each completion, from a frozen model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jaxpo.data import rows
+from jaxpo.data.sources import Task
+from jaxpo.data.tokenizers import Ids
+from jaxpo.errors import require
+from jaxpo.rollout.episodes import Episode, Turn
+from jaxpo.training.batch import to_batch
+from jaxpo.training.context import Context
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+
+_AT_ONCE = 256  # completions whose every hidden state is held in memory
+
+
+def embed(answers: Sequence[tuple[Task, Ids]], encoder: str | None, ctx: Context) -> Float[np.ndarray, "N D"]:
+    """The mean of the last hidden states over each answer, read after its task's bare prompt."""
+    reader = ctx.frozen(encoder) if encoder else ctx
+    stop, episodes = reader.resources.encoder.stop_ids[:1], []
+    for task, ids in answers:
+        prompt = prompt_for(task, reader)
+        if reader.tokenizer is not ctx.tokenizer:
+            stopped = ids[-1] in ctx.resources.encoder.stop_ids
+            text = ctx.tokenizer.decode(ids[:-1] if stopped else ids)
+            ids = (reader.tokenizer.encode(text, start=False) + stop * stopped) or stop
+        # The state at a position has not yet read that position's token, so one more token follows the answer.
+        ids = ids[: reader.resources.max_length - len(prompt)] + stop
+        episodes.append(Episode((0, 0), task, (Turn(prompt, ids),)))
+    means = []
+    for start in range(0, len(episodes), _AT_ONCE):
+        batch = to_batch(episodes[start : start + _AT_ONCE], ctx.sampling.max_new_tokens + 1)
+        hidden = reader.inspect(batch, "hidden", model="ref")[:, 1:].astype(np.float32)
+        means.append(hidden.mean(axis=1, where=batch.mask[:, 1:, None]))
+    return np.concatenate(means)
+
+
+def prompt_for(task: Task, reader: Context) -> Ids:
+    with rows.located(task):
+        prompt = reader.resources.encoder.prompt(task.row)
+        require(len(prompt) < reader.resources.max_length, "the prompt leaves --encoder no room for an answer.")
+    return prompt

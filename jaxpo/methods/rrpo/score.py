@@ -1,0 +1,160 @@
+"""The score slots: alignment with a prompt's anchors, and the control that counts shared tokens."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+import math
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxpo.data import rows
+from jaxpo.data.order import tasks_for_step
+from jaxpo.data.sources import Task
+from jaxpo.errors import require
+from jaxpo.methods.rrpo.anchors import Strata, brings_anchors, identity, make_anchors, reference_ids, set_sizes
+from jaxpo.methods.rrpo.embedding import embed, prompt_for
+from jaxpo.methods.rrpo.head import Projection, alignment, fit, project
+from jaxpo.rollout.episodes import Episode
+from jaxpo.training.context import Context
+from jaxpo.training.method import Metrics, Slot
+
+if TYPE_CHECKING:
+    from jaxtyping import Float, Int
+
+_PROMPTS_AT_ONCE = 16
+
+
+class Metric(NamedTuple):
+    """The frozen head, and the projected anchors of every row that has been drawn."""
+
+    head: Float[np.ndarray, "D K"]
+    centre: Float[np.ndarray, " D"]
+    index: dict[str, int]
+    anchors: Float[np.ndarray, "R A K"]
+    side: Int[np.ndarray, "R A"]
+
+    def adding(self, names: Sequence[str], hidden: Float[np.ndarray, "B A D"], side: Int[np.ndarray, "B A"]) -> Metric:
+        index = self.index | {name: row for row, name in enumerate(names, len(self.index))}
+        anchors = np.concatenate([self.anchors, *(project(self.head, one - self.centre)[None] for one in hidden)])
+        return self._replace(index=index, anchors=anchors, side=np.concatenate([self.side, side]))
+
+
+def anchored(strata: Strata, how: Projection, *, fitted: bool = True, shuffled: bool = False) -> Slot:
+    """Score: `tau` times the alignment. Its `init` fits the head on the prompts that the run draws first."""
+    # Evaluation drops its state, and would make the same held-out anchors again each time.
+    held_out: weakref.WeakKeyDictionary[Any, dict[tuple[str, ...], Metric]] = weakref.WeakKeyDictionary()
+
+    def anchor_sets(
+        tasks: Sequence[Task], metric: Metric, ctx: Context
+    ) -> tuple[Float[np.ndarray, "B A D"], Int[np.ndarray, "B A"]]:
+        size = min(ctx.resources.training.batch_size, _PROMPTS_AT_ONCE)
+        # The last part is filled with repeats, so that the number of new prompts changes no compiled shape.
+        filled = [dataclasses.replace(tasks[i % len(tasks)], id=i) for i in range(math.ceil(len(tasks) / size) * size)]
+        side = np.zeros((len(filled), metric.side.shape[1]), np.int8)
+        hidden = np.zeros((*side.shape, len(metric.head)), np.float32)
+        for start in range(0, len(filled), size):
+            part, answers = slice(start, start + size), []
+            for task, anchors in zip(filled[part], make_anchors(filled[part], strata, ctx), strict=True):
+                sides = [sign for _, sign in anchors]
+                rng = np.random.RandomState([ctx.resources.inputs.seed, int(identity(task.row)[8:], 16)])
+                side[task.id, : len(sides)] = rng.permutation(sides) if shuffled else sides
+                answers += [(task, ids) for ids, _ in anchors]
+            if answers:
+                hidden[part][side[part] != 0] = embed(answers, how.encoder, ctx)
+        return hidden[: len(tasks)], side[: len(tasks)]
+
+    def init(ctx: Context) -> Metric:
+        everything = list(itertools.chain(*ctx.resources.data.values()))
+        chosen = _first_prompts(strata, how.projection_prompts, fitted, ctx)
+        has_use = strata == Strata() or not all(brings_anchors(task.row) for task in everything)
+        require(
+            has_use, "--strata, --quota and --wrong-reference do not apply, since every row brings its own anchors."
+        )
+        reader = ctx.frozen(how.encoder) if how.encoder else ctx
+        for task in everything if how.encoder else ():
+            prompt_for(task, reader)
+
+        width, size = reader.resources.origin.config.hidden_size, how.projection_size
+        head = np.asarray(jax.random.normal(ctx.key, (width, size))) / math.sqrt(width)
+        most = max(sum(set_sizes(task.row, strata)) for task in everything)
+        metric = Metric(
+            head, np.zeros(width, np.float32), {}, np.zeros((0, most, size), np.float32), np.zeros((0, most), np.int8)
+        )
+        if ctx.resuming or not fitted:
+            return metric
+        ctx.say(f"Making anchors for {len(chosen)} prompts, and fitting the projection head.")
+        hidden, side = anchor_sets(chosen, metric, ctx)
+        usable = side.any(axis=1)
+        require(usable.sum() >= 2, "Too few prompts got anchors: nearly all the references begin alike.")
+        centre = hidden[side != 0].mean(axis=0)  # the direction that all states share would swamp their differences
+        head, metrics = fit(head, hidden[usable] - centre, side[usable], how)
+        ctx.record_set_up({f"projection/{name}": value for name, value in metrics.items()})
+        return metric._replace(head=head, centre=centre).adding([identity(task.row) for task in chosen], hidden, side)
+
+    def covering(metric: Metric, tasks: dict[str, Task], ctx: Context) -> Metric:
+        new = [name for name in tasks if name not in metric.index]
+        return metric.adding(new, *anchor_sets([tasks[name] for name in new], metric, ctx)) if new else metric
+
+    def step(metric: Metric, episodes: Sequence[Episode], ctx: Context) -> tuple[Metric, list[Episode], Metrics]:
+        names = [identity(episode.task.row) for episode in episodes]
+        tasks = {name: episode.task for name, episode in zip(names, episodes, strict=True)}
+        if ctx.evaluating:
+            known = held_out.setdefault(ctx.resources, {})
+            if tuple(names) not in known:
+                empty = metric._replace(index={}, anchors=metric.anchors[:0], side=metric.side[:0])
+                known[tuple(names)] = covering(empty, tasks, ctx)
+            metric = known[tuple(names)]
+        else:
+            metric = covering(metric, tasks, ctx)
+        at = [metric.index[name] for name in names]
+        hidden = embed([(episode.task, tuple(episode.completion_ids)) for episode in episodes], how.encoder, ctx)
+        z = project(metric.head, hidden - metric.centre)
+        scores = (how.tau * np.asarray(alignment(z, metric.anchors[at], metric.side[at], tau=how.tau))).tolist()
+        scored = [
+            dataclasses.replace(episode, reward=None if math.isnan(score) else score)
+            for episode, score in zip(episodes, scores, strict=True)
+        ]
+        return metric, scored, {"no_anchors": len({e.group for e in scored if e.reward is None})}
+
+    return Slot(init, step)
+
+
+def token_overlap(episodes: Sequence[Episode], ctx: Context) -> list[Episode]:
+    """Score: the F1 between a completion's tokens and its reference's, in any order."""
+    encoder, scored = ctx.resources.encoder, []
+    for episode in episodes:
+        right = collections.Counter(reference_ids(episode.task.row, encoder, ctx.sampling.max_new_tokens + 1))
+        given = collections.Counter(token for token in episode.completion_ids if token not in encoder.stop_ids)
+        f1 = 2 * (given & right).total() / (given.total() + right.total())
+        scored.append(dataclasses.replace(episode, reward=f1))
+    return scored
+
+
+def _first_prompts(strata: Strata, count: int, fitted: bool, ctx: Context) -> list[Task]:
+    """Different prompts that a head can learn from, in the order of the run, which so reuses their anchors."""
+    references = set()
+    for task in ctx.data:
+        references.add(reference_ids(task.row, ctx.resources.encoder, ctx.sampling.max_new_tokens))
+        if len(references - {()}) > 1:
+            break
+    else:
+        all_own = all(brings_anchors(task.row) for task in ctx.data)
+        require(all_own, "Negative anchors come from other rows' references, so at least two must differ.")
+    usable = [
+        task
+        for task in tasks_for_step(ctx.data, len(ctx.data), ctx.resources.inputs.seed, 1)
+        if all(set_sizes(task.row, strata))
+    ]
+    require(usable, "No training row has both positives and negatives.")
+    chosen = {str(rows.prompt_of(task.row)): task for task in usable if max(set_sizes(task.row, strata)) > 1}
+    require(
+        len(chosen) >= 2 or not fitted,
+        "Fitting the head takes two prompts with two anchors on one side. Add some, or pass --control untrained.",
+    )
+    return list(chosen.values())[:count]
