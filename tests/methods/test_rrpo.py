@@ -103,8 +103,7 @@ def test_the_fit_finds_a_shared_direction_and_stops_early_on_noise():
 
 def context(tmp_path, rows, **options):
     sampling, data = jaxpo.Sampling(8), helpers.write_rows(tmp_path / "rows.jsonl", rows)
-    settings = {"model": "tiny", "dtype": "float32", "mesh": "data=1", "batch_size": 2} | options
-    return jaxpo.setup(rrpo(sampling=sampling), data=data, **settings).replace(sampling=sampling)
+    return helpers.setup(rrpo(sampling=sampling), data, **options).replace(sampling=sampling)
 
 
 @pytest.fixture
@@ -145,6 +144,13 @@ def test_a_wrong_prefix_is_never_the_right_one_or_another_answer_to_the_prompt(t
     ctx = context(tmp_path, rows)
     (anchors,) = make_anchors(ctx.data[:1], Strata((0.5, 0.75), 1), ctx)
     assert [(ctx.tokenizer.decode(ids), side) for ids, side in anchors] == [("xxa!", 1), ("xxc!", -1)]
+
+
+def test_a_corrupted_reference_differs_in_one_token_of_the_part_that_is_used(tmp_path, requests):
+    ctx = context(tmp_path, WORDS)
+    make_anchors(ctx.data, Strata(wrong_reference="corrupted"), ctx)
+    changed = [np.not_equal(right, wrong).sum() for right, wrong in zip(requests[::2], requests[1::2], strict=True)]
+    assert changed == [1] * 4 * len(WORDS)
 
 
 def test_a_reference_may_be_text_messages_or_the_end_of_a_conversation(tmp_path):
@@ -215,15 +221,26 @@ def test_anchors_are_made_once_and_only_for_rows_that_are_drawn(tmp_path, monkey
     [
         {"control": "shuffled"},
         {"tau": 0.5},
-        {"control": "untrained", "projection_prompts": 256, "projection_steps": 1000},
+        {"wrong_reference": "corrupted"},
+        {"control": "untrained", "projection_steps": 1000},
         {"control": "overlap", "settings": SMALL},
     ],
-    ids=lambda options: options.get("control", "tau"),
+    ids=lambda options: str(next(iter(options.values()))),
 )
 def test_an_option_changes_the_scores(tmp_path, plain, options):
     run = train(tmp_path, "run", steps=1, **options)
     assert run.curve("reward")[1] != plain.curve("reward")[1]
     assert run.curve("completion_length")[1] == plain.curve("completion_length")[1]
+
+
+@pytest.mark.slow
+def test_held_out_anchors_are_the_same_after_a_resume_and_leave_training_alone(tmp_path, plain):
+    held_out = helpers.write_rows(tmp_path / "eval.jsonl", [WORDS[0], helpers.ROWS[1]])
+    unbroken = train(tmp_path, "unbroken", eval_data=held_out)
+    for steps in (1, 3):
+        resumed = train(tmp_path, "resumed", steps=steps, eval_data=held_out)
+    assert resumed.curve("eval/reward")[3] == unbroken.curve("eval/reward")[3]
+    assert helpers.distance(helpers.weights_of(resumed), helpers.weights_of(plain)) == 0
 
 
 @pytest.mark.slow

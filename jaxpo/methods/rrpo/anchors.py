@@ -99,7 +99,8 @@ def make_anchors(tasks: Sequence[Task], strata: Strata, ctx: Context) -> list[An
     """The anchors of each task, or none if it cannot have both sets."""
     encoder, limit = ctx.resources.encoder, ctx.sampling.max_new_tokens
     found = [_own(task.row, encoder, limit) if brings_anchors(task.row) else [] for task in tasks]
-    requests, plans = [], []
+    requests: list[Task] = []
+    plans = []
     for index, task in enumerate(tasks):
         for stratum, guide, side in [] if brings_anchors(task.row) else _guides(task.row, strata, ctx):
             context, prefix = _steered(task.row, guide, stratum, encoder)

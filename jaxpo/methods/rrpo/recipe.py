@@ -43,7 +43,7 @@ def rrpo(
     require_at_least(2, max_new_tokens=sampling.max_new_tokens)
     given = dataclasses.asdict(anchors) | dataclasses.asdict(projection)
     defaults = dataclasses.asdict(_STRATA) | dataclasses.asdict(_PROJECTION)
-    unused = {"overlap": list(given), "untrained": ["projection_prompts", "projection_steps", "projection_lr"]}
+    unused = {"overlap": list(given), "untrained": ["projection_steps", "projection_lr"]}
     for name in unused.get(control, ()):
         require(given[name] == defaults[name], f"{flag(name)} does not apply to --control {control}.")
     aligned = anchored(anchors, projection, fitted=control != "untrained", shuffled=control == "shuffled")

@@ -35,14 +35,14 @@ class Metric(NamedTuple):
 
     head: Float[np.ndarray, "D K"]
     centre: Float[np.ndarray, " D"]
-    index: dict[str, int]
+    row_of: dict[str, int]
     anchors: Float[np.ndarray, "R A K"]
     side: Int[np.ndarray, "R A"]
 
     def adding(self, names: Sequence[str], hidden: Float[np.ndarray, "B A D"], side: Int[np.ndarray, "B A"]) -> Metric:
-        index = self.index | {name: row for row, name in enumerate(names, len(self.index))}
+        row_of = self.row_of | {name: row for row, name in enumerate(names, len(self.row_of))}
         anchors = np.concatenate([self.anchors, *(project(self.head, one - self.centre)[None] for one in hidden)])
-        return self._replace(index=index, anchors=anchors, side=np.concatenate([self.side, side]))
+        return self._replace(row_of=row_of, anchors=anchors, side=np.concatenate([self.side, side]))
 
 
 def anchored(strata: Strata, how: Projection, *, fitted: bool = True, shuffled: bool = False) -> Slot:
@@ -86,19 +86,21 @@ def anchored(strata: Strata, how: Projection, *, fitted: bool = True, shuffled: 
         metric = Metric(
             head, np.zeros(width, np.float32), {}, np.zeros((0, most, size), np.float32), np.zeros((0, most), np.int8)
         )
-        if ctx.resuming or not fitted:
+        if ctx.resuming:
             return metric
-        ctx.say(f"Making anchors for {len(chosen)} prompts, and fitting the projection head.")
+        ctx.say(f"Making anchors for {len(chosen)} prompts, to set up the projection head.")
         hidden, side = anchor_sets(chosen, metric, ctx)
         usable = side.any(axis=1)
-        require(usable.sum() >= 2, "Too few prompts got anchors: nearly all the references begin alike.")
+        require(
+            usable.sum() >= (2 if fitted else 1), "Too few prompts got anchors: nearly all the references begin alike."
+        )
         centre = hidden[side != 0].mean(axis=0)  # the direction that all states share would swamp their differences
-        head, metrics = fit(head, hidden[usable] - centre, side[usable], how)
+        head, metrics = fit(head, hidden[usable] - centre, side[usable], how) if fitted else (head, {})
         ctx.record_set_up({f"projection/{name}": value for name, value in metrics.items()})
         return metric._replace(head=head, centre=centre).adding([identity(task.row) for task in chosen], hidden, side)
 
     def covering(metric: Metric, tasks: dict[str, Task], ctx: Context) -> Metric:
-        new = [name for name in tasks if name not in metric.index]
+        new = [name for name in tasks if name not in metric.row_of]
         return metric.adding(new, *anchor_sets([tasks[name] for name in new], metric, ctx)) if new else metric
 
     def step(metric: Metric, episodes: Sequence[Episode], ctx: Context) -> tuple[Metric, list[Episode], Metrics]:
@@ -107,12 +109,12 @@ def anchored(strata: Strata, how: Projection, *, fitted: bool = True, shuffled: 
         if ctx.evaluating:
             known = held_out.setdefault(ctx.resources, {})
             if tuple(names) not in known:
-                empty = metric._replace(index={}, anchors=metric.anchors[:0], side=metric.side[:0])
+                empty = metric._replace(row_of={}, anchors=metric.anchors[:0], side=metric.side[:0])
                 known[tuple(names)] = covering(empty, tasks, ctx)
             metric = known[tuple(names)]
         else:
             metric = covering(metric, tasks, ctx)
-        at = [metric.index[name] for name in names]
+        at = [metric.row_of[name] for name in names]
         hidden = embed([(episode.task, tuple(episode.completion_ids)) for episode in episodes], how.encoder, ctx)
         z = project(metric.head, hidden - metric.centre)
         scores = (how.tau * np.asarray(alignment(z, metric.anchors[at], metric.side[at], tau=how.tau))).tolist()
@@ -152,7 +154,10 @@ def _first_prompts(strata: Strata, count: int, fitted: bool, ctx: Context) -> li
         if all(set_sizes(task.row, strata))
     ]
     require(usable, "No training row has both positives and negatives.")
-    chosen = {str(rows.prompt_of(task.row)): task for task in usable if max(set_sizes(task.row, strata)) > 1}
+    # The loss leaves each anchor out of its own set, so a set of one teaches nothing.
+    chosen = {
+        str(rows.prompt_of(task.row)): task for task in usable if not fitted or max(set_sizes(task.row, strata)) > 1
+    }
     require(
         len(chosen) >= 2 or not fitted,
         "Fitting the head takes two prompts with two anchors on one side. Add some, or pass --control untrained.",
