@@ -11,6 +11,7 @@ from typing import Any
 from jaxpo import losses, methods
 from jaxpo.data import encoding, preferences, rows, sources
 from jaxpo.errors import flag, require, require_at_least
+from jaxpo.methods.kto import held_out_auc, labelled_batch
 from jaxpo.methods.preference import held_out_pairs
 from jaxpo.methods.sft import held_out_loss
 from jaxpo.methods.update import require_same_tokenizer
@@ -23,13 +24,15 @@ from jaxpo.training.context import Context
 from jaxpo.training.language import inspect_pairs_alone
 from jaxpo.training.logs import sample_line
 from jaxpo.training.objective import Term
-from jaxpo.training.origin import Head, open_origin
+from jaxpo.training.origin import open_origin
 from jaxpo.training.resources import Resources
 from jaxpo.training.settings import Inputs, Training
 from jaxpo.usercode import (
     Function,
     find_imported,
 )
+
+Record = Mapping[str, Any]  # a run's config.json
 
 _OFFLINE = ("sft", "dpo", "kto", "reward")
 
@@ -40,7 +43,7 @@ class Evaluation:
 
     Attributes:
         reward: What to score completions with. Without one, the rows' own completions or pairs are measured.
-        ref: For pairs, the model that log-ratios are taken against. A dpo run gives the one it started from.
+        ref: For pairs or labelled rows, the model to take log-ratios to. A dpo or kto run gives its own.
         samples: Completions for each prompt.
         pass_at: The k of each pass@k, as in 1,4. By default 1 and --samples.
         pass_threshold: The reward at which a completion passes.
@@ -80,14 +83,15 @@ def evaluate(run: str | os.PathLike[str] | None = None, /, **options: Any) -> di
 
     Given a run, the model, the held-out data, the reward and the lengths are the run's unless they are set.
     """
+    record = None if run is None else folder.read_record(Path(run))
     if run is not None:
         require("model" not in options, "Give a run or --model, not both.")
         options = _options_of_run(Path(run), options) | options
     resolved = resolve(options_of(Inputs, Evaluation), options, "eval")
     inputs, settings = resolved.call(Inputs), resolved.call(Evaluation)
-    if settings.reward is None and _holds_pairs(inputs):
-        return _pair_accuracy(inputs, settings)
-    require(settings.ref is None, "--ref is for rows with chosen and rejected, and no --reward.")
+    if settings.reward is None and (measure := _preference_measure(inputs, record)) is not None:
+        return measure(inputs, settings, record)
+    require(settings.ref is None, "--ref is for pairs or labelled rows, and no --reward.")
     row_format = encoding.demonstrations() if settings.reward is None else encoding.prompts(settings.max_new_tokens)
     ctx = Context(
         Resources(inputs, Training(micro_batch_size=settings.batch_size), row_format, {"eval": (inputs.data, "test")}),
@@ -104,9 +108,10 @@ def evaluate(run: str | os.PathLike[str] | None = None, /, **options: Any) -> di
     _, episodes, _ = score.step(
         state, evaluation.sample_held_out(tasks, ctx, settings.samples, temperature, settings.batch_size), ctx
     )
+    episodes = [dataclasses.replace(episode, scored=True) for episode in episodes]
     if settings.out is not None:
         Path(settings.out).parent.mkdir(parents=True, exist_ok=True)
-        lines = (sample_line(dataclasses.replace(episode, scored=True)) for episode in episodes)
+        lines = map(sample_line, episodes)
         Path(settings.out).write_text("".join(json.dumps(line) + "\n" for line in lines))
     results = {"rows": len(tasks)} | evaluation.summarise_held_out(episodes)
     for k in settings.pass_at or sorted({1, settings.samples}):
@@ -114,30 +119,56 @@ def evaluate(run: str | os.PathLike[str] | None = None, /, **options: Any) -> di
     return results
 
 
-def _holds_pairs(inputs: Inputs) -> bool:
-    first = sources.read_source(inputs.data, "test")[0].row
-    return preferences.is_pair({**first, **rows.parse_columns(inputs.columns)})
+def _preference_measure(inputs: Inputs, record: Record | None) -> Function | None:
+    """How to measure these rows, unless they are to be imitated."""
+    names = {*sources.read_source(inputs.data, "test")[0].row, *rows.parse_columns(inputs.columns)}
+    method = record and record["arguments"]["method"]
+    if method == "sft" and names & {"completion", "messages"}:
+        return None
+    if names & set(preferences.SIDES):
+        return _pair_accuracy
+    return _label_auc if "label" in names and method == "kto" else None
 
 
-def _pair_accuracy(inputs: Inputs, settings: Evaluation) -> dict[str, float]:
-    """How often the chosen response has the higher score, log-ratio to `ref`, or else log-probability per token."""
-    head: Head | None = (
-        "reward" if open_origin(inputs.model, inputs.tokenizer, inputs.stop_ids).weights.head == "reward" else None
-    )
-    require(head is None or settings.ref is None, f"{inputs.model} is a reward model, so it needs no --ref.")
-    require(settings.batch_size is None, "--batch-size does not apply to pairs: each device takes one at a time.")
-    resources = Resources(inputs, Training(), preferences.pairs(), {"eval": (inputs.data, "test")}, head)
-    ctx, tasks = Context(resources, evaluating=True), resources.data["eval"]
-    ref = None if settings.ref is None else ctx.frozen(settings.ref)
-    if ref is not None:
+def _reference(ctx: Context, settings: Evaluation, record: Record | None) -> Context | None:
+    require(settings.batch_size is None, "--batch-size does not apply to pairs or labelled rows.")
+    if settings.ref is not None:
+        ref = ctx.frozen(settings.ref)
         require_same_tokenizer(ctx, ref, f"--ref {settings.ref}")
+        return ref
+    if record is None or record["arguments"]["method"] not in ("dpo", "kto"):
+        return None
+    if record["arguments"]["loss"] in ("simpo", "orpo"):
+        return None
+    inputs = ctx.resources.inputs  # its model is the run, whose tokenizer may have come from --tokenizer
+    start = dataclasses.replace(inputs, model=_starting_model(record, inputs.model), tokenizer=inputs.model)
+    return Context(Resources(start, Training(), preferences.pairs(), {}))
+
+
+def _pair_accuracy(inputs: Inputs, settings: Evaluation, record: Record | None) -> dict[str, float]:
+    """How often the chosen response has the higher score, log-ratio to `ref`, or else log-probability per token."""
+    scores = open_origin(inputs.model, inputs.tokenizer, inputs.stop_ids).weights.head == "reward"
+    require(not scores or settings.ref is None, f"{inputs.model} is a reward model, so it needs no --ref.")
+    named = {"eval": (inputs.data, "test")}
+    ctx = Context(Resources(inputs, Training(), preferences.pairs(), named, "reward" if scores else None))
+    ref, tasks = _reference(ctx, settings, record), ctx.resources.data["eval"]
 
     def with_reference(batch: Batch) -> Batch:
         return batch.with_columns(ref_logp=inspect_pairs_alone(ref.models["ref"], batch, "logp")) if ref else batch
 
-    loss = losses.bradley_terry if head else losses.dpo if ref else losses.simpo
+    loss = losses.bradley_terry if scores else losses.dpo if ref else losses.simpo
     results = held_out_pairs([Term("preference", loss)], tasks, ctx, with_reference)
     return {"rows": len(tasks)} | {name: value for name, value in results.items() if name.startswith("accuracy")}
+
+
+def _label_auc(inputs: Inputs, settings: Evaluation, record: Record | None) -> dict[str, float]:
+    ctx = Context(Resources(inputs, Training(), preferences.labelled(), {"eval": (inputs.data, "test")}))
+    ref, tasks = _reference(ctx, settings, record), ctx.resources.data["eval"]
+    assert ref is not None  # only a kto run is measured this way
+    batch = labelled_batch(tasks, ctx)[1]
+    results = held_out_auc(batch.with_columns(ref_logp=ref.inspect(batch)), ctx)
+    require(results, f"Every row of {inputs.data} has the same label, so there is nothing to rank.")
+    return {"rows": len(tasks)} | results
 
 
 def _options_of_run(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -155,9 +186,6 @@ def _options_of_run(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
             data += "@validation"
         options["data"] = data
         inherited.append("eval_size")
-    has_reference = arguments["method"] == "dpo" and arguments["loss"] not in ("simpo", "orpo")
-    if has_reference and not given.keys() & {"reward", "ref"}:
-        options["ref"] = _starting_model(path, record)
     if arguments["method"] not in _OFFLINE or "reward" in given:
         inherited += ["max_new_tokens", "min_new_tokens"]
     if arguments["method"] not in _OFFLINE and "reward" not in given:
@@ -168,12 +196,12 @@ def _options_of_run(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
     return options | {name: arguments[name] for name in inherited if name in arguments}
 
 
-def _starting_model(path: Path, record: Mapping[str, Any]) -> str:
+def _starting_model(record: Record, tokenizer: str) -> str:
     name = record["arguments"]["model"]
     local = Path(record["directory"]) / Path(name).expanduser()
     name = str(local) if name != "tiny" and local.exists() else name
-    is_same = open_origin(name).weights.fingerprint == record["fingerprints"]["model"]
-    require(is_same, f"The model that the run {path} started from, {name}, has changed since. Give --ref.")
+    is_same = open_origin(name, tokenizer).weights.fingerprint == record["fingerprints"]["model"]
+    require(is_same, f"The model that the run started from, {name}, has changed since. Give --ref.")
     return name
 
 

@@ -37,6 +37,7 @@ REQUIRED = inspect.Parameter.empty
 BUILT_IN: dict[str, Mapping[str, Function]] = {
     "loss": {name: getattr(losses, name) for name in losses.__all__},
     "kl_estimator": {name: getattr(losses, name) for name in losses.__all__ if name.startswith("kl_")},
+    "value_loss": {"clipped_value": losses.clipped_value},
     "advantage": {name: getattr(advantages, name) for name in ("group_relative", "leave_one_out", "batch_normalized")},
     "reduction": {name: getattr(reductions, name) for name in reductions.__all__},
     "reward": scoring.BUILT_IN,

@@ -87,6 +87,7 @@ def refusal(capsys, tmp_path, no_loading):
         (command("pipo", window=1), "--window must be at least 2"),
         (command("pipo", constant_weight=1, damping=0.5), "--damping does nothing beside --constant-weight"),
         (command("pipo", base="sft", reward=None), "--base must be an online method"),
+        (command("pipo", base="rft"), "which this method's loss does not ask for"),
         (command("pipo", base="pipo"), "wraps a method too"),
         (command("pipo", base="gpso"), "Did you mean 'gspo'"),
         (command("pipo", gamma=0.9), "has no option --gamma"),

@@ -1,5 +1,6 @@
 """Rows of preferences: a prompt with a `chosen` and a `rejected` response, or with a `completion` and its `label`."""
 
+import dataclasses
 import itertools
 import operator
 import re
@@ -7,7 +8,7 @@ from collections.abc import Sequence
 
 from jaxpo.data import rows
 from jaxpo.data.encoding import Encoder, RowFormat
-from jaxpo.data.sources import Row
+from jaxpo.data.sources import Row, Task
 from jaxpo.errors import InputError, require
 
 SIDES = ("chosen", "rejected")
@@ -28,8 +29,11 @@ def with_own_prompt(row: Row) -> Row:
     if isinstance(chosen, list) and isinstance(rejected, list):
         for name in SIDES:
             rows.check_text_or_messages(row, name)
-        if chosen[0]["role"] == "assistant" or (isinstance(row.get("prompt"), list) and chosen[0] != rejected[0]):
+        prompt = row["prompt"] if isinstance(row.get("prompt"), list) else []
+        if chosen[0]["role"] == "assistant" or (prompt and chosen[0] != rejected[0]):
             return row
+        if chosen[: len(prompt)] != prompt:  # the sides go on from it, rather than repeat it
+            chosen, rejected = prompt + chosen, prompt + rejected
         # The last message is never part of the prompt, so equal sides are reported as equal.
         start = _common_length(chosen[:-1], rejected[:-1])
     elif isinstance(chosen, str) and isinstance(rejected, str) and "prompt" not in row:
@@ -70,13 +74,8 @@ def _pair_length(row: Row, encoder: Encoder) -> int:
     return max(len(context) + len(ids) for context, ids in chosen + rejected)
 
 
-def pairs(extra_tokens: int = 0) -> RowFormat:
-    return RowFormat(
-        _check_pair,
-        lambda row, encoder: _pair_length(row, encoder) + extra_tokens,
-        "the prompt with its longer response",
-        with_own_prompt,
-    )
+def pairs() -> RowFormat:
+    return RowFormat(_check_pair, _pair_length, "the prompt with its longer response", with_own_prompt)
 
 
 def _check_labelled(row: Row) -> None:
@@ -90,13 +89,18 @@ def _check_labelled(row: Row) -> None:
     require(label in (0, 1), f"column 'label' must be true or false, not {'null' if label is None else label!r:.40}.")
 
 
-def unpaired(row: Row) -> list[Row]:
+def one_row_each(tasks: Sequence[Task]) -> list[Task]:
+    """A task for each response. The two of a pair keep its id."""
+    return [dataclasses.replace(task, row=row) for task in tasks for row in _unpaired(task.row)]
+
+
+def _unpaired(row: Row) -> list[Row]:
     """A labelled row as it is, or a pair as two."""
     return [{**side(row, name), "label": name == "chosen"} for name in SIDES] if is_pair(row) else [row]
 
 
 def labelled() -> RowFormat:
     def length(row: Row, encoder: Encoder) -> int:
-        return max(len(context) + len(ids) for part in unpaired(row) for context, ids in encoder.demonstration(part))
+        return max(len(context) + len(ids) for part in _unpaired(row) for context, ids in encoder.demonstration(part))
 
     return RowFormat(_check_labelled, length, "the prompt with its completion", with_own_prompt)

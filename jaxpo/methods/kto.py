@@ -37,23 +37,31 @@ def kto(*, loss: Function = losses.kto) -> Method:
         return update.init(ctx)
 
     def prepare(tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Batch]:
-        parts = [dataclasses.replace(task, row=row) for task in tasks for row in preferences.unpaired(task.row)]
-        episodes = demonstrations(parts, ctx)
-        batch = to_batch(episodes)
+        episodes, batch = labelled_batch(tasks, ctx)
         return episodes, batch.with_columns(kl_baseline=_baseline(batch, ctx)) if has_baseline else batch
 
     def evaluate(state: None, tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Metrics]:
         batch = prepare(tasks, ctx)[1]
         batch = batch.with_columns(ref_logp=ctx.inspect(batch, model="ref"))
-        log_ratio = np.where(batch.mask, ctx.inspect(batch) - batch.columns["ref_logp"], 0).sum(axis=1)
         size = ctx.resources.training.micro_batch_size
         metrics = {"loss": language.evaluate_loss(ctx.models["policy"], batch, terms, ctx.step, size)}
-        area = concordance(log_ratio.tolist(), batch.columns["label"].tolist())
-        return previews(tasks, ctx), metrics | ({} if area is None else {"auc": area})
+        return previews(preferences.one_row_each(tasks), ctx), metrics | held_out_auc(batch, ctx)
 
     update = minimize(*terms)
     slot = dataclasses.replace(as_slot(prepare), columns=("label", "kl_baseline"))
     return offline(slot, dataclasses.replace(update, init=init), evaluate, preferences.labelled())
+
+
+def labelled_batch(tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Batch]:
+    episodes = demonstrations(preferences.one_row_each(tasks), ctx)
+    return episodes, to_batch(episodes)
+
+
+def held_out_auc(batch: Batch, ctx: Context) -> Metrics:
+    """The chance that a good completion has a higher log-ratio to the reference than a bad one."""
+    log_ratio = np.where(batch.mask, ctx.inspect(batch) - batch.columns["ref_logp"], 0).sum(axis=1)
+    area = concordance(log_ratio.tolist(), batch.columns["label"].tolist())
+    return {} if area is None else {"auc": area}
 
 
 def _baseline(batch: Batch, ctx: Context) -> np.ndarray:

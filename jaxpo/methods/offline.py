@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxpo.data import preferences, rows
+from jaxpo.data import rows
 from jaxpo.data.encoding import RowFormat
 from jaxpo.data.sources import Task
 from jaxpo.rollout.episodes import Episode, Turn
@@ -50,9 +50,8 @@ def previews(tasks: Sequence[Task], ctx: Context) -> list[Episode]:
     """The start of the greedy answer to a few different prompts, for the report."""
     prompted: dict[tuple[int, ...], Task] = {}
     for task in tasks:
-        row = preferences.unpaired(task.row)[0] if "completion" not in task.row and "prompt" in task.row else task.row
-        if rows.demonstration_format(row) != "text":
-            prompt = ctx.resources.encoder.demonstration(row)[-1][0]
+        if rows.demonstration_format(task.row) != "text":
+            prompt = ctx.resources.encoder.demonstration(task.row)[-1][0]
             prompted.setdefault(prompt, dataclasses.replace(task, prompt_ids=prompt))
         if len(prompted) == _PREVIEWS:
             break

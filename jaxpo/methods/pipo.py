@@ -56,6 +56,8 @@ def pipo(
             update=pipo(update, window=window, damping=damping, signal_cap=signal_cap, constant_weight=constant_weight)
         )
     inner = as_slot(base)
+    has_advantage = inner.main_inputs is None or "advantage" in inner.main_inputs
+    require(has_advantage, "PIPO weights its replay through the advantage, which this method's loss does not ask for.")
 
     def weigh(mean: float, past: Sequence[float]) -> Metrics:
         signal = float(advantages.pipo_signal(mean, np.array(past, np.float32)))

@@ -61,7 +61,8 @@ def dpo(*, loss: Function = losses.dpo, reference_cache: str | None = None) -> M
         return digest, (episodes, with_reference(digest, batch, ctx)), {}
 
     def evaluate(digest: str | None, tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Metrics]:
-        return previews(tasks, ctx), held_out_pairs(terms, tasks, ctx, lambda b: with_reference(digest, b, ctx))
+        metrics = held_out_pairs(terms, tasks, ctx, lambda batch: with_reference(digest, batch, ctx))
+        return previews(preferences.one_row_each(tasks), ctx), metrics
 
     return offline(Slot(init, prepare), minimize(*terms, paired=True), evaluate, preferences.pairs())
 

@@ -33,16 +33,20 @@ def with_models(rewards: Sequence[Reward], ctx: Context) -> list[Reward]:
             is_scorer = own.resources.origin.weights.head == "reward"
             require(is_scorer, f"--reward {name} is not a reward model. Train one with `jaxpo train reward`.")
             path = Path(name).expanduser()
-            chat = folder.is_run(path) and folder.read_record(path)["arguments"]["chat"]
-            bound[index] = dataclasses.replace(reward, function=functools.partial(_scores, own, chat))
+            trained = folder.read_record(path)["arguments"] if folder.is_run(path) else {}
+            scores = functools.partial(_scores, own, trained.get("chat", False), trained.get("system"))
+            # Its scores have no natural zero, so a sum without one would be on another scale.
+            bound[index] = dataclasses.replace(reward, function=scores, is_essential=True)
     return bound
 
 
-def _scores(ctx: Context, chat: bool, episodes: Sequence[Episode]) -> list[float | None]:
+def _scores(ctx: Context, chat: bool, system: str | None, episodes: Sequence[Episode]) -> list[float | None]:
     """It reads text, so its tokenizer need not be the policy's. What is too long for it stays unscored."""
     fitting = {}
     for index, episode in enumerate(episodes):
         row = rows.adapt(episode.task, {}, chat, None).row
+        if system is not None and isinstance(prompt := rows.prompt_of(row), list) and prompt[0]["role"] != "system":
+            row = {**row, "prompt": [{"role": "system", "content": system}, *prompt]}
         turn = Turn(*ctx.resources.encoder.answered(row, episode.completion))
         if len(turn.context) + len(turn.ids) <= ctx.resources.max_length:
             fitting[index] = read_to_the_end(Episode(episode.id, episode.task, (turn,)))

@@ -75,7 +75,8 @@ def _credit(estimator: Function) -> Slot:
         batch = to_batch(episodes, ctx.sampling.max_new_tokens)
         offered = {
             "reward": np.array([np.nan if e.reward is None else e.reward for e in episodes], np.float32),
-            "group": np.array([episode.group for episode in episodes]),
+            # Renumbered, because JAX would cut the ids to 32 bits.
+            "group": np.unique([episode.group for episode in episodes], return_inverse=True)[1],
         }
         advantage = np.asarray(estimator(*(offered[name] for name in names)))
         require(advantage.shape == (len(episodes),), f"{name_of(estimator)} must return one advantage per episode.")

@@ -116,7 +116,7 @@ def minimize(
             history.append((int(part.mask.sum()), metrics))
         return state, learner, _combined(history)
 
-    return Slot(init, step)
+    return Slot(init, step, main_inputs=terms[0].inputs)
 
 
 def needs(terms: Sequence[Term]) -> set[str]:

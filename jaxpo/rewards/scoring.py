@@ -43,6 +43,7 @@ class Reward:
     function: Function
     weight: float = 1.0
     given_as: str | None = None  # the name that it was loaded by
+    is_essential: bool = False  # an episode that it does not score is unscored, whatever the others give
 
     @property
     def name(self) -> str:
@@ -116,7 +117,7 @@ def check_rewards(rewards: Sequence[Reward], tasks: Iterable[Task]) -> None:
 def score(rewards: Sequence[Reward], episodes: Sequence[Episode], step: int, steps: int) -> list[Episode]:
     """The episodes with their rewards. A None or NaN is left out of the sum; with nothing left, the reward is None."""
     parts: list[dict[str, float]] = [{} for _ in episodes]
-    totals = [0.0] * len(episodes)
+    totals, unscored = [0.0] * len(episodes), set()
     for index, reward in enumerate(rewards):
         results = _call(reward, episodes, types.SimpleNamespace(global_step=max(step - 1, 0), max_steps=steps))
         for row, (episode, result) in enumerate(zip(episodes, results, strict=True)):
@@ -125,9 +126,11 @@ def score(rewards: Sequence[Reward], episodes: Sequence[Episode], step: int, ste
                 if number is not None:
                     parts[row][f"{name}_{index + 1}" if name in parts[row] else str(name)] = number
                     totals[row] += reward.weight * number
+                elif reward.is_essential:
+                    unscored.add(row)
     return [
-        dataclasses.replace(episode, reward=total if named else None, rewards=named)
-        for episode, total, named in zip(episodes, totals, parts, strict=True)
+        dataclasses.replace(episode, reward=total if named and row not in unscored else None, rewards=named)
+        for row, (episode, total, named) in enumerate(zip(episodes, totals, parts, strict=True))
     ]
 
 

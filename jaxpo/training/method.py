@@ -23,12 +23,14 @@ class Slot:
         step: `step(state, x, ctx) -> (state, y, metrics)`.
         observe: `observe(state, episodes, ctx) -> (state, metrics)`, called after the update with the scored episodes.
         columns: The names of the columns that it adds, so that a loss's names can be checked before anything loads.
+        main_inputs: What an update's main loss asks for, if that is known, so that a wrapper can check it.
     """
 
     init: Callable[[Context], Any]
     step: Callable[[Any, Any, Context], tuple[Any, Any, Metrics]]
     observe: Callable[[Any, Sequence[Episode], Context], tuple[Any, Metrics]] | None = None
     columns: tuple[str, ...] = ()
+    main_inputs: tuple[str, ...] | None = None
 
 
 class State(NamedTuple):

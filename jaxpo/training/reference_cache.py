@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jaxpo
 from jaxpo import platform
 from jaxpo.models.decoder import Architecture, Model, split_params
 from jaxpo.training.batch import Batch
@@ -76,7 +77,13 @@ def cached_logp(
 def _key(digest: str, architecture: Architecture, batch: Batch, row: int) -> bytes:
     """All that the last bit of a value depends on, so that a hit gives exactly what a miss would have."""
     mesh = architecture.mesh
-    machine = (jax.__version__, platform.machine_id(), mesh.devices.flat[0].device_kind, tuple(mesh.shape.items()))
+    machine = (
+        jaxpo.__version__,
+        jax.__version__,
+        platform.machine_id(),
+        mesh.devices.flat[0].device_kind,
+        tuple(mesh.shape.items()),
+    )
     ends = [np.flatnonzero(mask)[-1] + 1 for mask in batch.mask[row : row + 2]]
     sides = [(batch.tokens[r, :end].tolist(), batch.mask[r, :end].tolist()) for r, end in enumerate(ends, row)]
     parts = (digest, architecture.config, architecture.dtype, machine, batch.prompts[row], sides)

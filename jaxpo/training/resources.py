@@ -57,6 +57,7 @@ class Resources:
         self.dtype = inputs.dtype or platform.fast_dtype()
         self.dropped: dict[str, int] = {}
         self.dependencies: dict[str, str] = {}  # digests of other models and files, which a resume must find unchanged
+        self.code: dict[str, str | None] = {}  # digests of functions that no option names; a resume warns of changes
         self.set_up_metrics: dict[str, float] | None = None
         self._others: dict[tuple[str, Head | None], Resources] = {}
         self.rows = {role: self._read(role, *source) for role, source in named.items()}

@@ -170,7 +170,7 @@ def _record(resources: Resources, arguments: Mapping[str, Any], code: Mapping[st
         dependencies=dict(resources.dependencies),
         head=resources.head,
         adapter=lora and dataclasses.asdict(lora) | {"base": weights.address},
-        code=dict(code),
+        code={**code, **resources.code},
         rows={role: len(tasks) for role, tasks in resources.data.items()},
         dropped_rows=resources.dropped,
         parameters=sum(leaf.size for leaf in jax.tree.leaves(resources.architecture.plain.abstract_params())),

@@ -51,6 +51,16 @@ def test_dynamic_sampling_fills_the_batch_with_new_prompts_and_logs_the_unfilter
     assert batch.group.tolist() == [episode.group for episode in episodes[12:20]]
 
 
+def test_the_groups_of_later_rounds_stay_apart_in_an_estimator_written_in_jax(rows_file):
+    def reward(episode):  # the first of the first round's groups and of the second round's are mixed
+        return float(episode.id[1] % 8 < 2)
+
+    method = methods.dapo(
+        reward=reward, advantage=jax.jit(lambda reward, group: 0 * reward + group), group_size=4, sampling=SAMPLING
+    )
+    assert batches_of(method, rows_file)[0][0].columns["advantage"].tolist() == [0] * 4 + [1] * 4
+
+
 def test_a_batch_that_stays_tied_trains_on_nothing_and_is_counted(rows_file):
     method = methods.dapo(reward=lambda completion: 1.0, max_rounds=2, group_size=4, sampling=SAMPLING)
     state, ((_, metrics),) = helpers.drive(method, rows_file)

@@ -129,6 +129,14 @@ ASKED = [said("user", "Hi")]
             {"prompt": "Hi", "chosen": [*ASKED, said("assistant", "a")], "rejected": [*ASKED, said("assistant", "b")]},
             (ASKED, [said("assistant", "a")], [said("assistant", "b")]),
         ),
+        (
+            {
+                "prompt": [said("system", "S")],
+                "chosen": [*ASKED, said("assistant", "a")],
+                "rejected": [*ASKED, said("assistant", "b")],
+            },
+            ([said("system", "S"), *ASKED], [said("assistant", "a")], [said("assistant", "b")]),
+        ),
         ({"prompt": "P", "chosen": "same a", "rejected": "same b"}, ("P", "same a", "same b")),
     ],
 )
@@ -188,7 +196,7 @@ def test_a_reward_run_scores_as_it_was_trained_and_serves_as_a_reward(tmp_path, 
     assert model.curve("loss")[1] == pytest.approx(math.log(2)) and model.curve("eval/accuracy")[0] == 0.5
     scores = helpers.scores_by(model, [(row["prompt"], row["chosen"]) for row in helpers.PAIRS], rows_file)
     assert np.mean(scores) == pytest.approx(model.curve("eval/chosen_score")[3], abs=1e-5) and np.ptp(scores) > 1e-3
-    assert helpers.scores_by(model, [("1+2=", "3" * 5000), ("1+2=", "")], rows_file)[0] is None
+    assert helpers.scores_by([model, "brevity"], [("1+2=", "3" * 5000), ("1+2=", "")], rows_file)[0] is None
 
     run = helpers.train("grpo", rows_file, tmp_path / "run", steps=1, reward=f"2*{model.path}")
     assert run.curve("reward")[1] == pytest.approx(2 * run.curve("reward/model")[1]) and run.curve("grad_norm")[1] > 0
@@ -199,6 +207,30 @@ def test_a_reward_run_scores_as_it_was_trained_and_serves_as_a_reward(tmp_path, 
     helpers.train("reward", pairs_file, model.path, steps=4, eval_data=pairs_file)
     with pytest.raises(InputError, match=r"the content of the model .* has changed"):
         helpers.train("grpo", rows_file, run.path, steps=2, reward=f"2*{model.path}")
+
+
+@pytest.mark.slow
+def test_a_reward_model_reads_prompts_as_it_was_trained_to(tmp_path, pairs_file, rows_file):
+    model = helpers.train(
+        "reward", pairs_file, tmp_path / "run", steps=2, eval_data=pairs_file, chat=True, system="Add"
+    )
+    scores = helpers.scores_by(model, [(row["prompt"], row["chosen"]) for row in helpers.PAIRS], rows_file)
+    assert np.mean(scores) == pytest.approx(model.curve("eval/chosen_score")[2], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_eval_measures_what_a_run_was_trained_on(tmp_path, rows_file, pairs_file):
+    def conversation(row, side):
+        return [said("user", row["prompt"]), said("assistant", row[side])]
+
+    both = [row | {side: conversation(row, side) for side in preferences.SIDES} for row in helpers.PAIRS]
+    both = helpers.write_rows(tmp_path / "both.jsonl", [row | {"messages": row["chosen"]} for row in both])
+    labelled = [row | {"label": n % 2} for n, row in enumerate(helpers.ROWS)]
+    labelled = helpers.write_rows(tmp_path / "labelled.jsonl", labelled)
+    for method, data, name in [("sft", both, "loss"), ("dpo", both, "accuracy"), ("kto", labelled, "auc")]:
+        run = helpers.train(method, data, tmp_path / method, steps=1, eval_data=data)
+        assert jaxpo.evaluate(run, mesh="data=1")[name] == pytest.approx(run.curve(f"eval/{name}")[1], abs=1e-5)
+    assert list(jaxpo.evaluate(tmp_path / "dpo", data=rows_file, mesh="data=1")) == ["rows", "loss"]
 
 
 def test_errors_are_over_prompts_not_over_their_pairs():

@@ -22,7 +22,7 @@ from jaxpo.rollout.episodes import Episode
 from jaxpo.training.codec import stored_by_name
 from jaxpo.training.context import Context
 from jaxpo.training.method import Metrics, Slot
-from jaxpo.usercode import Function
+from jaxpo.usercode import Function, is_built_in, source_digest
 
 PATIENCE = 64
 
@@ -82,6 +82,8 @@ def rubric(
         if scorer.judge is not None:
             scorer.judge.check((task for task in tasks if any(item.criterion for item in file.items_for(task))), ctx)
         ctx.depends_on("--rubric", file.text)
+        programs = {item.reward.name: item.reward.function for item in items if item.reward}
+        ctx.resources.code |= {name: source_digest(own) for name, own in programs.items() if not is_built_in(own)}
         return {item.label: Tally() for item in items}
 
     def step(tallies: Tallies, episodes: Sequence[Episode], ctx: Context) -> tuple[Tallies, list[Episode], Metrics]:
