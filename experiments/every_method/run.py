@@ -28,6 +28,7 @@ class Problem(NamedTuple):
 
 
 SUMS = Problem("sums:below=50", 4, {"steps": 800, "batch_size": 32, "lr": 1e-3, "warmup_steps": 20})
+SORT = Problem("sort", 12, SUMS.warm_start | {"steps": 200})
 
 
 class Arm(NamedTuple):
@@ -43,6 +44,8 @@ def arms(out: Path) -> dict[str, Arm]:
     pairs = {"data": write_pairs(out, "train"), "batch_size": 64}
     held_out = {"eval_data": write_pairs(out, "validation"), "test_data": write_pairs(out, "test")}
     rubric = online | {"rubric": HERE / "rubric.toml", "judge": f"{HERE / 'judge.py'}:noisy"}
+    anchors = online | {"strata": (0.25, 0.5, 0.75, 1), "wrong_reference": "corrupted", "projection_steps": 400}
+    anchors |= {"max_new_tokens": SORT.max_new_tokens, "steps": 40, "schedule": "constant"}
     by_pairs = functools.partial(Arm, rates=(1e-5, 1e-4, 1e-3))
     return {
         "sft": Arm("sft", {"batch_size": 128} | NO_EVALUATION),
@@ -51,6 +54,8 @@ def arms(out: Path) -> dict[str, Arm]:
         "distill": Arm("distill", online | {"group_size": 8, "teacher": lambda: chosen_runs("sft", out)[1][0]}),
         "grape": Arm("grape", rubric),
         "pipo-grape": Arm("pipo", rubric | {"base": "grape"}),
+        "rrpo": Arm("rrpo", anchors, (1e-4,), SORT),
+        "pipo-rrpo": Arm("pipo", anchors | {"base": "rrpo"}, (1e-4,), SORT),
         "grpo-lora": Arm("grpo", online | {"lora_rank": 8}, (3e-4, 1e-3, 3e-3)),
         **{
             loss: by_pairs("dpo", pairs | held_out | {"loss": loss})
@@ -107,7 +112,7 @@ def chosen_runs(name: str, out: Path) -> tuple[float, list[jaxpo.Run]]:
         run, data = train(lr, TUNING_SEED), f"{problem.data}@validation"
         return own_metric(run, "eval") if method == "reward" else accuracy(run, data, problem.max_new_tokens)
 
-    best = max(rates, key=on_validation)
+    best = max(rates, key=on_validation) if len(rates) > 1 else rates[0]
     return best, [train(best, seed) for seed in SEEDS]
 
 

@@ -21,6 +21,7 @@ from jaxpo.methods.rrpo.anchors import Strata, brings_anchors, identity, make_an
 from jaxpo.methods.rrpo.embedding import embed, prompt_for
 from jaxpo.methods.rrpo.head import Projection, alignment, fit, project
 from jaxpo.rollout.episodes import Episode
+from jaxpo.training.codec import stored_by_name
 from jaxpo.training.context import Context
 from jaxpo.training.method import Metrics, Slot
 
@@ -30,7 +31,8 @@ if TYPE_CHECKING:
 _PROMPTS_AT_ONCE = 16
 
 
-class Metric(NamedTuple):
+@stored_by_name
+class AnchorSpace(NamedTuple):
     """The frozen head, and the projected anchors of every row that has been drawn."""
 
     head: Float[np.ndarray, "D K"]
@@ -39,7 +41,9 @@ class Metric(NamedTuple):
     anchors: Float[np.ndarray, "R A K"]
     side: Int[np.ndarray, "R A"]
 
-    def adding(self, names: Sequence[str], hidden: Float[np.ndarray, "B A D"], side: Int[np.ndarray, "B A"]) -> Metric:
+    def adding(
+        self, names: Sequence[str], hidden: Float[np.ndarray, "B A D"], side: Int[np.ndarray, "B A"]
+    ) -> AnchorSpace:
         row_of = self.row_of | {name: row for row, name in enumerate(names, len(self.row_of))}
         anchors = np.concatenate([self.anchors, *(project(self.head, one - self.centre)[None] for one in hidden)])
         return self._replace(row_of=row_of, anchors=anchors, side=np.concatenate([self.side, side]))
@@ -48,16 +52,16 @@ class Metric(NamedTuple):
 def anchored(strata: Strata, how: Projection, *, fitted: bool = True, shuffled: bool = False) -> Slot:
     """Score: `tau` times the alignment. Its `init` fits the head on the prompts that the run draws first."""
     # Evaluation drops its state, and would make the same held-out anchors again each time.
-    held_out: weakref.WeakKeyDictionary[Any, dict[tuple[str, ...], Metric]] = weakref.WeakKeyDictionary()
+    held_out: weakref.WeakKeyDictionary[Any, dict[tuple[str, ...], AnchorSpace]] = weakref.WeakKeyDictionary()
 
     def anchor_sets(
-        tasks: Sequence[Task], metric: Metric, ctx: Context
+        tasks: Sequence[Task], space: AnchorSpace, ctx: Context
     ) -> tuple[Float[np.ndarray, "B A D"], Int[np.ndarray, "B A"]]:
         size = min(ctx.resources.training.batch_size, _PROMPTS_AT_ONCE)
         # The last part is filled with repeats, so that the number of new prompts changes no compiled shape.
         filled = [dataclasses.replace(tasks[i % len(tasks)], id=i) for i in range(math.ceil(len(tasks) / size) * size)]
-        side = np.zeros((len(filled), metric.side.shape[1]), np.int8)
-        hidden = np.zeros((*side.shape, len(metric.head)), np.float32)
+        side = np.zeros((len(filled), space.side.shape[1]), np.int8)
+        hidden = np.zeros((*side.shape, len(space.head)), np.float32)
         for start in range(0, len(filled), size):
             part, answers = slice(start, start + size), []
             for task, anchors in zip(filled[part], make_anchors(filled[part], strata, ctx), strict=True):
@@ -69,7 +73,7 @@ def anchored(strata: Strata, how: Projection, *, fitted: bool = True, shuffled: 
                 hidden[part][side[part] != 0] = embed(answers, how.encoder, ctx)
         return hidden[: len(tasks)], side[: len(tasks)]
 
-    def init(ctx: Context) -> Metric:
+    def init(ctx: Context) -> AnchorSpace:
         everything = list(itertools.chain(*ctx.resources.data.values()))
         chosen = _first_prompts(strata, how.projection_prompts, fitted, ctx)
         has_use = strata == Strata() or not all(brings_anchors(task.row) for task in everything)
@@ -83,13 +87,13 @@ def anchored(strata: Strata, how: Projection, *, fitted: bool = True, shuffled: 
         width, size = reader.resources.origin.config.hidden_size, how.projection_size
         head = np.asarray(jax.random.normal(ctx.key, (width, size))) / math.sqrt(width)
         most = max(sum(set_sizes(task.row, strata)) for task in everything)
-        metric = Metric(
+        space = AnchorSpace(
             head, np.zeros(width, np.float32), {}, np.zeros((0, most, size), np.float32), np.zeros((0, most), np.int8)
         )
         if ctx.resuming:
-            return metric
+            return space
         ctx.say(f"Making anchors for {len(chosen)} prompts, to set up the projection head.")
-        hidden, side = anchor_sets(chosen, metric, ctx)
+        hidden, side = anchor_sets(chosen, space, ctx)
         usable = side.any(axis=1)
         require(
             usable.sum() >= (2 if fitted else 1), "Too few prompts got anchors: nearly all the references begin alike."
@@ -97,32 +101,34 @@ def anchored(strata: Strata, how: Projection, *, fitted: bool = True, shuffled: 
         centre = hidden[side != 0].mean(axis=0)  # the direction that all states share would swamp their differences
         head, metrics = fit(head, hidden[usable] - centre, side[usable], how) if fitted else (head, {})
         ctx.record_set_up({f"projection/{name}": value for name, value in metrics.items()})
-        return metric._replace(head=head, centre=centre).adding([identity(task.row) for task in chosen], hidden, side)
+        return space._replace(head=head, centre=centre).adding([identity(task.row) for task in chosen], hidden, side)
 
-    def covering(metric: Metric, tasks: dict[str, Task], ctx: Context) -> Metric:
-        new = [name for name in tasks if name not in metric.row_of]
-        return metric.adding(new, *anchor_sets([tasks[name] for name in new], metric, ctx)) if new else metric
+    def covering(space: AnchorSpace, tasks: dict[str, Task], ctx: Context) -> AnchorSpace:
+        new = [name for name in tasks if name not in space.row_of]
+        return space.adding(new, *anchor_sets([tasks[name] for name in new], space, ctx)) if new else space
 
-    def step(metric: Metric, episodes: Sequence[Episode], ctx: Context) -> tuple[Metric, list[Episode], Metrics]:
+    def step(
+        space: AnchorSpace, episodes: Sequence[Episode], ctx: Context
+    ) -> tuple[AnchorSpace, list[Episode], Metrics]:
         names = [identity(episode.task.row) for episode in episodes]
         tasks = {name: episode.task for name, episode in zip(names, episodes, strict=True)}
         if ctx.evaluating:
             known = held_out.setdefault(ctx.resources, {})
             if tuple(names) not in known:
-                empty = metric._replace(row_of={}, anchors=metric.anchors[:0], side=metric.side[:0])
+                empty = space._replace(row_of={}, anchors=space.anchors[:0], side=space.side[:0])
                 known[tuple(names)] = covering(empty, tasks, ctx)
-            metric = known[tuple(names)]
+            space = known[tuple(names)]
         else:
-            metric = covering(metric, tasks, ctx)
-        at = [metric.row_of[name] for name in names]
+            space = covering(space, tasks, ctx)
+        at = [space.row_of[name] for name in names]
         hidden = embed([(episode.task, tuple(episode.completion_ids)) for episode in episodes], how.encoder, ctx)
-        z = project(metric.head, hidden - metric.centre)
-        scores = (how.tau * np.asarray(alignment(z, metric.anchors[at], metric.side[at], tau=how.tau))).tolist()
+        z = project(space.head, hidden - space.centre)
+        scores = (how.tau * np.asarray(alignment(z, space.anchors[at], space.side[at], tau=how.tau))).tolist()
         scored = [
             dataclasses.replace(episode, reward=None if math.isnan(score) else score)
             for episode, score in zip(episodes, scores, strict=True)
         ]
-        return metric, scored, {"no_anchors": len({e.group for e in scored if e.reward is None})}
+        return space, scored, {"no_anchors": len({e.group for e in scored if e.reward is None})}
 
     return Slot(init, step)
 
