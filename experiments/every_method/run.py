@@ -18,6 +18,7 @@ import jaxpo
 HERE = Path(__file__).resolve().parent
 SEEDS, TUNING_SEED = (0, 1, 2), 100
 QUIET = {"quiet": True, "save_every": 10_000, "keep_checkpoints": 1}
+SPLITS = {"data": "train", "eval_data": "validation", "test_data": "test"}
 NO_EVALUATION = {"eval_data": "none", "test_data": "none"}
 
 
@@ -41,11 +42,12 @@ class Arm(NamedTuple):
 def arms(out: Path) -> dict[str, Arm]:
     """Each trains on 128 sequences a step. An option that is a function is called only when its arm runs."""
     online = {"reward": "exact_match", "batch_size": 16, "max_new_tokens": SUMS.max_new_tokens} | NO_EVALUATION
-    pairs = {"data": write_pairs(out, "train"), "batch_size": 64}
-    held_out = {"eval_data": write_pairs(out, "validation"), "test_data": write_pairs(out, "test")}
+    pairs = {flag: functools.partial(write_pairs, out, split) for flag, split in SPLITS.items()} | {"batch_size": 64}
     rubric = online | {"rubric": HERE / "rubric.toml", "judge": f"{HERE / 'judge.py'}:noisy"}
     anchors = online | {"strata": (0.25, 0.5, 0.75, 1), "wrong_reference": "corrupted", "projection_steps": 400}
     anchors |= {"max_new_tokens": SORT.max_new_tokens, "steps": 40, "schedule": "constant"}
+    own_errors = {flag: functools.partial(write_errors, out, split) for flag, split in SPLITS.items()}
+    by_model = online | {"reward": lambda: chosen_runs("reward-sort", out)[1][0], "max_new_tokens": SORT.max_new_tokens}
     by_pairs = functools.partial(Arm, rates=(1e-5, 1e-4, 1e-3))
     return {
         "sft": Arm("sft", {"batch_size": 128} | NO_EVALUATION),
@@ -57,13 +59,12 @@ def arms(out: Path) -> dict[str, Arm]:
         "rrpo": Arm("rrpo", anchors, (1e-4,), SORT),
         "pipo-rrpo": Arm("pipo", anchors | {"base": "rrpo"}, (1e-4,), SORT),
         "grpo-lora": Arm("grpo", online | {"lora_rank": 8}, (3e-4, 1e-3, 3e-3)),
-        **{
-            loss: by_pairs("dpo", pairs | held_out | {"loss": loss})
-            for loss in ("dpo", "ipo", "hinge", "simpo", "orpo")
-        },
-        "kto": by_pairs("kto", pairs | held_out),
-        "reward": by_pairs("reward", pairs | held_out),
+        **{loss: by_pairs("dpo", pairs | {"loss": loss}) for loss in ("dpo", "ipo", "hinge", "simpo", "orpo")},
+        "kto": by_pairs("kto", pairs),
+        "reward": by_pairs("reward", pairs),
         "grpo-reward-model": Arm("grpo", online | {"reward": lambda: chosen_runs("reward", out)[1][0]}),
+        "reward-sort": by_pairs("reward", own_errors | {"batch_size": 64}, problem=SORT),
+        "grpo-reward-model-sort": Arm("grpo", by_model, problem=SORT),
     }
 
 
@@ -79,6 +80,21 @@ def write_pairs(out: Path, split: str) -> Path:
         ]
         out.mkdir(parents=True, exist_ok=True)
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def write_errors(out: Path, split: str) -> Path:
+    """The right order is chosen over a wrong one that the warm start sampled."""
+    path = out / f"errors-{split}.jsonl"
+    if not path.exists():
+        model = warm_start(SORT.data, out, **SORT.warm_start)
+        ctx, rows = jaxpo.setup(jaxpo.methods.sft(), model=model, data=f"{SORT.data}@{split}"), {}
+        for start in range(0, len(ctx.data), 128):
+            for episode in ctx.sample(ctx.data[start : start + 128], 4, max_new_tokens=SORT.max_new_tokens):
+                prompt, answer = episode.task.row["prompt"], episode.task.row["answer"]
+                if episode.completion.strip() not in (answer, ""):
+                    rows.setdefault(prompt, {"prompt": prompt, "chosen": answer, "rejected": episode.completion})
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows.values()))
     return path
 
 
