@@ -191,7 +191,7 @@ def test_a_real_process_exits_without_a_traceback():
 
 def test_train_eval_export_and_report_with_a_users_loss(tmp_path, capsys):
     options = helpers.ONE_DEVICE | helpers.GRPO | {"reward": "my.py:reward", "steps": 2, "epochs": 2, "quiet": None}
-    assert main([*command(loss="my.py:my_loss", **options), "--loss.clip=0.05", "--no-scale-advantages"]) == 0
+    assert main([*command(loss="my.py:my_loss", **options), "--loss.clip=0.05", "--advantage.scale=false"]) == 0
     assert f"Report: {tmp_path / 'run' / 'report.html'}" in capsys.readouterr().err
     clips = {"loss.clip_low": 0.05, "loss.clip_high": 0.05}
     built_in = helpers.train(
