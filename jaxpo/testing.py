@@ -12,7 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpo.errors import InputError, did_you_mean, require
-from jaxpo.usercode import Function, describe_failure, hyperparameters_of, inputs_of, name_of, unwrap
+from jaxpo.usercode import (
+    Function,
+    describe_failure,
+    hyperparameters_of,
+    inputs_of,
+    name_of,
+    split_hyperparameters,
+    unwrap,
+)
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Bool
@@ -148,13 +156,7 @@ def _select(mask: Bool[Array, "N T"], values: Array) -> Array:
 def _as_in_training(loss: Function, pairs: bool) -> Evaluate:
     """From a batch to the value, metrics and gradients, each with what the trainer would discard set to 0."""
     function, names = unwrap(loss)[0], inputs_of(loss)
-    declared, floats, constants = hyperparameters_of(function), {}, {}
-    for name, parameter in hyperparameters_of(loss).items():
-        value, default = parameter.default, declared[name].default if name in declared else None
-        if isinstance(value, float | np.floating) or (isinstance(default, float) and value is not None):
-            floats[name] = np.float32(value(1) if callable(value) else value)
-        else:
-            constants[name] = value
+    floats, constants = split_hyperparameters(loss, step=1)
 
     def argument(name: str, batch: Mapping[str, Array]) -> Array:
         if _is_mask(name):

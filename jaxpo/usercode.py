@@ -13,7 +13,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from jaxpo.errors import InputError, did_you_mean, first_line, require
+import numpy as np
+
+from jaxpo.errors import InputError, did_you_mean, first_line, flag, require
 
 Function = Callable[..., Any]
 
@@ -129,6 +131,20 @@ def hyperparameters_of(function: Function) -> dict[str, inspect.Parameter]:
     """The keyword-only parameters; values bound by `functools.partial` are their defaults."""
     parameters = inspect.signature(function).parameters.values()
     return {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
+
+
+def split_hyperparameters(function: Function, step: int) -> tuple[dict[str, np.float32], dict[str, Any]]:
+    """The floats, which are traced, with any schedule read at this step; and the rest, which are compiled in."""
+    declared, floats, constants = hyperparameters_of(unwrap(function)[0]), {}, {}
+    for name, parameter in hyperparameters_of(function).items():
+        value, default = parameter.default, declared[name].default if name in declared else None
+        missing = f"The loss {name_of(function)} has no default for {name}. Set {flag('loss.' + name)}."
+        require(value is not parameter.empty, missing)
+        if isinstance(value, float | np.floating) or (isinstance(default, float) and value is not None):
+            floats[name] = np.float32(value(step) if callable(value) else value)
+        else:
+            constants[name] = tuple(value) if isinstance(value, list) else value
+    return floats, constants
 
 
 def describe_failure(error: BaseException) -> str:

@@ -21,7 +21,9 @@ ROWS = [
     {"prompt": f"{a}+{b}=", "completion": str(a + b), "answer": str(a + b), "weight": a / 10}
     for a, b in [(1, 2), (30, 4), (5, 66), (17, 18), (9, 9)]
 ]
-PAIRS = [{"prompt": row["prompt"], "chosen": row["answer"], "rejected": row["answer"] + "x"} for row in ROWS]
+PAIRS = [
+    {"prompt": row["prompt"], "chosen": row["answer"], "rejected": row["answer"] + "x", "value": 1} for row in ROWS
+]
 ONE_DEVICE = {"model": "tiny", "dtype": "float32", "mesh": "data=1", "quiet": True, "batch_size": 2, "lr": 1e-3}
 
 

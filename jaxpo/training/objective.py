@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpo import reductions
-from jaxpo.errors import flag, require
-from jaxpo.usercode import Function, hyperparameters_of, inputs_of, name_of, unwrap
+from jaxpo.errors import require
+from jaxpo.usercode import Function, inputs_of, name_of, split_hyperparameters, unwrap
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
@@ -72,19 +72,8 @@ def split_terms(terms: Sequence[Term], step: int) -> tuple[tuple[Formula, ...], 
 
 
 def _split_function(term: str, bound: Function, step: int) -> tuple[Formula, dict[str, np.float32]]:
-    function = unwrap(bound)[0]
-    declared = hyperparameters_of(function)
-    floats, constants = {}, {}
-    for name, parameter in hyperparameters_of(bound).items():
-        value = parameter.default
-        missing = f"The loss {name_of(function)} has no default for {name}. Set {flag('loss.' + name)}."
-        require(value is not parameter.empty, missing)
-        default = declared[name].default if name in declared else None
-        if isinstance(value, float | np.floating) or (isinstance(default, float) and value is not None):
-            floats[name] = np.float32(value(step) if callable(value) else value)
-        else:
-            constants[name] = tuple(value) if isinstance(value, list) else value
-    return Formula(term, function, inputs_of(bound), tuple(constants.items())), floats
+    floats, constants = split_hyperparameters(bound, step)
+    return Formula(term, unwrap(bound)[0], inputs_of(bound), tuple(constants.items())), floats
 
 
 def reduction_weights(

@@ -92,6 +92,6 @@ def _pair_inputs(inputs: Mapping[str, Array], sides: Sequence[str]) -> dict[str,
         for prefix in (prefix for prefix in ("", "ref_") if f"{prefix}logp" in paired):
             tokens = found[f"{prefix}{side}_token_logp"] = jnp.where(mask, paired[f"{prefix}logp"][:, place], 0)
             found[f"{prefix}{side}_logp"] = jnp.where(mask.any(axis=1), tokens.sum(axis=1), -1)
-        if "value" in paired:
+        if "value" in paired and paired["value"].ndim == 3:  # the head's, not a column of that name
             found[f"{side}_score"] = final_value(paired["value"][:, place], mask)
     return found
