@@ -37,7 +37,7 @@ def check_terms(terms: Sequence[Term], ctx: Context, paired: bool, added: Collec
     # An online method's held-out rows reach only the rewards; a method that does not sample evaluates its loss.
     tasks = list(itertools.chain(*([ctx.resources.rows["train"]] if ctx.is_online else ctx.resources.rows.values())))
     numeric = {name for task in tasks for name, value in task.row.items() if is_number(value)}
-    from_data = sorted(numeric - {*provided, *TRAINER_NAMES, *PAIR_NAMES})
+    from_data = sorted(numeric - {*provided, *TRAINER_NAMES, *PAIR_NAMES, *["value"] * (head is not None)})
     for term in terms:
         for name in set(term.inputs) - set(provided):
             for task in tasks if name in numeric or name in tasks[0].row else ():
