@@ -1,6 +1,5 @@
 """DAPO (arXiv 2503.14476): GRPO with a higher upper clip, dynamic sampling and overlong shaping."""
 
-import collections
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -15,7 +14,7 @@ from jaxpo.methods.online import online
 from jaxpo.methods.slots import as_slot, require_groups, rewards, rollouts
 from jaxpo.methods.update import Update
 from jaxpo.rewards.scoring import RewardSpec
-from jaxpo.rollout.episodes import Episode
+from jaxpo.rollout.episodes import Episode, by_group
 from jaxpo.rollout.generate import Sampling
 from jaxpo.training.batch import Batch
 from jaxpo.training.context import Context
@@ -65,10 +64,7 @@ def dynamic_sampling(collect: Slot | Function, max_rounds: int = 10) -> Slot:
         mixed, tied, rounds, metrics = list[list[Episode]](), list[list[Episode]](), 0, Metrics()
         while len(mixed) < len(tasks) and rounds < max_rounds:
             state, episodes, metrics = inner.step(state, ctx.more_tasks(rounds) if rounds else tasks, ctx)
-            groups = collections.defaultdict(list)
-            for episode in ctx.score(episodes):
-                groups[episode.group].append(episode)
-            for group in groups.values():
+            for group in by_group(ctx.score(episodes)).values():
                 (mixed if len({e.reward for e in group} - {None}) > 1 else tied).append(group)
             rounds += 1
         # Tied groups fill a short batch without being trained on, so that its shape compiles nothing new.

@@ -11,7 +11,7 @@ from jaxpo.data.sources import Task
 from jaxpo.errors import require
 from jaxpo.methods.offline import demonstrations, offline, previews
 from jaxpo.methods.slots import as_slot
-from jaxpo.methods.update import minimize, needs
+from jaxpo.methods.update import minimize
 from jaxpo.rollout.episodes import Episode
 from jaxpo.training import language
 from jaxpo.training.batch import Batch, to_batch
@@ -19,6 +19,7 @@ from jaxpo.training.context import Context
 from jaxpo.training.evaluation import concordance
 from jaxpo.training.method import Method, Metrics
 from jaxpo.training.objective import Term
+from jaxpo.training.pairs import needs
 from jaxpo.usercode import Function
 
 

@@ -15,7 +15,7 @@ from jaxpo.errors import require
 from jaxpo.methods.offline import demonstrations, offline, previews
 from jaxpo.methods.reward_models import read_to_the_end
 from jaxpo.methods.slots import as_slot
-from jaxpo.methods.update import minimize, needs
+from jaxpo.methods.update import minimize
 from jaxpo.rollout.episodes import Episode
 from jaxpo.training.batch import Batch, to_batch
 from jaxpo.training.context import Context
@@ -23,7 +23,7 @@ from jaxpo.training.evaluation import clustered_mean_and_error
 from jaxpo.training.language import inspect_pairs_alone
 from jaxpo.training.method import Method, Metrics, Slot
 from jaxpo.training.objective import Term, split_terms
-from jaxpo.training.pairs import pair_results
+from jaxpo.training.pairs import needs, pair_results
 from jaxpo.training.reference_cache import cached_logp, weights_digest
 from jaxpo.usercode import Function, name_of
 

@@ -1,6 +1,5 @@
 """Rejection-sampling fine-tuning (arXiv 2308.01825), with new samples at every step."""
 
-import collections
 import dataclasses
 from collections.abc import Sequence
 
@@ -10,7 +9,7 @@ from jaxpo.methods.online import online
 from jaxpo.methods.slots import require_groups, rewards, rollouts
 from jaxpo.methods.update import Update
 from jaxpo.rewards.scoring import RewardSpec
-from jaxpo.rollout.episodes import Episode
+from jaxpo.rollout.episodes import Episode, by_group
 from jaxpo.rollout.generate import Sampling
 from jaxpo.training.batch import Batch, to_batch
 from jaxpo.training.context import Context
@@ -39,9 +38,7 @@ def rft(
         require_groups(group_size, sampling, advantages.group_relative)
 
     def select(state: None, episodes: Sequence[Episode], ctx: Context) -> tuple[None, Batch, Metrics]:
-        groups = collections.defaultdict(list)
-        for episode in sorted(episodes, key=lambda e: (e.reward is None, -(e.reward or 0))):
-            groups[episode.group].append(episode)
+        groups = by_group(sorted(episodes, key=lambda e: (e.reward is None, -(e.reward or 0))))
         # Those that fall short stay as masked rows, so that the batch keeps its shape.
         best = []
         for _, ranked in sorted(groups.items()):

@@ -18,7 +18,7 @@ from jaxpo.training.checks import check_terms
 from jaxpo.training.context import Context
 from jaxpo.training.method import Metrics, Slot
 from jaxpo.training.objective import Term
-from jaxpo.training.pairs import per_token_names
+from jaxpo.training.pairs import needs
 from jaxpo.training.step import Learner, train_step
 from jaxpo.usercode import Function
 
@@ -117,10 +117,6 @@ def minimize(
         return state, learner, _combined(history)
 
     return Slot(init, step, main_inputs=terms[0].inputs)
-
-
-def needs(terms: Sequence[Term]) -> set[str]:
-    return per_token_names([name for term in terms for name in term.inputs])
 
 
 def with_old_logp(batch: Batch, ctx: Context) -> Batch:

@@ -1,7 +1,7 @@
 """What a policy did on a task, token for token."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from jaxpo.data.sources import Task
@@ -78,3 +78,11 @@ class Episode:
         while first and self.turns[first].context == self.turns[first - 1].context + self.turns[first - 1].ids:
             first -= 1
         return self.turns[first:]
+
+
+def by_group(episodes: Iterable[Episode]) -> dict[int, list[Episode]]:
+    """The episodes of each group. Groups and their members keep the order in which they came."""
+    groups: dict[int, list[Episode]] = {}
+    for episode in episodes:
+        groups.setdefault(episode.group, []).append(episode)
+    return groups

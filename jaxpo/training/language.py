@@ -18,7 +18,7 @@ from jaxpo.models.head import token_statistics
 from jaxpo.rollout.layout import Layout, Prompts, plan_layout
 from jaxpo.training.batch import Batch
 from jaxpo.training.objective import Formula, Term, Weights, evaluate_terms, reduction_weights, split_terms
-from jaxpo.training.pairs import evaluate_pair_terms, per_token_names
+from jaxpo.training.pairs import evaluate_pair_terms, needs
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
@@ -93,8 +93,7 @@ def prepare_loss(
 ) -> tuple[LanguageLoss, MicroBatch, Any]:
     """The train step's loss function, its stacked micro-batches, and its other arrays."""
     formulas, numbers = split_terms(terms, step)
-    needed = per_token_names([name for term in terms for name in term.inputs])
-    needed -= {*model_names(architecture), "mask", "old_logp"}
+    needed = needs(terms) - {*model_names(architecture), "mask", "old_logp"}
     for name in sorted(needed):
         require(name in batch.columns, f"A loss asks for {name!r}, but no slot added that column to the batch.")
     columns = {name: values for name, values in batch.columns.items() if name in {*needed, "old_logp", "sampler_logp"}}

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpo.errors import require
-from jaxpo.training.objective import Formula, Weights, call_formula
+from jaxpo.training.objective import Formula, Term, Weights, call_formula
 from jaxpo.usercode import name_of
 
 if TYPE_CHECKING:
@@ -33,6 +33,11 @@ PAIR_NAMES = {pattern.format(side): source for pattern, source in _MADE_FROM.ite
 def per_token_names(names: Collection[str]) -> set[str]:
     """The inputs of a loss, with those of pairs replaced by what they are made from."""
     return {PAIR_NAMES.get(name, name) for name in names}
+
+
+def needs(terms: Sequence[Term]) -> set[str]:
+    """The arrays per token, and the columns, that an objective is computed from."""
+    return per_token_names([name for term in terms for name in term.inputs])
 
 
 def final_value(value: Float[Array | np.ndarray, "N T"], mask: Bool[Array | np.ndarray, "N T"]) -> Float[Array, " N"]:

@@ -18,7 +18,7 @@ from jaxpo.methods.grape.revision import critique, revision_task
 from jaxpo.methods.grape.rubrics import Item, Rubric, about, read_rubric
 from jaxpo.methods.grape.weighting import weighted_reward
 from jaxpo.rewards import scoring
-from jaxpo.rollout.episodes import Episode
+from jaxpo.rollout.episodes import Episode, by_group
 from jaxpo.training.codec import stored_by_name
 from jaxpo.training.context import Context
 from jaxpo.training.method import Metrics, Slot
@@ -119,7 +119,7 @@ class _Scorer:
         judgements = self._judge(cases, ctx)
         tallies = self._tally(tallies, cases, judgements, ctx)
         scored = {}
-        for group in _groups(episodes):
+        for group in by_group(episodes).values():
             weights = self.weights(self.file.items_for(group[0].task), tallies)
             scores = np.array([[judgements[episode.id][label].score for label in weights] for episode in group])
             rewards = weighted_reward(scores, np.array(list(weights.values()))).tolist()
@@ -135,7 +135,7 @@ class _Scorer:
     ) -> tuple[list[Episode], int]:
         """`count` revisions of each group's worst draft, and the number of drafts that were too long to revise."""
         tasks = []
-        for group in _groups([draft for draft in drafts if draft.reward is not None]):
+        for group in by_group(draft for draft in drafts if draft.reward is not None).values():
             worst = min(group, key=lambda draft: draft.reward or 0.0)
             items = self.file.items_for(worst.task)
             if feedback := critique(items, judgements[worst.id], self.weights(items, tallies)):
@@ -194,16 +194,9 @@ def _run_program(item: Item, episodes: Sequence[Episode], ctx: Context) -> list[
     return [failure("it gave no score") if e.reward is None else Judgement(e.reward, 1.0) for e in scored]
 
 
-def _groups(episodes: Sequence[Episode]) -> list[list[Episode]]:
-    groups = collections.defaultdict(list)
-    for episode in episodes:
-        groups[episode.group].append(episode)
-    return list(groups.values())
-
-
 def _revision_metrics(revised: Sequence[Episode], too_long: int) -> Metrics:
     """The method's own means leave revisions out."""
     rewards = [episode.reward for episode in revised if episode.reward is not None]
-    counts = {"groups": len(_groups(revised)), "too_long": too_long, "unscored": len(revised) - len(rewards)}
+    counts = {"groups": len(by_group(revised)), "too_long": too_long, "unscored": len(revised) - len(rewards)}
     means = {"score": float(np.mean(rewards))} if rewards else {}
     return {f"revision/{name}": value for name, value in (means | counts).items()}
