@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from jaxpo import advantages, losses, methods, reductions, rewards, testing
+    from jaxpo import advantages, losses, methods, pure, reductions, rewards, testing
     from jaxpo.api import export, setup, train
     from jaxpo.data.sources import Task
     from jaxpo.errors import InputError
@@ -40,6 +40,7 @@ __all__ = [
     "export",
     "losses",
     "methods",
+    "pure",
     "reductions",
     "report",
     "rewards",

@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from jaxpo import hosts, platform
 from jaxpo.errors import InputError, require
+from jaxpo.hosts import Cluster
 from jaxpo.options import Option, find_recipe, options_of, resolve
-from jaxpo.training import folder
+from jaxpo.training import bucket, folder
 from jaxpo.training.context import Context
 from jaxpo.training.export import export_run
 from jaxpo.training.method import Method
@@ -33,7 +35,7 @@ def as_recipe(method: str | Function | Method) -> Function:
 
 
 def train_options(recipe: Function, given: Mapping[str, Any] | None = None) -> dict[str, Option]:
-    return options_of(Inputs, Output, Training, recipe, given=given)
+    return options_of(Inputs, Output, Training, Cluster, recipe, given=given)
 
 
 class Request(NamedTuple):
@@ -50,6 +52,7 @@ class Request(NamedTuple):
     output: Output
     arguments: dict[str, Any]
     code: dict[str, str | None]
+    cluster: Cluster
 
 
 def request(method: str | Function | Method, options: Mapping[str, Any]) -> Request:
@@ -70,7 +73,7 @@ def request(method: str | Function | Method, options: Mapping[str, Any]) -> Requ
     else:
         name = reference_to(recipe, method if isinstance(method, str) else None)
     code = resolved.code | ({} if is_built_in(recipe) else {name_of(recipe): source_digest(recipe)})
-    return Request(built, inputs, training, output, {"method": name} | resolved.arguments, code)
+    return Request(built, inputs, training, output, {"method": name} | resolved.arguments, code, resolved.call(Cluster))
 
 
 def train(method: str | Function | Method, /, **options: Any) -> Run:
@@ -78,12 +81,20 @@ def train(method: str | Function | Method, /, **options: Any) -> Run:
 
     A function's hyperparameters are set by `functools.partial`, or as `**{"loss.clip_high": 0.28}`.
     """
-    built, inputs, training, output, arguments, code = request(method, options)
-    if inputs.dtype is None and folder.is_run(out := Path(output.out).expanduser()):
-        # The default depends on the machine, and a run keeps the one that it started with.
-        inputs = dataclasses.replace(inputs, dtype=folder.read_record(out)["arguments"]["dtype"])
-    resources = Resources(inputs, training, built.rows, training_sources(inputs, training), built.head)
-    return run(built, resources, output, arguments, code)
+    built, inputs, training, output, arguments, code, cluster = request(method, options)
+    cluster.connect()
+    out = bucket.copy_of(output.out) if bucket.is_address(output.out) else Path(output.out).expanduser()
+
+    def default_dtype() -> Any:
+        """It depends on the machine, so the first host chooses, and a run keeps the one that it started with."""
+        is_run = folder.is_run(folder.locate(output.out))
+        return folder.read_record(out)["arguments"]["dtype"] if is_run else platform.fast_dtype()
+
+    default = hosts.on_first(default_dtype)
+    inputs = dataclasses.replace(inputs, dtype=inputs.dtype or default)
+    named = training_sources(inputs, training)
+    resources = hosts.together(lambda: Resources(inputs, training, built.rows, named, built.head))
+    return run(built, resources, out, output, arguments, code)
 
 
 def setup(method: Method, /, **options: Any) -> Context:
@@ -109,4 +120,5 @@ def export(
         adapter: Write a LoRA run's adapter alone, for PEFT, instead of merging it into the model.
     """
     require(dtype in ("float32", "bfloat16"), f"--dtype must be float32 or bfloat16, not {dtype!r}.")
-    return export_run(Path(run).expanduser(), Path(out).expanduser(), dtype, adapter)
+    require(not bucket.is_address(os.fspath(out)), f"export writes to a folder, and --out {out} is an address.")
+    return export_run(folder.locate(run), Path(out).expanduser(), dtype, adapter)

@@ -7,7 +7,6 @@ import re
 import sys
 import textwrap
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jaxpo
@@ -24,6 +23,7 @@ usage: jaxpo COMMAND [--help]
   export RUN --out DIR                              write a run's model as a folder that transformers opens
   sweep FILE.toml --out DIR                         train every arm, setting and seed in the file, and compare them
   report DIR                                        write the report of a run or a sweep now, finished or not
+  plan --model NAME --topology v5e:4x4              memory on each device of a machine, and a mesh that fits it
 
 example:
   jaxpo train sft --model tiny --data sums --steps 300 --lr 3e-3 --out runs/first"""
@@ -38,7 +38,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.addHandler(handler)
     logger.propagate = False
     try:
-        commands = {"train": _train, "eval": _eval, "export": _export, "sweep": _sweep, "report": _report}
+        commands = {
+            "train": _train,
+            "eval": _eval,
+            "export": _export,
+            "sweep": _sweep,
+            "report": _report,
+            "plan": _plan,
+        }
         known = f"The commands are {', '.join(commands)}.{did_you_mean(words[0], commands)}"
         require(words[0] in commands, f"There is no command {words[0]!r}. {known}")
         return commands[words[0]](words[1:]) or 0
@@ -127,13 +134,25 @@ def _report(words: list[str]) -> None:
     if (given := _parse(words, {}, "report DIR", about)) is None:
         return
     require(name and not given, "Give the folder of a run or a sweep and nothing else: jaxpo report DIR.")
-    path = Path(str(name)).expanduser()
+    path = folder.locate(str(name))
     if record.is_sweep(path):
         results = report.report(path)
         print(results, results.report, sep="\n")
     else:
-        require(folder.is_run(path), f"{path} is not a jaxpo run folder, nor a sweep's.")
+        require(folder.is_run(path), f"{name} is not a jaxpo run folder, nor a sweep's.")
         print(write_report(path))
+
+
+def _plan(words: list[str]) -> int:
+    from jaxpo import options
+    from jaxpo.planning.plan import Question, answer
+
+    known = options.options_of(Question)
+    if (given := _parse(words, known, "plan", _summary(Question))) is None:
+        return 0
+    text, fits = answer(options.resolve(known, given, "plan").call(Question))
+    print(text)
+    return 0 if fits else 1
 
 
 def _subject(words: list[str]) -> tuple[str | None, list[str]]:

@@ -18,7 +18,7 @@ from jaxpo.methods.update import require_same_tokenizer
 from jaxpo.options import BUILT_IN, options_of, resolve
 from jaxpo.rewards.scoring import RewardSpec, split_weight
 from jaxpo.rollout.generate import Sampling
-from jaxpo.training import evaluation, folder
+from jaxpo.training import bucket, evaluation, folder
 from jaxpo.training.batch import Batch
 from jaxpo.training.context import Context
 from jaxpo.training.language import inspect_pairs_alone
@@ -71,6 +71,7 @@ class Evaluation:
             require(1 <= k <= self.samples, f"--pass-at {k} must be between 1 and --samples, which is {self.samples}.")
         require(self.samples == 1 or self.temperature != 0, "--temperature 0 would make all --samples the same.")
         require(self.out is None or not Path(self.out).exists(), f"--out {self.out} already exists.")
+        require(not bucket.is_address(self.out or ""), f"eval writes to a file, and --out {self.out} is an address.")
         for field in dataclasses.fields(self) if self.reward is None else ():
             require(
                 field.name in ("batch_size", "ref") or getattr(self, field.name) == field.default,
@@ -83,12 +84,15 @@ def evaluate(run: str | os.PathLike[str] | None = None, /, **options: Any) -> di
 
     Given a run, the model, the held-out data, the reward and the lengths are the run's unless they are set.
     """
-    record = None if run is None else folder.read_record(Path(run))
+    run = None if run is None else folder.locate(run)
+    record = None if run is None else folder.read_record(run)
     if run is not None:
         require("model" not in options, "Give a run or --model, not both.")
-        options = _options_of_run(Path(run), options) | options
+        options = _options_of_run(run, options) | options
     resolved = resolve(options_of(Inputs, Evaluation), options, "eval")
     inputs, settings = resolved.call(Inputs), resolved.call(Evaluation)
+    for name in ("decode_slots", "reward_threads") if settings.reward is None else ():
+        require(getattr(inputs, name) == getattr(Inputs, name), f"{flag(name)} needs a --reward.")
     if settings.reward is None and (measure := _preference_measure(inputs, record)) is not None:
         return measure(inputs, settings, record)
     require(settings.ref is None, "--ref is for pairs or labelled rows, and no --reward.")
@@ -208,7 +212,7 @@ def _starting_model(record: Record, tokenizer: str) -> str:
 def _recorded_reward(spec: str, record: Mapping[str, Any]) -> tuple[float, str | Function]:
     weight, name = split_weight(spec)
     is_folder = name not in BUILT_IN["reward"] and (Path(record["directory"]) / Path(name).expanduser()).is_dir()
-    if ":" not in name and not is_folder:
+    if bucket.is_address(name) or (":" not in name and not is_folder):
         return weight, name
     if ".py:" in name or is_folder:
         return weight, str(Path(record["directory"]) / Path(name).expanduser())

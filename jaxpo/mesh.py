@@ -2,9 +2,11 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxpo.errors import InputError, Unavailable, did_you_mean, require
@@ -16,12 +18,13 @@ _MESH_AXES = {
     "embed": ("fsdp",),
     "heads": ("tensor",),
     "mlp": ("tensor",),
+    "positions": ("tensor",),
     "vocab": ("tensor",),
 }
 
 
-def parse_mesh(spec: str) -> dict[str, int]:
-    """Sizes of all three axes from text such as `data=2,fsdp=4`, checked against the devices present."""
+def read_sizes(spec: str) -> dict[str, int]:
+    """Sizes of all three axes from text such as `data=2,fsdp=4`."""
     sizes: dict[str, int] = {}
     for part in spec.split(","):
         match = re.fullmatch(r"\s*(\w+)\s*=\s*0*([1-9]\d*)\s*", part)
@@ -32,16 +35,28 @@ def parse_mesh(spec: str) -> dict[str, int]:
         require(axis in AXES, f"--mesh {spec}: there is no axis {axis!r}. {known}")
         require(axis not in sizes, f"--mesh {spec} gives {axis} twice.")
         sizes[axis] = int(match[2])
+    return {axis: sizes.get(axis, 1) for axis in AXES}
+
+
+def parse_mesh(spec: str) -> dict[str, int]:
+    """Those sizes, checked against the devices present."""
+    sizes = read_sizes(spec)
     needed, present = math.prod(sizes.values()), jax.device_count()
     hint = f" Set JAX_NUM_CPU_DEVICES={needed} to simulate them." if jax.default_backend() == "cpu" else ""
     if needed > present:
         raise Unavailable(f"--mesh {spec} needs {needed} devices, but this machine has {present}.{hint}")
-    return {axis: sizes.get(axis, 1) for axis in AXES}
+    idle = f"--mesh {spec} takes {needed} devices, but a run on several hosts must use all their {present}."
+    require(needed == present or jax.process_count() == 1, idle)
+    return sizes
 
 
-def make_mesh(sizes: dict[str, int]) -> Mesh:
+def make_mesh(sizes: Mapping[str, int], devices: Sequence[Any] | None = None) -> Mesh:
     shape = tuple(sizes.get(axis, 1) for axis in AXES)
-    return jax.make_mesh(shape, AXES, (AxisType.Auto,) * len(AXES), devices=jax.devices()[: math.prod(shape)])
+    chosen = (devices or jax.devices())[: math.prod(shape)]
+    if len({getattr(device, "slice_index", 0) for device in chosen}) > 1:
+        # GPU hosts, or TPU slices. In this order `tensor` stays within one, and `data` goes across the slow links.
+        return Mesh(np.array(chosen).reshape(shape), AXES, axis_types=(AxisType.Auto,) * len(AXES))
+    return jax.make_mesh(shape, AXES, (AxisType.Auto,) * len(AXES), devices=chosen)
 
 
 def batch_shards(mesh: Mesh) -> int:
@@ -49,8 +64,8 @@ def batch_shards(mesh: Mesh) -> int:
     return math.prod(mesh.shape[axis] for axis in _MESH_AXES["batch"])
 
 
-def sharding_for(mesh: Mesh, shape: Sequence[int], logical: Sequence[str | None]) -> NamedSharding:
-    """The sharding of an array whose leading axes have these logical names.
+def spec_for(mesh: Mesh, shape: Sequence[int], logical: Sequence[str | None]) -> PartitionSpec:
+    """How the mesh splits an array whose leading axes have these logical names.
 
     An axis that the mesh does not divide, such as an odd vocabulary, is replicated.
     """
@@ -58,10 +73,31 @@ def sharding_for(mesh: Mesh, shape: Sequence[int], logical: Sequence[str | None]
     for size, name in zip(shape, logical, strict=False):
         axes = _MESH_AXES[name] if name else ()
         spec.append(axes if axes and size % math.prod(mesh.shape[axis] for axis in axes) == 0 else None)
-    return NamedSharding(mesh, PartitionSpec(*spec))
+    return PartitionSpec(*spec)
+
+
+def sharding_for(mesh: Mesh, shape: Sequence[int], logical: Sequence[str | None]) -> NamedSharding:
+    return NamedSharding(mesh, spec_for(mesh, shape, logical))
+
+
+def place(arrays: Any, mesh: Mesh, *logical: str | None) -> Any:
+    """NumPy arrays that every host has, on the mesh. Each host hands its own devices their parts."""
+    return jax.tree.map(
+        lambda array: jax.make_array_from_callback(
+            array.shape, sharding_for(mesh, array.shape, logical), array.__getitem__
+        ),
+        arrays,
+    )
 
 
 def constrain(array: jax.Array, mesh: Mesh, *logical: str | None) -> jax.Array:
     if mesh.size == 1:
         return array
     return jax.lax.with_sharding_constraint(array, sharding_for(mesh, array.shape, logical))
+
+
+def on_each_device(function: Callable[..., Any], mesh: Mesh, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    """For kernels and for loops whose length depends on the device's own data, neither of which XLA can split."""
+    if mesh.size == 1:
+        return function
+    return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)

@@ -90,9 +90,9 @@ def flags(options):
     return [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", str(value))]
 
 
-def small_model(mesh=None, dtype="float32", stop_ids=(2,), config=SMALL, scale=8.0):
+def small_model(mesh=None, dtype="float32", stop_ids=(2,), config=SMALL, scale=8.0, **fields):
     """Random weights, large enough that attention and the output are far from uniform."""
-    architecture = Architecture(config, dtype, make_mesh(mesh or {}), stop_ids)
+    architecture = Architecture(config, dtype, make_mesh(mesh or {}), stop_ids, **fields)
     rng = np.random.default_rng(0)
 
     def weight(leaf):
@@ -107,13 +107,15 @@ def episode(group, context, ids, **fields):
     return Episode((0, 0), Task({}, "test", group), (Turn(tuple(context), tuple(ids)),), **fields)
 
 
-def random_batch(seed=0, sizes=(4, 1, 3), vocab=100):
+def random_batch(seed=0, sizes=(4, 1, 3), vocab=100, longest=8):
     """Uneven groups, with prompts and completions of uneven lengths."""
     rng = np.random.default_rng(seed)
     episodes = []
     for group, size in enumerate(sizes):
-        prompt = rng.integers(vocab, size=rng.integers(1, 10)).tolist()
-        episodes += [episode(group, prompt, rng.integers(vocab, size=rng.integers(1, 9)).tolist()) for _ in range(size)]
+        prompt = rng.integers(vocab, size=rng.integers(1, longest + 2)).tolist()
+        episodes += [
+            episode(group, prompt, rng.integers(vocab, size=rng.integers(1, longest + 1)).tolist()) for _ in range(size)
+        ]
     batch = jaxpo.to_batch([episodes[i] for i in rng.permutation(len(episodes))])
     return batch.with_columns(advantage=rng.normal(size=len(episodes)))
 
@@ -137,8 +139,12 @@ def weights_of(run, at=None):
     return jax.device_get(trained_params(run.path, at or checkpoint.saved_steps(run.path)[-1], architecture))
 
 
+def is_timing(name):
+    return "second" in name or "mfu" in name
+
+
 def untimed(run):
-    return [{name: value for name, value in line.items() if "second" not in name} for line in run.metrics]
+    return [{name: value for name, value in line.items() if not is_timing(name)} for line in run.metrics]
 
 
 def assert_same_run(left, right):

@@ -18,6 +18,7 @@ _MARKER = "jaxpo_tokenizer.json"
 _SENTENCEPIECE_FILE = "tokenizer.model"
 # Llama 3.2's template would write today's date, and so change every prompt at midnight. This is its own fallback.
 _TEMPLATE_DATE = "26 Jul 2024"
+_REMEMBERED = 2048  # texts; a step's rows are encoded during the step before it
 
 
 class Tokenizer(Protocol):
@@ -123,6 +124,8 @@ class HubTokenizer:
         self.vocab_size = len(self._backend)
         self.eos_id = self._backend.eos_token_id
         self._spelt: dict[int, list[int]] = {}
+        self._ids = functools.lru_cache(_REMEMBERED)(self._encode)
+        self._text = functools.lru_cache(_REMEMBERED)(self._render)
         # What the tokenizer puts before text; what it puts after (an EOS) must not reach a prompt.
         plain, marked = (self._backend.encode("a", add_special_tokens=special) for special in (False, True))
         self._opening = tuple(marked[: marked.index(plain[0])]) if plain else ()
@@ -131,6 +134,7 @@ class HubTokenizer:
         """Spell out the added tokens from this id on; false if there are others. Gemma 3 1B lacks its last token."""
         added, surplus = self._backend.added_tokens_decoder, range(size, self.vocab_size)
         self._spelt = {i: [j for c in added[i].content for j in self._plain(c)] for i in surplus if i in added}
+        self._ids.cache_clear()
         return len(self._spelt) == len(surplus)
 
     def end_of_turn(self) -> int | None:
@@ -146,18 +150,26 @@ class HubTokenizer:
     def _plain(self, text: str) -> list[int]:
         return self._backend.encode(text, add_special_tokens=False, verbose=False)
 
+    def _encode(self, text: str) -> Ids:
+        ids = self._plain(text)
+        return tuple(ids if self._spelt.keys().isdisjoint(ids) else (j for i in ids for j in self._spelt.get(i, (i,))))
+
     def encode(self, text: str, *, start: bool) -> Ids:
-        ids = tuple(j for i in self._plain(text) for j in self._spelt.get(i, (i,)))
+        ids = self._ids(text)
         return self._opening + ids if start and ids[: len(self._opening)] != self._opening else ids
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode([i for i in ids if i < self.vocab_size], skip_special_tokens=True)
 
     def render_chat(self, messages: Messages, *, generation_prompt: bool, tools: Any = None, **variables: Any) -> str:
+        variables |= {"add_generation_prompt": generation_prompt, "date_string": _TEMPLATE_DATE}
+        return self._text(json.dumps([list(map(dict, messages)), tools, variables], default=str))
+
+    def _render(self, as_json: str) -> str:
         import jinja2
 
+        messages, tools, variables = json.loads(as_json)
         require(self._backend.chat_template, "the tokenizer has no chat template. Give text, or an instruct model.")
-        variables |= {"add_generation_prompt": generation_prompt, "date_string": _TEMPLATE_DATE}
         render = functools.partial(self._backend.apply_chat_template, tokenize=False, **variables)
         others = [message for message in messages if message["role"] != "developer"]
         try:

@@ -59,6 +59,7 @@ def watched(method: Method, reward: RewardSpec | None, max_new_tokens: int) -> M
             with rows.located(task):
                 rows.check_prompt(task.row)
         check_rewards(functions, held_out)
+        ctx.resources.calls_rewards = True
         return method.init(ctx)
 
     def evaluate(state: State, tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Metrics]:

@@ -3,11 +3,10 @@
 import collections
 import dataclasses
 import statistics
-import time
 from collections.abc import Sequence
 from typing import Any
 
-from jaxpo import advantages
+from jaxpo import advantages, meter
 from jaxpo.data import encoding
 from jaxpo.data.sources import Task
 from jaxpo.errors import require, require_at_least
@@ -73,20 +72,16 @@ def online(
         return State(ctx.resources.new_learner(), states)
 
     def take_step(state: State, tasks: Sequence[Task], ctx: Context) -> tuple[State, list[Episode], Metrics]:
-        step, started = begin(ctx, *state), time.perf_counter()
-        collected = step.run("collect", tasks)
-        sample_seconds = time.perf_counter() - started
-        episodes = step.score(collected)
+        step = begin(ctx, *state)
+        episodes = step.score(step.run("collect", tasks))
         batch = dataclasses.replace(step.run("credit", episodes), fresh_at=state.learner.updates)
-        started = time.perf_counter()
         learner = step.run("update", batch)
         require(isinstance(learner, Learner), f"The update slot must give a Learner, not a {type(learner).__name__}.")
-        seconds = {"collect_seconds": sample_seconds, "update_seconds": time.perf_counter() - started}
         step.observe(episodes, learner)
         # All that was sampled and scored, so that neither a filter nor added episodes bias the logged reward.
         attempts = as_logged(list(step.attempts.values()) or episodes, ctx)
         added = [episode for episode in episodes if step.attempts and episode.id not in step.attempts]
-        metrics = summarise(attempts) | _agreement(attempts, verify) | step.metrics | seconds
+        metrics = summarise(attempts) | _agreement(attempts, verify) | step.metrics
         return State(learner, step.states), attempts + added, metrics
 
     def evaluate(state: State, tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Metrics]:
@@ -150,7 +145,8 @@ class _Step:
         if "score" not in self.slots:
             return list(episodes)
         new = [episode for episode in episodes if not episode.scored and episode.id not in self.scored]
-        results = [dataclasses.replace(e, scored=True) for e in self.run("score", new)] if new else []
+        with meter.phase("score"):
+            results = [dataclasses.replace(e, scored=True) for e in self.run("score", new)] if new else []
         self.score_calls += bool(new)
         fresh = {episode.id: episode for episode in results}
         known = []

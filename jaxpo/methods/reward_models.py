@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -32,11 +31,11 @@ def with_models(rewards: Sequence[Reward], ctx: Context) -> list[Reward]:
             own = ctx.frozen(name, head="reward")
             is_scorer = own.resources.origin.weights.head == "reward"
             require(is_scorer, f"--reward {name} is not a reward model. Train one with `jaxpo train reward`.")
-            path = Path(name).expanduser()
+            path = folder.locate(name)
             trained = folder.read_record(path)["arguments"] if folder.is_run(path) else {}
             scores = functools.partial(_scores, own, trained.get("chat", False), trained.get("system"))
             # Its scores have no natural zero, so a sum without one would be on another scale.
-            bound[index] = dataclasses.replace(reward, function=scores, is_essential=True)
+            bound[index] = dataclasses.replace(reward, function=scores, is_essential=True, uses_mesh=True)
     return bound
 
 

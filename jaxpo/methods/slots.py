@@ -45,9 +45,11 @@ def rewards(reward: RewardSpec) -> Slot:
     def init(ctx: Context) -> None:
         check_rewards(functions, itertools.chain(*ctx.resources.rows.values()))
         with_models(functions, ctx)
+        ctx.resources.calls_rewards = True
 
     def step(state: None, episodes: Sequence[Episode], ctx: Context) -> tuple[None, list[Episode], Metrics]:
-        return state, score(with_models(functions, ctx), episodes, ctx.step, ctx.resources.training.steps), {}
+        steps, threads = ctx.resources.training.steps, ctx.resources.inputs.reward_threads
+        return state, score(with_models(functions, ctx), episodes, ctx.step, steps, threads), {}
 
     return Slot(init, step)
 

@@ -10,14 +10,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxpo import advantages, losses, reductions
+from jaxpo import advantages, losses, meter, reductions
 from jaxpo.errors import require, require_at_least
-from jaxpo.training import language
+from jaxpo.training import language, memory
 from jaxpo.training.batch import Batch
-from jaxpo.training.checks import check_terms
+from jaxpo.training.checks import check_skippable, check_terms
 from jaxpo.training.context import Context
 from jaxpo.training.method import Metrics, Slot
 from jaxpo.training.objective import Term
+from jaxpo.training.packing import real_lengths
 from jaxpo.training.pairs import needs
 from jaxpo.training.step import Learner, train_step
 from jaxpo.usercode import Function
@@ -42,6 +43,7 @@ class Update:
         teacher: The model whose log-probabilities a loss gets as teacher_logp. It must share the tokenizer.
         epochs: Passes over each batch.
         minibatches: Optimizer steps in each pass.
+        skip_no_signal: Leave out completions whose advantage is 0, as in a tied group. The gradient stays the same.
     """
 
     loss: Function = losses.grpo
@@ -53,6 +55,7 @@ class Update:
     teacher: str | None = None
     epochs: int = 1
     minibatches: int = 1
+    skip_no_signal: bool = False
 
     def slot(self, *more: Term) -> Slot:
         """The update slot, with any further terms in its objective."""
@@ -69,6 +72,7 @@ class Update:
             epochs=self.epochs,
             minibatches=self.minibatches,
             teacher=self.teacher,
+            skip_no_signal=self.skip_no_signal,
         )
 
 
@@ -78,7 +82,12 @@ def policy_gradient(loss: Function = losses.grpo, **settings: Any) -> Slot:
 
 
 def minimize(
-    *terms: Term, epochs: int = 1, minibatches: int = 1, teacher: str | None = None, paired: bool = False
+    *terms: Term,
+    epochs: int = 1,
+    minibatches: int = 1,
+    teacher: str | None = None,
+    paired: bool = False,
+    skip_no_signal: bool = False,
 ) -> Slot:
     """Update: `epochs` passes over the batch, each in `minibatches` optimizer steps on whole groups.
 
@@ -92,6 +101,8 @@ def minimize(
         size = ctx.resources.training.batch_size
         require(minibatches <= size, f"--minibatches {minibatches} cannot split a --batch-size of {size}.")
         check_terms(terms, ctx, paired, ["teacher_logp"] * (teacher is not None))
+        if skip_no_signal:
+            check_skippable(terms, ctx)
         if teacher is not None:
             require_same_tokenizer(ctx, ctx.frozen(teacher), f"--teacher {teacher}")
 
@@ -112,7 +123,7 @@ def minimize(
             batch = batch.with_columns(teacher_logp=ctx.frozen(teacher).inspect(batch))
         history = []
         for part in _minibatches(batch, epochs, minibatches, ctx):
-            learner, metrics = _optimizer_step(learner, part, active, ctx)
+            learner, metrics = _optimizer_step(learner, part, active, ctx, skip_no_signal)
             history.append((int(part.mask.sum()), metrics))
         return state, learner, _combined(history)
 
@@ -158,14 +169,30 @@ def _minibatches(batch: Batch, epochs: int, minibatches: int, ctx: Context) -> I
             yield batch.take(np.flatnonzero(np.isin(batch.group, chosen)))
 
 
-def _optimizer_step(learner: Learner, batch: Batch, terms: Sequence[Term], ctx: Context) -> tuple[Learner, Metrics]:
-    resources, training = ctx.resources, ctx.resources.training
+@meter.phase("update")
+@memory.explained("update")
+def _optimizer_step(
+    learner: Learner, batch: Batch, terms: Sequence[Term], ctx: Context, skip_no_signal: bool
+) -> tuple[Learner, Metrics]:
+    resources, training, architecture = ctx.resources, ctx.resources.training, ctx.resources.architecture
+    lengths, skipping = real_lengths(batch), Metrics()
+    if skip_no_signal and "advantage" in batch.columns:
+        lengths *= (batch.mask & (batch.columns["advantage"].reshape(len(lengths), -1) != 0)).any(axis=1)
+        skipping["skipped_tokens"] = float(batch.mask[lengths == 0].sum() / max(batch.mask.sum(), 1))
     prepared = language.prepare_loss(
-        resources.architecture, batch, terms, ctx.step, training.micro_batch_size, resources.frozen_params
+        architecture, batch, terms, ctx.step, training.micro_batch_size, resources.frozen_params, lengths
     )
+    # The backward pass is two products for each, or one if the matrix does not train.
+    meter.add_flops((2 if architecture.lora else 3) * language.forward_flops(architecture, batch, lengths))
     numbers = training.optimizer.numbers(ctx.step, training.steps, trains_head="value" in needs(terms))
-    has_signal = bool(batch.mask.any())
-    learner, metrics = train_step(learner, *prepared, training.optimizer.optimizer, numbers, has_signal=has_signal)
+    learner, metrics = train_step(
+        learner,
+        *prepared,
+        training.optimizer.optimizer,
+        numbers,
+        has_signal=bool(batch.mask.any()),
+        meanwhile=lambda: resources.encode_ahead(ctx.at(ctx.step + 1).tasks),
+    )
     if learner.nonfinite_streak:
         logger.warning("Step %d: the loss or its gradient is not finite, so the update was skipped.", ctx.step)
     require(
@@ -173,7 +200,7 @@ def _optimizer_step(learner: Learner, batch: Batch, terms: Sequence[Term], ctx: 
         f"The loss or its gradient was not finite {_MAX_NONFINITE_STREAK} times in a row; none of those updates was "
         "applied. Look in the loss for a log, a root or a division at 0, or lower --lr.",
     )
-    return learner, metrics | {"lr": training.optimizer.learning_rate(ctx.step, training.steps)}
+    return learner, metrics | skipping | {"lr": training.optimizer.learning_rate(ctx.step, training.steps)}
 
 
 def _combined(history: Sequence[tuple[int, Metrics]]) -> Metrics:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -73,16 +74,36 @@ def tiny_settings(vocab_size: int) -> dict[str, Any]:
 def mesh_for(config: DecoderConfig, spec: str | None) -> Mesh:
     """The mesh asked for, if it divides the model. By default every device, as many as possible along `fsdp`."""
     if spec is None:
-        fsdp = math.gcd(jax.device_count(), config.hidden_size)
-        return make_mesh({"data": jax.device_count() // fsdp, "fsdp": fsdp})
+        return make_mesh(meshes_for(config, jax.device_count())[0])
     sizes = parse_mesh(spec)
+    require_divides(config, spec, sizes, jax.device_count())
+    return make_mesh(sizes)
+
+
+def meshes_for(config: DecoderConfig, devices: int) -> list[dict[str, int]]:
+    """For each size of `tensor` that divides the model, from 1 up, the mesh of all the devices with the most `fsdp`."""
+    meshes = []
+    for tensor in _divisors(math.gcd(config.num_key_value_heads, config.intermediate_size, devices), devices):
+        fsdp = math.gcd(devices // tensor, config.hidden_size)
+        meshes.append({"data": devices // tensor // fsdp, "fsdp": fsdp, "tensor": tensor})
+    return meshes
+
+
+def require_divides(config: DecoderConfig, spec: str, sizes: Mapping[str, int], devices: int) -> None:
     heads, mlp, width = config.num_key_value_heads, config.intermediate_size, config.hidden_size
     splits = {
         "fsdp": (width, f"hidden size of {width}"),
         "tensor": (math.gcd(heads, mlp), f"{heads} key-value heads and MLP width of {mlp}"),
     }
+    whole = (
+        ",".join(f"{k}={n}" for k, n in mesh.items() if n > 1 or k == "fsdp") for mesh in meshes_for(config, devices)
+    )
+    meshes = f"For all {devices} devices, use {' or '.join(whole)}."
     for axis, (size, what) in splits.items():
-        fitting = ", ".join(str(n) for n in range(1, jax.device_count() + 1) if size % n == 0)
+        fitting = ", ".join(map(str, _divisors(size, devices)))
         message = f"--mesh {spec}: {axis}={sizes[axis]} does not divide the model's {what}. Sizes that do: {fitting}."
-        require(size % sizes[axis] == 0, message)
-    return make_mesh(sizes)
+        require(size % sizes[axis] == 0, f"{message} {meshes}")
+
+
+def _divisors(number: int, most: int) -> list[int]:
+    return [n for n in range(1, most + 1) if number % n == 0]

@@ -1,7 +1,7 @@
 """The one decoder, for every family. Axis letters are those of `attention`, with L layers and width D.
 
-A block is one prompt and its G completions. The prompt's last token opens every completion, so that each
-completion position predicts exactly one completion token and nothing is read from the prompt's outputs.
+A prompt's last token opens each of its completions, so that every completion position predicts exactly one completion
+token and nothing is read from the prompt's outputs.
 """
 
 from __future__ import annotations
@@ -17,24 +17,27 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
-from jaxpo.mesh import constrain, sharding_for
-from jaxpo.models.attention import KeyValue, Sight, attend_completions, attend_prompt
+from jaxpo.mesh import batch_shards, constrain, sharding_for
+from jaxpo.models import attention, cost
+from jaxpo.models.attention.cached import Progress, attend_cached, empty_ring
+from jaxpo.models.attention.sight import NO_WINDOW, KeyValue, Reach, Scoring
 from jaxpo.models.config import DecoderConfig
 from jaxpo.models.lora import Lora, factor_names, is_factor, new_factors
-from jaxpo.models.precision import linear
+from jaxpo.models.precision import KEPT, linear
 from jaxpo.models.rotary import rotate
+from jaxpo.platform import CPU_MEMORY
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 Params = dict[str, Any]
-# From queries [B K S R H] and keys and values [B K S H] to outputs [B K S R H], and anything to pass on.
-Attend = Callable[[jax.Array, KeyValue, Sight], tuple[jax.Array, Any]]
+# From queries [B K S R H], keys and values [B K S H] and the window to outputs [B K S R H], and anything to pass on.
+Attend = Callable[[jax.Array, KeyValue, jax.Array], tuple[jax.Array, Any]]
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {"silu": jax.nn.silu, "gelu": jax.nn.gelu}
-_NO_WINDOW = 2**30
 _LOGICAL_AXES: dict[str, tuple[str | None, ...]] = {
     "embedding": ("vocab", "embed"),
     "unembedding": ("vocab", "embed"),
@@ -58,6 +61,12 @@ class Architecture:
     stop_ids: tuple[int, ...]
     lora: Lora | None = None
     scalar_head: bool = False  # one number at each position: a value, or a reward
+    kernel: str = "blocked"  # of attention
+    memory: int = CPU_MEMORY  # of a device, in bytes
+
+    @property
+    def scoring(self) -> Scoring:
+        return Scoring(self.dtype, self.config.attention_cap)
 
     @property
     def plain(self) -> Architecture:
@@ -76,19 +85,26 @@ class Architecture:
         return jax.tree.map_with_path(placed, _split(self)[1])
 
     def random_params(self, key: Array) -> Params:
-        shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_params())
-        return jax.device_put(_random_params(self, key), shardings)
+        return _drawn(self, additions_only=False)(key)
 
     def new_additions(self, key: Array) -> Params:
         """An adapter that changes nothing yet, and a scalar head that gives 0, if the architecture has them."""
-        shardings = jax.tree.map(lambda leaf: leaf.sharding, split_params(self.abstract_params())[0])
-        return jax.device_put(_new_additions(self, key), shardings) if shardings else {}
+        return _drawn(self, additions_only=True)(key) if self.lora or self.scalar_head else {}
 
     def for_inference(self, params: Params) -> Params:
         """The matrices rounded to the compute dtype once, instead of at every use. The outputs are the same."""
         return jax.tree.map_with_path(
             lambda path, leaf: leaf.astype(self.dtype) if path[-1].key in _LOGICAL_AXES else leaf, params
         )
+
+    def for_decoding(self, params: Params) -> Params:
+        """Those weights, split along `tensor` alone. Along `fsdp` they would be gathered again for every token."""
+
+        def gathered(path: tuple[Any, ...], weight: Array) -> Array:
+            as_stored = constrain(weight, self.mesh, *_LOGICAL_AXES.get(path[-1].key, ()))  # rounded before it travels
+            return _gathered(as_stored, path[-1].key, self.mesh)
+
+        return jax.tree.map_with_path(gathered, self.for_inference(params))
 
 
 class Model(NamedTuple):
@@ -114,14 +130,24 @@ def _split(architecture: Architecture) -> tuple[nnx.GraphDef[Decoder], Params]:
     return graph, nnx.to_pure_dict(state)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _random_params(architecture: Architecture, key: Array) -> Params:
-    return nnx.to_pure_dict(nnx.state(Decoder(architecture, nnx.Rngs(key))))
+@functools.cache
+def _drawn(architecture: Architecture, additions_only: bool) -> Callable[[Array], Params]:
+    """Each device draws only its own part."""
+
+    def chosen(params: Params) -> Params:
+        return split_params(params)[0] if additions_only else params
+
+    def random_params(key: Array) -> Params:
+        return chosen(nnx.to_pure_dict(nnx.state(Decoder(architecture, nnx.Rngs(key)))))
+
+    shardings = jax.tree.map(lambda leaf: leaf.sharding, chosen(architecture.abstract_params()))
+    return jax.jit(random_params, out_shardings=shardings)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _new_additions(architecture: Architecture, key: Array) -> Params:
-    return split_params(_random_params(architecture, key))[0]
+def _gathered(weight: Array, name: str, mesh: Mesh) -> Array:
+    """A weight, or one layer's, no longer split along `fsdp`."""
+    logical = _LOGICAL_AXES.get(name, ())[-weight.ndim :]
+    return constrain(weight, mesh, *(None if axis == "embed" else axis for axis in logical))
 
 
 def _matrix(rngs: nnx.Rngs, *shape: int) -> nnx.Param:
@@ -173,13 +199,14 @@ class Layers(nnx.Module):
     def project(self, name: str, x: Float[Array, "B S I"]) -> Float[Array, "B S O"]:
         """An adapter is never merged here: bfloat16 would round its small changes away."""
         lora, dtype = self.architecture.lora, self.architecture.dtype
-        product = linear(x, getattr(self, name)[...], dtype)
+        # Left to itself, XLA would gather every device's activations to find this matrix's gradient.
+        product = linear(x, _gathered(getattr(self, name)[...], name, self.architecture.mesh), dtype)
         if name in self.architecture.config.biased:
             product += getattr(self, f"{name}_bias")[...]
-        if lora is None or name not in lora.targets:
-            return product
-        a, b = (getattr(self, factor)[...] for factor in factor_names(name))
-        return product + lora.scale * linear(linear(x, a, dtype), b, dtype)
+        if lora is not None and name in lora.targets:
+            a, b = (getattr(self, factor)[...] for factor in factor_names(name))
+            product += lora.scale * linear(linear(x, a, dtype), b, dtype)
+        return checkpoint_name(product, KEPT)
 
     def __call__(
         self, x: Float[Array, "B S D"], slides: Bool[ArrayLike, ""], rotaries: Rotaries, attend: Attend
@@ -188,9 +215,9 @@ class Layers(nnx.Module):
         config, mesh = self.architecture.config, self.architecture.mesh
         blocks, length, _ = x.shape
         rotary = rotaries.full if rotaries.sliding is None else jnp.where(slides, rotaries.sliding, rotaries.full)
-        window = jnp.where(slides, config.window or 0, _NO_WINDOW) if config.sliding_layers else None
+        window = jnp.where(slides, config.window or 0, NO_WINDOW) if config.sliding_layers else jnp.int32(NO_WINDOW)
 
-        normed = _rms_norm(x, self.attention_norm, config)
+        normed = _rms_norm(constrain(x, mesh, "batch"), self.attention_norm, config)
         query, key, value = (
             self.project(name, normed).reshape(blocks, length, -1, config.head_dim)
             for name in ("query", "key", "value")
@@ -202,9 +229,7 @@ class Layers(nnx.Module):
         query, key, value = (
             constrain(part.swapaxes(1, 2), mesh, "batch", "heads") for part in (query, rotate(key, rotary), value)
         )
-        attended, passed_on = attend(
-            query, KeyValue(key, value), Sight(self.architecture.dtype, config.attention_cap, window)
-        )
+        attended, passed_on = attend(query, KeyValue(key, value), window)
         result = self.project("output", attended.swapaxes(1, 2).reshape(blocks, length, -1))
         x = x + (_rms_norm(result, self.attention_result_norm, config) if config.result_norms else result)
 
@@ -213,10 +238,6 @@ class Layers(nnx.Module):
         result = self.project("down", constrain(inner, mesh, "batch", None, "mlp"))
         x = x + (_rms_norm(result, self.mlp_result_norm, config) if config.result_norms else result)
         return constrain(x, mesh, "batch"), passed_on
-
-
-# One layer's weights, and its keys and values of the prompts.
-Resident = tuple[Layers, KeyValue]
 
 
 class Decoder(nnx.Module):
@@ -237,83 +258,82 @@ class Decoder(nnx.Module):
     def head(self) -> Float[Array, "V D"]:
         return (self.embedding if self.architecture.config.tie_word_embeddings else self.unembedding)[...]
 
-    def __call__(
-        self, prompt: Int[Array, "B P"], prompt_length: Int[Array, " B"], inputs: Int[Array, "B G T"]
-    ) -> Float[Array, "B G T D"]:
-        """Final hidden states of the completions, with each prompt computed once for its whole block."""
-        (blocks, width, length), split = inputs.shape, prompt.shape[1]
-        in_prompt = jnp.broadcast_to(jnp.arange(split), prompt.shape)
-        in_completions = prompt_length[:, None] + jnp.tile(jnp.arange(length), width)
-        tokens = jnp.concatenate([prompt, inputs.reshape(blocks, -1)], axis=1)
-        x, rotaries = self._embed(tokens, jnp.concatenate([in_prompt, in_completions], axis=1))
-
-        def by_completion(part: Float[Array, "B K S ..."]) -> Float[Array, "B K G T ..."]:
-            return part[:, :, split:].reshape(*part.shape[:2], width, length, *part.shape[3:])
-
-        def attend(query: Float[Array, "B K S R H"], new: KeyValue, sight: Sight) -> tuple[Array, None]:
-            shared = KeyValue(new.key[:, :, :split], new.value[:, :, :split])
-            own = jax.tree.map(by_completion, new)
-            first = attend_prompt(query[:, :, :split], shared, sight)
-            rest = attend_completions(by_completion(query), jnp.arange(length), shared, prompt_length, own, sight)
-            return jnp.concatenate([first, rest.reshape(*first.shape[:2], -1, *first.shape[3:])], axis=2), None
-
-        rematerialised = jax.checkpoint(lambda x, one: one[0](x, one[1], rotaries, attend), prevent_cse=False)
-        x, _ = jax.lax.scan(rematerialised, x, (self.layers, self._sliding))
-        return self._finish(x[:, split:]).reshape(blocks, width, length, -1)
+    def __call__(self, tokens: Int[Array, "B S"], reach: Reach) -> Float[Array, "B S D"]:
+        """The final hidden states of packed rows."""
+        architecture = self.architecture
+        keeps = cost.keeps_products(architecture, tokens.size // batch_shards(architecture.mesh))
+        policy = jax.checkpoint_policies.save_only_these_names(*[KEPT] * keeps)
+        x, _ = self._through_layers(tokens, reach, functools.partial(jax.checkpoint, policy=policy, prevent_cse=False))
+        return self._finish(x)
 
     def scalar(self, hidden: Float[Array, "... D"]) -> Float[Array, "..."]:
         return (hidden * self.scalar_head[0]).sum(axis=-1)
 
-    def start_decoding(
-        self, prompt: Int[Array, "B P"], width: int, length: int
-    ) -> tuple[list[Resident], list[KeyValue]]:
-        """Read the prompts. Returns, layer by layer, what decoding only reads, and an empty cache `[B K G T H]`.
+    def prefill(self, prompt: Int[Array, "B P"]) -> list[KeyValue]:
+        """Each layer's keys and values `[B K P H]`. Padding is on the right, so no real position sees it."""
+        position = jnp.broadcast_to(jnp.arange(prompt.shape[1]), prompt.shape)
+        _, stacked = self._through_layers(prompt, Reach(position, jnp.full_like(position, prompt.shape[1])))
+        return jax.lax.optimization_barrier(self._unstacked(stacked))
 
-        Decoding is bound by memory traffic, and slicing stacked arrays inside its loop would copy every weight for
-        every token. So they are taken apart here, once.
-        """
+    def unstacked_layers(self) -> list[Layers]:
+        """Slicing a stacked array inside the decoding loop would copy it for every token."""
+        return jax.lax.optimization_barrier(self._unstacked(self.layers))
+
+    def empty_cache(self, blocks: int, width: int, room: int) -> list[KeyValue]:
         config, dtype = self.architecture.config, self.architecture.dtype
-        x, rotaries = self._embed(prompt, jnp.broadcast_to(jnp.arange(prompt.shape[1]), prompt.shape))
-
-        def attend(query: Float[Array, "B K P R H"], new: KeyValue, sight: Sight) -> tuple[Array, KeyValue]:
-            return attend_prompt(query, new, sight), KeyValue(new.key.astype(dtype), new.value.astype(dtype))
-
-        _, shared = jax.lax.scan(lambda x, one: one[0](x, one[1], rotaries, attend), x, (self.layers, self._sliding))
-        stacked = (self.layers, shared)
-        resident = [jax.tree.map(operator.itemgetter(depth), stacked) for depth in range(config.num_hidden_layers)]
-        shape = (len(prompt), config.num_key_value_heads, width, length, config.head_dim)
-        zeros = constrain(jnp.zeros(shape, dtype), self.architecture.mesh, "batch", "heads")
-        return jax.lax.optimization_barrier(resident), [KeyValue(zeros, zeros)] * len(resident)
+        ring = empty_ring(blocks, config.num_key_value_heads, width, room, config.head_dim, dtype)
+        ring = constrain(ring, self.architecture.mesh, None, "batch", "heads")
+        return [KeyValue(ring, ring)] * config.num_hidden_layers
 
     def decode(
         self,
-        token: Int[Array, "B G"],
-        index: Int[Array, ""],
-        prompt_length: Int[Array, " B"],
-        resident: list[Resident],
+        token: Int[Array, "B W"],
+        progress: Progress,
+        layers: list[Layers],
+        prompts: list[KeyValue],
         cache: list[KeyValue],
-    ) -> tuple[Float[Array, "B G D"], list[KeyValue]]:
-        """Feed position `index` of every completion; returns its final hidden states and the extended cache."""
-        dtype = self.architecture.dtype
-        x, rotaries = self._embed(token, jnp.broadcast_to(prompt_length[:, None] + index, token.shape))
-
-        def write(stored: Float[Array, "B K G T H"], new: Float[Array, "B K G H"]) -> Float[Array, "B K G T H"]:
-            return jax.lax.dynamic_update_index_in_dim(stored, new.astype(dtype), index, axis=3)
+    ) -> tuple[Float[Array, "B W D"], list[KeyValue]]:
+        """Feed one token of every sequence; returns its final hidden states and the extended cache."""
+        position = progress.prompt_length + progress.written
+        x, rotaries = self._embed(token, jnp.broadcast_to(position[:, None], token.shape))
 
         @jax.jit  # traced once for all the layers
-        def step(x: Array, layer: Layers, slides: Array, shared: KeyValue, stored: KeyValue) -> tuple[Array, KeyValue]:
-            def attend(query: Float[Array, "B K G R H"], new: KeyValue, sight: Sight) -> tuple[Array, KeyValue]:
-                own = jax.tree.map(write, stored, new)
-                attended = attend_completions(query[:, :, :, None], index[None], shared, prompt_length, own, sight)
-                return attended[:, :, :, 0], own
-
+        def step(x: Array, layer: Layers, slides: Array, prompt: KeyValue, ring: KeyValue) -> tuple[Array, KeyValue]:
+            attend = functools.partial(attend_cached, self.architecture.scoring, progress, prompt, ring)
             return layer(x, slides, rotaries, attend)
 
         extended = []
-        for (layer, shared), slides, stored in zip(resident, self._sliding, cache, strict=True):
-            x, stored = step(x, layer, slides, shared, stored)
-            extended.append(stored)
+        for given in zip(layers, self._sliding, prompts, cache, strict=True):
+            x, ring = step(x, *given)
+            extended.append(ring)
         return self._finish(x), extended
+
+    def _through_layers(
+        self, tokens: Int[Array, "B S"], reach: Reach, wrap: Callable[[Any], Any] = lambda function: function
+    ) -> tuple[Float[Array, "B S D"], KeyValue]:
+        architecture, (x, rotaries) = self.architecture, self._embed(tokens, reach.position)
+
+        def attend(query: Float[Array, "B K S R H"], new: KeyValue, window: Array) -> tuple[Array, KeyValue]:
+            found = attention.attend(
+                architecture.kernel, architecture.scoring, architecture.mesh, reach, query, new, window
+            )
+            return found, jax.tree.map(lambda part: part.astype(architecture.dtype), new)
+
+        def between_layers(x: Array) -> Array:
+            """Every layer's input is kept for the backward pass, so `tensor` splits it too."""
+            return constrain(x, architecture.mesh, "batch", "positions")
+
+        def through(x: Array, one: tuple[Layers, Array]) -> tuple[Array, KeyValue]:
+            layer, slides = one
+            x, new = layer(between_layers(x), slides, rotaries, attend)
+            return between_layers(x), new
+
+        x, stacked = jax.lax.scan(wrap(through), between_layers(x), (self.layers, self._sliding))
+        return constrain(x, architecture.mesh, "batch"), stacked
+
+    def _unstacked(self, stacked: Any) -> list[Any]:
+        depths = range(self.architecture.config.num_hidden_layers)
+        return [jax.tree.map(operator.itemgetter(depth), stacked) for depth in depths]
 
     @property
     def _sliding(self) -> Bool[np.ndarray, " L"]:

@@ -2,78 +2,150 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
-from jaxpo.mesh import batch_shards, constrain
-from jaxpo.models.attention import soft_cap
-from jaxpo.models.decoder import Decoder
-from jaxpo.models.precision import linear
+from jaxpo.mesh import constrain, on_each_device, spec_for
+from jaxpo.models.attention.sight import soft_cap
+from jaxpo.models.decoder import Architecture, Decoder
+from jaxpo.models.precision import einsum, linear
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
 
 IMPOSSIBLE = -1e30  # finite, so that probability times logit is 0 and not NaN
 
-# A chunk holds 64 MiB of logits per device, but enough positions to make reading the head's weights worthwhile.
-_CHUNK_LOGITS = 2**24
-_MIN_CHUNK_POSITIONS = 256
+# A chunk's logits take this share of a device's memory, but there are enough to be worth reading the weights for.
+_CHUNK_SHARE = 1 / 64
+_LEAST_CHUNK, _MOST_CHUNK = 128, 2048
+
+
+class Targets(NamedTuple):
+    """The tokens to score. Only the first `count` of a row are real."""
+
+    token: Int[Array, "B S"]
+    temperature: Float[Array, "B S"]
+    stop_banned: Bool[Array, "B S"]
+    count: Int[Array, " B"]  # type: ignore[assignment]
 
 
 def policy_logits(
     decoder: Decoder, hidden: Float[Array, "B S D"], temperature: Float[Array, "B S"], stop_banned: Bool[Array, "B S"]
 ) -> Float[Array, "B S V"]:
-    architecture, cap = decoder.architecture, decoder.architecture.config.logit_cap
-    if cap is None:  # there are fewer hidden states than logits to divide
-        logits = linear(hidden / temperature[..., None], decoder.head, architecture.dtype)
-    else:
-        logits = soft_cap(linear(hidden, decoder.head, architecture.dtype), cap) / temperature[..., None]
-    logits = constrain(logits, architecture.mesh, "batch", None, "vocab")
-    is_stop = np.isin(np.arange(logits.shape[-1]), architecture.stop_ids)
-    return jnp.where(stop_banned[..., None] & is_stop, IMPOSSIBLE, logits)
+    architecture = decoder.architecture
+    raw = constrain(linear(hidden, decoder.head, architecture.dtype), architecture.mesh, "batch", None, "vocab")
+    return _as_policy(architecture, raw, jnp.arange(raw.shape[-1]), temperature, stop_banned)
+
+
+def _as_policy(architecture: Architecture, raw: Array, ids: Array, temperature: Array, stop_banned: Array) -> Array:
+    logits = soft_cap(raw, architecture.config.logit_cap) / temperature[..., None]
+    return jnp.where(stop_banned[..., None] & jnp.isin(ids, np.array(architecture.stop_ids)), IMPOSSIBLE, logits)
 
 
 def token_statistics(
     decoder: Decoder,
     hidden: Float[Array, "B S D"],
-    targets: Int[Array, "B S"],
-    temperature: Float[Array, "B S"],
-    stop_banned: Bool[Array, "B S"],
+    targets: Targets,
     *,
     entropy: bool = False,
     chunk: int | None = None,
 ) -> dict[str, Float[Array, "B S"]]:
-    """`logp` of each target and, if asked, the `entropy` at its position.
+    """`logp` of each target and, if asked, the `entropy` at its position. A mesh takes one row on each shard.
 
-    Logits exist for `chunk` positions per device at a time, and are recomputed for the backward pass.
+    A device has the logits of its own part of the vocabulary, for `chunk` positions at a time. They are computed again
+    for the backward pass, and not at all for the chunks after `count`.
     """
-    blocks, length = targets.shape
-    chunk = chunk or max(_CHUNK_LOGITS // len(decoder.head), _MIN_CHUNK_POSITIONS)
-    # Chunks cut across positions, never blocks, which stay sharded.
-    most = max(chunk * batch_shards(decoder.architecture.mesh) // blocks, 1)
-    count = -(-length // most)
-    size = -(-length // count)
+    architecture, mesh, weight = decoder.architecture, decoder.architecture.mesh, decoder.head
+    rows, vocabulary = spec_for(mesh, hidden.shape, ["batch"]), spec_for(mesh, weight.shape, ["vocab"])
 
-    def chunked(array: Array) -> Array:
-        padding = [(0, 0), (0, count * size - length)] + [(0, 0)] * (array.ndim - 2)
-        return jnp.pad(array, padding, mode="edge").reshape(blocks, count, size, *array.shape[2:]).swapaxes(0, 1)
+    def on_device(hidden: Array, weight: Array, ids: Array, targets: Targets) -> _Sums:
+        (count, length), fitting = hidden.shape[:2], int(architecture.memory * _CHUNK_SHARE / 4 / len(ids))
+        size = min(chunk or 1 << min(max(fitting, _LEAST_CHUNK), _MOST_CHUNK).bit_length() - 1, length)
 
-    @jax.checkpoint
-    def statistics(part: tuple[Array, Array, Array, Array]) -> dict[str, Array]:
-        hidden, targets, temperature, stop_banned = part
-        logits = policy_logits(decoder, hidden, temperature, stop_banned)
-        logits = logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True))
-        log_total = jnp.log(jnp.exp(logits).sum(-1))
-        # A masked sum, unlike a gather, works on a sharded vocabulary and needs no scatter going backwards.
-        is_target = jnp.arange(logits.shape[-1]) == targets[..., None]
-        found = {"logp": jnp.where(is_target, logits, 0).sum(-1) - log_total}
-        if entropy:
-            possible = jnp.where(logits > IMPOSSIBLE / 2, logits, 0)
-            found["entropy"] = log_total - (jnp.exp(logits - log_total[..., None]) * possible).sum(-1)
-        return found
+        def chunked(array: Array) -> Array:
+            padding = [(0, 0), (0, -length % size)] + [(0, 0)] * (array.ndim - 2)
+            return jnp.pad(array, padding, mode="edge").reshape(-1, size, *array.shape[2:])
 
-    found = jax.lax.map(statistics, jax.tree.map(chunked, (hidden, targets, temperature, stop_banned)))
-    return {name: values.swapaxes(0, 1).reshape(blocks, -1)[:, :length] for name, values in found.items()}
+        hidden, *settings = map(chunked, (hidden, *targets[:3]))
+        used = (count - 1) * (len(hidden) // count) + (targets.count[-1] + size - 1) // size
+        sums = _chunk_sums(_Head(architecture, entropy), hidden, weight, ids, tuple(settings), used)
+        return jax.tree.map(lambda part: part.reshape(1, count, -1)[..., :length], sums)
+
+    by_part = on_each_device(on_device, mesh, (rows, vocabulary, vocabulary, rows), PartitionSpec(*vocabulary, *rows))
+    peak, total, has_target, target, moment = by_part(hidden, weight, jnp.arange(len(weight)), targets)
+    shift = jax.lax.stop_gradient(peak - peak.max(0))
+    whole = (jnp.exp(shift) * total).sum(0)
+    found = {"logp": jnp.where(has_target > 0, target + shift, 0).sum(0) - jnp.log(whole)}
+    if entropy:
+        found["entropy"] = jnp.log(whole) - (jnp.exp(shift) * (moment + shift * total)).sum(0) / whole
+    return found
+
+
+class _Sums(NamedTuple):
+    """Over one part of the vocabulary, at each position. Logits are relative to `peak`."""
+
+    peak: Array
+    total: Array
+    has_target: Array
+    target: Array
+    moment: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class _Head:
+    architecture: Architecture
+    entropy: bool
+
+    def sums(self, raw: Array, ids: Array, token: Array, temperature: Array, stop_banned: Array) -> _Sums:
+        logits = _as_policy(self.architecture, raw, ids, temperature, stop_banned)
+        peak = jax.lax.stop_gradient(logits.max(-1))
+        logits = logits - peak[:, None]
+        # A masked sum, unlike a gather, needs no scatter going backwards.
+        target, weights = jnp.where(ids == token[:, None], logits, 0).sum(-1), jnp.exp(logits)
+        has_target = ((ids[0] <= token) & (token <= ids[-1])).astype(jnp.float32)
+        moment = (weights * jnp.where(logits > IMPOSSIBLE / 2, logits, 0)).sum(-1) if self.entropy else 0 * peak
+        return _Sums(peak, weights.sum(-1), has_target, target, moment)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _chunk_sums(head: _Head, hidden: Array, weight: Array, ids: Array, settings: Any, used: Array) -> _Sums:
+    """A loop of `used` rounds, a number known only at run time, needs a backward pass of its own."""
+    dtype = head.architecture.dtype
+    weight = weight.astype(dtype)
+
+    def one(index: Array, sums: _Sums) -> _Sums:
+        raw = einsum("sd,vd->sv", dtype, hidden[index], weight)
+        found = head.sums(raw, ids, *(setting[index] for setting in settings))
+        return jax.tree.map(lambda whole, part: jax.lax.dynamic_update_index_in_dim(whole, part, index, 0), sums, found)
+
+    zeros = jnp.zeros_like(hidden[..., 0])
+    return jax.lax.fori_loop(0, used, one, _Sums(zeros, zeros + 1, zeros, zeros, zeros))
+
+
+def _backward(head: _Head, given: Any, cotangent: _Sums) -> tuple[Array, Array, None, None, None]:
+    hidden, weight, ids, settings, used = given
+    dtype = head.architecture.dtype
+    rounded = weight.astype(dtype)
+
+    def one(index: Array, gradients: tuple[Array, Array]) -> tuple[Array, Array]:
+        raw = einsum("sd,vd->sv", dtype, hidden[index], rounded)
+        _, pull = jax.vjp(lambda raw: head.sums(raw, ids, *(setting[index] for setting in settings)), raw)
+        (to_raw,) = pull(jax.tree.map(lambda part: part[index], cotangent))
+        to_hidden = jax.lax.dynamic_update_index_in_dim(
+            gradients[0], einsum("sv,vd->sd", dtype, to_raw, rounded), index, 0
+        )
+        return to_hidden, gradients[1] + einsum("sv,sd->vd", dtype, to_raw, hidden[index])
+
+    to_hidden, to_weight = jax.lax.fori_loop(
+        0, used, one, (jnp.zeros_like(hidden), jnp.zeros_like(weight, jnp.float32))
+    )
+    return to_hidden, to_weight.astype(weight.dtype), None, None, None
+
+
+_chunk_sums.defvjp(lambda head, *given: (_chunk_sums(head, *given), given), _backward)

@@ -12,6 +12,9 @@ import jax.numpy as jnp
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
+# Marks the results that a backward pass keeps, where there is room, instead of computing them again.
+KEPT = "product"
+
 # Up to this many rows, a CPU spends longer repacking the right operand than multiplying by it.
 _FEW_ROWS = 64
 

@@ -10,9 +10,11 @@ import re
 import threading
 import types
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from jaxpo import hosts
 from jaxpo import rewards as built_in
 from jaxpo.data import rows
 from jaxpo.data.sources import Task
@@ -44,6 +46,7 @@ class Reward:
     weight: float = 1.0
     given_as: str | None = None  # the name that it was loaded by
     is_essential: bool = False  # an episode that it does not score is unscored, whatever the others give
+    uses_mesh: bool = False  # so every host calls it, with every episode
 
     @property
     def name(self) -> str:
@@ -114,57 +117,76 @@ def check_rewards(rewards: Sequence[Reward], tasks: Iterable[Task]) -> None:
                     reward.function(**single_arguments(reward, Episode((0, 0), task, (Turn((), ()),))))
 
 
-def score(rewards: Sequence[Reward], episodes: Sequence[Episode], step: int, steps: int) -> list[Episode]:
+def score(
+    rewards: Sequence[Reward], episodes: Sequence[Episode], step: int, steps: int, threads: int = 1
+) -> list[Episode]:
     """The episodes with their rewards. A None or NaN is left out of the sum; with nothing left, the reward is None."""
-    parts: list[dict[str, float]] = [{} for _ in episodes]
-    totals, unscored = [0.0] * len(episodes), set()
-    for index, reward in enumerate(rewards):
-        results = _call(reward, episodes, types.SimpleNamespace(global_step=max(step - 1, 0), max_steps=steps))
-        for row, (episode, result) in enumerate(zip(episodes, results, strict=True)):
-            for name, value in result.items() if isinstance(result, Mapping) else [(reward.name, result)]:
-                number = _checked(value, reward, episode)
+    state = types.SimpleNamespace(global_step=max(step - 1, 0), max_steps=steps)
+    on_host, on_mesh = ([reward for reward in rewards if reward.uses_mesh == kind] for kind in (False, True))
+    shared = hosts.shared_out(lambda own: _call(on_host, own, state, threads), episodes, [e.group for e in episodes])
+    scored = []
+    for episode, *found in zip(episodes, shared, _call(on_mesh, episodes, state, 1), strict=True):
+        remaining, parts, total, is_unscored = list(map(iter, found)), dict[str, float](), 0.0, False
+        for index, reward in enumerate(rewards):
+            for name, number in next(remaining[reward.uses_mesh]).items():
                 if number is not None:
-                    parts[row][f"{name}_{index + 1}" if name in parts[row] else str(name)] = number
-                    totals[row] += reward.weight * number
-                elif reward.is_essential:
-                    unscored.add(row)
-    return [
-        dataclasses.replace(episode, reward=total if named and row not in unscored else None, rewards=named)
-        for row, (episode, total, named) in enumerate(zip(episodes, totals, parts, strict=True))
-    ]
+                    parts[f"{name}_{index + 1}" if name in parts else name] = number
+                    total += reward.weight * number
+                is_unscored |= number is None and reward.is_essential
+        scored.append(dataclasses.replace(episode, reward=total if parts and not is_unscored else None, rewards=parts))
+    return scored
 
 
-def _call(reward: Reward, episodes: Sequence[Episode], trainer_state: Any) -> list[Any]:
-    if not reward.is_batched:
-        return _run(reward, [(episode.task.place, single_arguments(reward, episode)) for episode in episodes])
-    place = f"the batch that starts with {episodes[0].task.place}"
-    (results,) = _run(reward, [(place, _batch_arguments(reward, episodes, trainer_state))])
+def _call(
+    rewards: Sequence[Reward], episodes: Sequence[Episode], trainer_state: Any, threads: int
+) -> list[list[dict[str, float | None]]]:
+    """Each episode's named numbers from each reward. All async calls run at once, and the others on `threads`."""
+    calls = []
+    for reward in rewards:
+        if reward.is_batched:
+            place = f"the batch that starts with {episodes[0].task.place}"
+            calls.append((reward, place, _batch_arguments(reward, episodes, trainer_state)))
+        else:
+            calls += [(reward, episode.task.place, single_arguments(reward, episode)) for episode in episodes]
+    results, found = iter(_run(calls, threads)), [list[dict[str, float | None]]() for _ in episodes]
+    for reward in rewards:
+        values = _as_list(reward, next(results), len(episodes)) if reward.is_batched else [next(results) for _ in found]
+        for own, episode, result in zip(found, episodes, values, strict=True):
+            named = result if isinstance(result, Mapping) else {reward.name: result}
+            own.append({str(name): _checked(value, reward, episode) for name, value in named.items()})
+    return found
+
+
+def _as_list(reward: Reward, results: Any, count: int) -> list[Any]:
     results = results.tolist() if hasattr(results, "tolist") else results
     require(isinstance(results, list | tuple), f"The reward {reward.name} takes a batch, so it must return a list.")
-    wrong_count = f"The reward {reward.name} returned {len(results)} scores for {len(episodes)} completions."
-    require(len(results) == len(episodes), wrong_count)
+    require(len(results) == count, f"The reward {reward.name} returned {len(results)} scores for {count} completions.")
     return list(results)
 
 
-def _run(reward: Reward, calls: Sequence[tuple[str, dict[str, Any]]]) -> list[Any]:
-    """Make the calls, async ones concurrently, naming the function and the task if one fails."""
-    started, place = [], ""
+def _run(calls: Sequence[tuple[Reward, str, dict[str, Any]]], threads: int) -> list[Any]:
+    """Make the calls, naming the function and the task if one fails."""
+
+    def start(reward: Reward, arguments: dict[str, Any]) -> Any:
+        result = reward.function(**arguments)
+        return asyncio.run_coroutine_threadsafe(result, event_loop()) if inspect.iscoroutine(result) else result
+
+    pool, results, index = ThreadPoolExecutor(threads, "jaxpo-reward"), [], 0
     try:
-        for place, arguments in calls:
-            result = reward.function(**arguments)
-            is_async = inspect.iscoroutine(result)
-            started.append(
-                (place, is_async, asyncio.run_coroutine_threadsafe(result, event_loop()) if is_async else result)
-            )
-        results = []
-        for place, is_async, result in started:  # noqa: B007
-            results.append(result.result() if is_async else result)
+        for index, (reward, _, arguments) in enumerate(calls):  # noqa: B007
+            results.append(start(reward, arguments) if threads == 1 else pool.submit(start, reward, arguments))
+        for index in range(len(calls)):
+            while isinstance(results[index], Future):
+                results[index] = results[index].result()
         return results
     except Exception as error:
-        for _, is_async, result in started:
-            if is_async:
+        for result in results:
+            if isinstance(result, Future):
                 result.cancel()
+        reward, place, _ = calls[index]
         raise InputError(f"The reward {reward.name} failed on {place}: {describe_failure(error)}") from error
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 @functools.cache

@@ -1,18 +1,25 @@
 """The host's side of sampling: from prompts to turns."""
 
+import collections
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
+from jaxpo import hosts, meter
 from jaxpo.data.tokenizers import Ids, Tokenizer
 from jaxpo.errors import require, require_at_least
-from jaxpo.mesh import batch_shards, sharding_for
-from jaxpo.models.decoder import Model
+from jaxpo.mesh import batch_shards, place
+from jaxpo.models import cost
+from jaxpo.models.decoder import Architecture, Model
 from jaxpo.rollout.episodes import Turn
-from jaxpo.rollout.layout import plan_layout
+from jaxpo.rollout.layout import Layout, bucket, divide_up, plan_layout
 from jaxpo.rollout.sampler import Requests, sample_blocks
+
+# A call's queue is at most this many times its slots. It also has at most two prompts a slot, as it holds them all.
+_LONGEST_QUEUE = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,42 +54,69 @@ def generate(
     sampling: Sampling,
     key: jax.Array,
     room: int,
+    slots: int | None = None,
 ) -> list[Turn]:
     """One turn for each context. Equal contexts within a group are computed once.
 
-    The cache holds `room` tokens a sequence, so any smaller `max_new_tokens` shares its compilation.
+    The cache holds `room` tokens a sequence, so any smaller `max_new_tokens` shares its compilation. A device decodes
+    `slots` sequences at a time; by default all that fit, because decoding is bound by reading the weights.
     """
-    count, mesh = len(contexts), model.architecture.mesh
-    if count == 0:
+    architecture, turns = model.architecture, []
+
+    def start(part: slice, layout: Layout) -> tuple[slice, Layout, Any]:
+        arrays = place(sampler_inputs(layout, episode_ids[part], sampling), architecture.mesh, "batch")
+        return part, layout, sample_blocks(*model, *arrays, key, room, layout.at_once)[0]
+
+    # All are started before any is read, so the host turns one's tokens into text while the device samples the next.
+    for part, layout, samples in [start(*wave) for wave in waves(architecture, contexts, groups, room, slots)]:
+        for context, tokens, logp in zip(contexts[part], *map(layout.unpack, hosts.fetch(samples)), strict=True):
+            ids, logp = tuple(tokens[tokens >= 0].tolist()), logp[tokens >= 0]
+            require(np.isfinite(logp).all(), "The model's logits are not finite. If it is training, lower --lr.")
+            stopped = ids[-1] in architecture.stop_ids
+            turns.append(
+                Turn(
+                    context,
+                    ids,
+                    text=tokenizer.decode(ids[:-1] if stopped else ids),
+                    finish="stop" if stopped else "length",
+                    logp=tuple(logp.tolist()),
+                    temperature=sampling.temperature or 1.0,
+                    min_tokens=sampling.min_new_tokens,
+                )
+            )
+    lengths = collections.defaultdict(list)
+    for group, turn in zip(groups, turns, strict=True):
+        lengths[group, turn.context].append(len(turn.ids))
+    meter.add_flops(cost.forward_flops(architecture.config, ((len(key[1]) - 1, own) for key, own in lengths.items())))
+    return turns
+
+
+def waves(
+    architecture: Architecture, contexts: Sequence[Ids], groups: Sequence[int], room: int, slots: int | None
+) -> list[tuple[slice, Layout]]:
+    """The calls of the sampler that cover these contexts."""
+    if not contexts:
         return []
-    # Decoding is bound by reading the weights, so everything goes in one batch.
-    layout = plan_layout(contexts, groups, room, batch_shards(mesh))
+    shards, prompt = batch_shards(architecture.mesh), bucket(max(map(len, contexts)) - 1)
+    sharing = min(max(collections.Counter(zip(groups, contexts, strict=True)).values()), _LONGEST_QUEUE)
+    if slots is None:
+        whole, spare = plan_layout(contexts, groups, room, shards), cost.working_bytes(architecture)
+        _, blocks, width = whole.rows.shape
+        if cost.decoding_bytes(architecture, blocks * (prompt + width * room), blocks * width) <= spare:
+            return [(slice(None), whole)]
+        fitting = max(spare // cost.decoding_bytes(architecture, 2 * prompt + room, 1), 1)
+        slots = fitting // 8 * 8 or fitting
+    count = divide_up(len(contexts), shards * slots * max(sharing, 2))
+    size = divide_up(divide_up(len(contexts), count), sharing) * sharing
+    parts = [slice(start, start + size) for start in range(0, len(contexts), size)]
+    return [(part, plan_layout(contexts[part], groups[part], room, shards, slots)) for part in parts]
+
+
+def sampler_inputs(layout: Layout, episode_ids: Sequence[tuple[int, int]], sampling: Sampling) -> tuple[Any, ...]:
     columns = (
         np.array(episode_ids, np.int32),
-        np.full(count, sampling.temperature, np.float32),
-        np.full(count, sampling.min_new_tokens, np.int32),
-        np.full(count, sampling.max_new_tokens, np.int32),
+        np.full(len(episode_ids), sampling.temperature, np.float32),
+        np.full(len(episode_ids), sampling.min_new_tokens, np.int32),
+        np.full(len(episode_ids), sampling.max_new_tokens, np.int32),
     )
-    prompts, requests = jax.tree.map(
-        lambda array: jax.device_put(array[0], sharding_for(mesh, array[0].shape, ["batch"])),
-        (layout.prompts, Requests._make(map(layout.pack, columns))),
-    )
-    samples, _ = sample_blocks(*model, prompts, requests, key, room)
-
-    turns = []
-    unpacked = (layout.unpack(np.asarray(array)[None]) for array in samples)
-    for context, tokens, logp, length, stopped in zip(contexts, *unpacked, strict=True):
-        require(np.isfinite(logp[:length]).all(), "The model's logits are not finite. If it is training, lower --lr.")
-        ids = tuple(tokens[:length].tolist())
-        turns.append(
-            Turn(
-                context,
-                ids,
-                text=tokenizer.decode(ids[:-1] if stopped else ids),
-                finish="stop" if stopped else "length",
-                logp=tuple(logp[:length].tolist()),
-                temperature=sampling.temperature or 1.0,
-                min_tokens=sampling.min_new_tokens,
-            )
-        )
-    return turns
+    return layout.prompts, layout.prompt, Requests._make(map(layout.pack, columns))

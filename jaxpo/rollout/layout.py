@@ -1,4 +1,4 @@
-"""Arrange sequences into blocks that share a prompt, with few distinct shapes to compile."""
+"""Arrange the sequences to sample into blocks that share a prompt, with few distinct shapes to compile."""
 
 from __future__ import annotations
 
@@ -16,79 +16,91 @@ def bucket(length: int) -> int:
     """The next of 8, 16, 24, 32, 48, 64, 96, ...: from 16 on, padding is at most a third."""
     if length <= 16:
         return 8 if length <= 8 else 16
-    power = 1 << (length - 1).bit_length()
+    power = power_of_two(length)
     return power * 3 // 4 if length <= power * 3 // 4 else power
 
 
-class Prompts(NamedTuple):
-    """Each block's prompt, with its last token set apart: the decoder reads that one as part of the completions."""
+def power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
 
-    tokens: Int[np.ndarray, "... B P"]
-    length: Int[np.ndarray, "... B"]
-    last: Int[np.ndarray, "... B"]
+
+def divide_up(count: Int[np.ndarray, "..."] | int, size: int) -> Any:
+    return -(-count // size)
+
+
+class Prompts(NamedTuple):
+    """With the last token set apart: the decoder reads that one as part of the completions."""
+
+    tokens: Int[np.ndarray, "shards A P"]
+    length: Int[np.ndarray, "shards A"]
+    last: Int[np.ndarray, "shards A"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """`rows[m, b, g]` is the sequence at place g of block b in micro-batch m, or -1 where there is none."""
+    """Each shard has A prompts and a queue of Q blocks of W sequences, of which it decodes `at_once` blocks at a time.
 
-    rows: Int[np.ndarray, "M B G"]
+    Attributes:
+        rows: The sequence at each place, or -1 where there is none.
+        prompt: Which of its shard's prompts each block follows.
+    """
+
+    rows: Int[np.ndarray, "shards Q W"]
+    prompt: Int[np.ndarray, "shards Q"]
     prompts: Prompts
+    at_once: int
 
-    def pack(self, values: Shaped[np.ndarray, "N ..."], fill: float = 0) -> Shaped[np.ndarray, "M B G ..."]:
+    def pack(self, values: Shaped[np.ndarray, "N ..."]) -> Shaped[np.ndarray, "shards Q W ..."]:
         packed = values[self.rows]
-        packed[self.rows < 0] = fill
+        packed[self.rows < 0] = 0
         return packed
 
-    def unpack(self, packed: Shaped[np.ndarray, "M B G ..."]) -> Shaped[np.ndarray, "N ..."]:
+    def unpack(self, packed: Shaped[np.ndarray, "shards Q W ..."]) -> Shaped[np.ndarray, "N ..."]:
         present = self.rows >= 0
         return packed[present][np.argsort(self.rows[present])]
 
 
 def plan_layout(
-    prompts: Sequence[tuple[int, ...]],
-    groups: Sequence[int],
-    length: int,
-    shards: int,
-    most: int | None = None,
-    *,
-    whole_groups: bool = False,
+    prompts: Sequence[tuple[int, ...]], groups: Sequence[int], room: int, shards: int, slots: int | None = None
 ) -> Layout:
-    """The layout that computes the fewest tokens, in one micro-batch or with `most` places per shard in each.
+    """The layout with the smallest cache, or a queue if that has more than `slots` sequences on a shard.
 
-    Sequences share a block only within a group, so a prompt that is drawn twice by chance changes no shape. With
-    `whole_groups`, groups of one size each keep to one block.
+    Sequences share a block only within a group, so a prompt that is drawn twice by chance changes no shape.
     """
     sharing: dict[tuple[int, tuple[int, ...]], list[int]] = {}
     for row, key in enumerate(zip(groups, prompts, strict=True)):
         sharing.setdefault(key, []).append(row)
     sizes = np.array([len(rows) for rows in sharing.values()])
-    prompt_size = bucket(max(map(len, prompts)) - 1)
+    prompt_size, widest = bucket(max(map(len, prompts)) - 1), int(sizes.max())
 
     # Uneven groups differ from step to step, so their shapes keep to powers of two.
-    rounded = (lambda count: count) if sizes.min() == sizes.max() else (lambda count: 1 << (count - 1).bit_length())
+    rounded = int if sizes.min() == widest else power_of_two
 
-    def shape(width: int) -> tuple[int, int, int]:
-        per_shard = rounded(_divide_up(int(_divide_up(sizes, width).sum()), shards))
-        micro_batches = _divide_up(per_shard, most // width) if most else 1
-        return micro_batches, _divide_up(per_shard, micro_batches) * shards, width
+    def blocks_at(width: int) -> int:
+        return rounded(divide_up(int(divide_up(sizes, width).sum()), shards))
 
-    widest = min(int(sizes.max()), most or len(prompts))
-    widths = [widest] if whole_groups else [width for width in range(1, widest + 1) if width == rounded(width)]
-    micro_batches, blocks, width = min(map(shape, widths), key=lambda s: s[0] * s[1] * (prompt_size + s[2] * length))
+    widths = [width for width in range(1, widest + 1) if width == rounded(width)]
+    width = min(widths, key=lambda width: blocks_at(width) * (prompt_size + width * room))
+    at_once = blocks_at(width)
+    if slots is not None and at_once * width > slots:
+        # A block waits for its slowest sequence, which is worth it only to share a long prompt.
+        width = max(w for w in widths if w <= slots and widest % w == 0) if prompt_size >= room else 1
+        at_once = min(slots // width, blocks_at(width))
 
-    rows = np.full((micro_batches * blocks, width), -1)
-    tokens = np.zeros((len(rows), prompt_size), np.int32)
-    lengths, last = np.zeros((2, len(rows)), np.int32)
-    members = (shared[start : start + width] for shared in sharing.values() for start in range(0, len(shared), width))
-    for block, held in enumerate(members):
-        *head, last[block] = prompts[held[0]]
-        rows[block, : len(held)], tokens[block, : len(head)], lengths[block] = held, head, len(head)
-    rows, tokens, lengths, last = (
-        a.reshape(micro_batches, blocks, *a.shape[1:]) for a in (rows, tokens, lengths, last)
-    )
-    return Layout(rows, Prompts(tokens, lengths, last))
+    queue = blocks_at(width)
+    blocks = [rows[start : start + width] for rows in sharing.values() for start in range(0, len(rows), width)]
+    each = divide_up(len(blocks), shards)
+    rows, prompt = np.full((shards, queue, width), -1), np.zeros((shards, queue), np.int32)
+    held: list[dict[Any, tuple[int, ...]]] = [{} for _ in range(shards)]
+    for index, block in enumerate(blocks):
+        shard, turn = divmod(index, each)
+        name = turn if at_once == queue else (groups[block[0]], prompts[block[0]])
+        held[shard][name] = prompts[block[0]]
+        rows[shard, turn, : len(block)], prompt[shard, turn] = block, len(held[shard]) - 1
 
-
-def _divide_up(count: Int[np.ndarray, "..."] | int, size: int) -> Any:
-    return -(-count // size)
+    count = queue if at_once == queue else rounded(max(map(len, held)))
+    tokens, (lengths, last) = np.zeros((shards, count, prompt_size), np.int32), np.zeros((2, shards, count), np.int32)
+    for shard, own in enumerate(held):
+        for index, (*head, final) in enumerate(own.values()):
+            tokens[shard, index, : len(head)], lengths[shard, index], last[shard, index] = head, len(head), final
+    return Layout(rows, prompt, Prompts(tokens, lengths, last), at_once)

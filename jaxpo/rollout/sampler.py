@@ -1,15 +1,21 @@
-"""The on-device sampler: one prefill per prompt, then a single loop that ends when every sequence has stopped."""
+"""The on-device sampler: one prefill per prompt, then a loop that refills finished blocks until none is left.
+
+Axes are those of `Layout`. B is the blocks being decoded, those of one shard after those of another.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING, NamedTuple
+import operator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxpo.models.attention import KeyValue
+from jaxpo.mesh import constrain
+from jaxpo.models.attention.cached import Progress
+from jaxpo.models.attention.sight import KeyValue
 from jaxpo.models.decoder import Architecture, Params
 from jaxpo.models.head import IMPOSSIBLE, policy_logits
 from jaxpo.rollout.layout import Prompts
@@ -17,26 +23,33 @@ from jaxpo.rollout.layout import Prompts
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
 
+_MOST_TENSOR_PARTS = 8
+_REFILL_SHARE = 1 / 8  # a refill copies the prompts' keys and values, so it waits until this share of blocks is free
+
 
 class Requests(NamedTuple):
     """What to sample at each place of each block."""
 
-    episode_id: Int[Array, "B G 2"]
-    temperature: Float[Array, "B G"]  # 0 is greedy
-    min_tokens: Int[Array, "B G"]
-    max_tokens: Int[Array, "B G"]  # 0 at an empty place
+    episode_id: Int[Array, "shards Q W 2"]
+    temperature: Float[Array, "shards Q W"]  # 0 is greedy
+    min_tokens: Int[Array, "shards Q W"]
+    max_tokens: Int[Array, "shards Q W"]  # 0 at an empty place
 
 
 class Samples(NamedTuple):
-    tokens: Int[Array, "B G T"]
-    logp: Float[Array, "B G T"]
-    length: Int[Array, "B G"]
-    stopped: Bool[Array, "B G"]
+    """A token of -1 is past the end."""
+
+    tokens: Int[Array, "shards Q W T"]
+    logp: Float[Array, "shards Q W T"]
 
 
 class _Loop(NamedTuple):
-    position: Int[Array, ""]
-    token: Int[Array, "B G"]
+    clock: Int[Array, ""]
+    admitted: Int[Array, " shards"]  # how many of each queue
+    turn: Int[Array, " B"]  # each block's place in its queue
+    written: Int[Array, " B"]
+    token: Int[Array, "B W"]
+    running: Bool[Array, "B W"]
     cache: list[KeyValue]
     samples: Samples
 
@@ -45,9 +58,9 @@ def draw(key: Array, logits: Float[Array, " V"], greedy: Bool[Array, ""]) -> tup
     """A token and its log-probability.
 
     It draws a stretch of the vocabulary and then a token within it. That is the same distribution as one draw,
-    for 2 sqrt(V) random numbers instead of V.
+    for about 2 sqrt(V) random numbers instead of V.
     """
-    size = 1 << math.ceil(math.log2(len(logits)) / 2)
+    size = _stretch(len(logits))
     stretches = jnp.pad(logits, (0, -len(logits) % size), constant_values=IMPOSSIBLE).reshape(-1, size)
     peaks = stretches.max(axis=1)
     masses = peaks + jnp.log(jnp.exp(stretches - peaks[:, None]).sum(axis=1))
@@ -58,44 +71,93 @@ def draw(key: Array, logits: Float[Array, " V"], greedy: Bool[Array, ""]) -> tup
     return (stretch * size + within).astype(jnp.int32), chosen[within] - jax.nn.logsumexp(masses)
 
 
-@functools.partial(jax.jit, static_argnames=("architecture", "room"))
+def _stretch(vocabulary: int) -> int:
+    """If it can be, a size that leaves whole stretches on each device. It never depends on the mesh."""
+    near_root = 1 << math.ceil(math.log2(vocabulary) / 2)
+    count = math.gcd(vocabulary, near_root)
+    is_even = vocabulary % (near_root * _MOST_TENSOR_PARTS) == 0
+    return near_root if is_even or count < _MOST_TENSOR_PARTS else vocabulary // count
+
+
+@functools.partial(jax.jit, static_argnames=("architecture", "room", "at_once"))
 def sample_blocks(
-    architecture: Architecture, params: Params, prompts: Prompts, requests: Requests, key: Array, room: int
+    architecture: Architecture,
+    params: Params,
+    prompts: Prompts,
+    prompt: Int[Array, "shards Q"],
+    requests: Requests,
+    key: Array,
+    room: int,
+    at_once: int,
 ) -> tuple[Samples, Int[Array, ""]]:
     """The samples, and how many times the loop ran. A sequence's randomness depends only on `key` and its id."""
-    decoder = architecture.bind(architecture.for_inference(params))
-    shape = requests.max_tokens.shape
-    resident, cache = decoder.start_decoding(jnp.asarray(prompts.tokens), shape[1], room)
-    greedy = requests.temperature == 0
-    temperature = jnp.where(greedy, 1, requests.temperature)
+    mesh, (shards, queue, width) = architecture.mesh, requests.max_tokens.shape
+    decoder = architecture.bind(architecture.for_decoding(params))
+    prefilled = decoder.prefill(jnp.reshape(prompts.tokens, (-1, prompts.tokens.shape[-1])))
+    layers = decoder.unstacked_layers()
 
-    def draw_for(episode_id: Array, logits: Array, greedy: Array, position: Array) -> tuple[Array, Array]:
-        return draw(functools.reduce(jax.random.fold_in, (*episode_id, position), key), logits, greedy)
+    def by_shard(array: Array) -> Array:
+        return array.reshape(shards, -1, *array.shape[1:])
 
-    def running(loop: _Loop) -> Bool[Array, "B G"]:
-        return (loop.position < requests.max_tokens) & ~loop.samples.stopped
+    def picked(arrays: Any, index: Int[Array, " B"], *logical: str) -> Any:
+        """From `[shards n ...]`, each block's own. No device reads another's."""
 
-    def advance(loop: _Loop) -> _Loop:
-        position, samples = loop.position, loop.samples
-        hidden, cache = decoder.decode(loop.token, position, jnp.asarray(prompts.length), resident, loop.cache)
-        logits = policy_logits(decoder, hidden, temperature, position < requests.min_tokens)
-        draw_all = jax.vmap(jax.vmap(functools.partial(draw_for, position=position)))
-        token, logp = draw_all(requests.episode_id, logits, greedy)
-        samples = Samples(
-            samples.tokens.at[..., position].set(token),
-            samples.logp.at[..., position].set(logp),
-            samples.length + running(loop),
-            samples.stopped | (running(loop) & jnp.isin(token, jnp.array(architecture.stop_ids))),
+        def pick(array: Array) -> Array:
+            chosen = array if at_once == queue else jax.vmap(operator.getitem)(array, by_shard(index))
+            return constrain(chosen.reshape(-1, *chosen.shape[2:]), mesh, "batch", *logical)
+
+        return jax.tree.map(pick, arrays)
+
+    def draw_for(episode_id: Array, logits: Array, greedy: Array, index: Array) -> tuple[Array, Array]:
+        return draw(functools.reduce(jax.random.fold_in, (*episode_id, index), key), logits, greedy)
+
+    def recorded(whole: Array, values: Array, loop: _Loop) -> Array:
+        def on_shard(whole: Array, values: Array, turn: Array, index: Array) -> Array:
+            return whole.at[turn[:, None], jnp.arange(width), index].set(values, mode="drop")
+
+        index = jnp.where(loop.running, loop.written[:, None], room)
+        return jax.vmap(on_shard)(whole, *map(by_shard, (values, loop.turn, index)))
+
+    def should_refill(loop: _Loop) -> Bool[Array, ""]:
+        free = by_shard(~loop.running.any(axis=1)).sum(axis=1)
+        return ((free >= max(int(at_once * _REFILL_SHARE), 1)) & (loop.admitted < queue)).any()
+
+    def refill_and_decode(loop: _Loop) -> _Loop:
+        is_free = by_shard(~loop.running.any(axis=1))
+        next_turn = loop.admitted[:, None] + is_free.cumsum(axis=1) - 1
+        starts = (is_free & (next_turn < queue)).ravel()
+        turn = jnp.where(starts, next_turn.ravel(), loop.turn)
+        asked, own = picked((requests, prompt), turn)
+        prompt_length, last = picked((prompts.length, prompts.last), own)
+        shared = picked(jax.tree.map(by_shard, prefilled), own, "heads")
+        greedy = asked.temperature == 0
+
+        def advance(loop: _Loop) -> _Loop:
+            progress, index = Progress(loop.clock, loop.written, prompt_length), loop.written[:, None]
+            hidden, cache = decoder.decode(loop.token, progress, layers, shared, loop.cache)
+            logits = policy_logits(decoder, hidden, jnp.where(greedy, 1, asked.temperature), index < asked.min_tokens)
+            drawn = jax.vmap(jax.vmap(draw_for, (0, 0, 0, None)))(asked.episode_id, logits, greedy, loop.written)
+            samples = Samples._make(recorded(*pair, loop) for pair in zip(loop.samples, drawn, strict=True))
+            goes_on = (index + 1 < asked.max_tokens) & ~jnp.isin(drawn[0], jnp.array(architecture.stop_ids))
+            changes = {"token": drawn[0], "running": loop.running & goes_on, "cache": cache, "samples": samples}
+            return loop._replace(clock=loop.clock + 1, written=loop.written + 1, **changes)
+
+        loop = loop._replace(
+            admitted=loop.admitted + by_shard(starts).sum(axis=1),
+            turn=turn,
+            written=jnp.where(starts, 0, loop.written),
+            token=jnp.where(starts[:, None], last[:, None], loop.token),
+            running=jnp.where(starts[:, None], asked.max_tokens > 0, loop.running),
         )
-        return _Loop(position + 1, token, cache, samples)
+        return jax.lax.while_loop(lambda loop: loop.running.any() & ~should_refill(loop), advance, loop)
 
-    empty = Samples(
-        jnp.zeros((*shape, room), jnp.int32),
-        jnp.zeros((*shape, room), jnp.float32),
-        jnp.zeros(shape, jnp.int32),
-        jnp.zeros(shape, bool),
-    )
-    first = jnp.broadcast_to(prompts.last[:, None], shape)
-    start = _Loop(jnp.int32(0), first, cache, empty)
-    end = jax.lax.while_loop(lambda loop: running(loop).any(), advance, start)
-    return end.samples, end.position
+    blocks, shape = shards * at_once, (shards, queue, width, room)
+    zeros = constrain(jnp.zeros((blocks, width), jnp.int32), mesh, "batch")
+    empty = Samples(*(constrain(a, mesh, "batch") for a in (jnp.full(shape, -1), jnp.zeros(shape, jnp.float32))))
+    cache = decoder.empty_cache(blocks, width, room)
+    loop = _Loop(jnp.int32(0), jnp.zeros(shards, jnp.int32), zeros[:, 0], zeros[:, 0], zeros, zeros > 0, cache, empty)
+    if at_once == queue:
+        loop = refill_and_decode(loop)
+    else:
+        loop = jax.lax.while_loop(lambda loop: (loop.admitted < queue).any(), refill_and_decode, loop)
+    return loop.samples, loop.clock

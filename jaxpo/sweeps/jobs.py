@@ -25,6 +25,8 @@ from jaxpo.training.resources import Resources, training_sources
 from jaxpo.training.run import check_output
 from jaxpo.usercode import describe_failure
 
+_ALONE = {"hosts": 1}  # a sweep's runs are not coordinated between hosts
+
 
 @dataclasses.dataclass(frozen=True)
 class Job:
@@ -91,7 +93,7 @@ def execute(job: Job) -> None:
             if not job.is_finished:
                 for name, digest in job.contents.items():
                     require(content_of(name) == digest, f"{name} has changed since this sweep began. Run it again.")
-                api.train(job.method, **{"quiet": True} | job.options, out=str(job.sweep / job.name))
+                api.train(job.method, **{"quiet": True} | job.options | _ALONE, out=str(job.sweep / job.name))
         except (Exception, SystemExit) as error:
             message = in_sweep_terms(str(error)) if isinstance(error, InputError) else describe_failure(error)
             record.write_error(job.sweep, job.name, message, traceback.format_exc())
@@ -105,7 +107,7 @@ def rehearse(job: Job, *, dry: bool = False, other_devices: bool = False) -> lis
         with contextlib.chdir(job.directory), contextlib.suppress(_Enough):
             # Its warm start does not exist yet, but will have the shape and the tokenizer of what it starts from.
             start = {key: job.after.options.get(key) for key in ("model", "tokenizer")} if job.after else {}
-            method, inputs, training, output, *_ = api.request(job.method, job.options | start | {"out": ""})
+            method, inputs, training, output, *_ = api.request(job.method, job.options | start | _ALONE | {"out": ""})
             try:
                 if inputs.mesh is not None:
                     parse_mesh(inputs.mesh)

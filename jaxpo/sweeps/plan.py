@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from jaxpo import api
 from jaxpo.errors import InputError, did_you_mean, require
+from jaxpo.hosts import Cluster
 from jaxpo.options import REQUIRED, resolve
 from jaxpo.sweeps import record
 from jaxpo.sweeps.arms import ARM_KEYS, Arm, Settings, describe, plain
@@ -105,6 +106,8 @@ class _Planner:
 
 def _name(method: Any, options: Settings) -> _Named:
     require(isinstance(method, str | Method) or callable(method), f"method must be a name, not {method!r}.")
+    for field in dataclasses.fields(Cluster):
+        require(field.name not in options, f"{field.name} cannot be set. Each run of a sweep trains on one host.")
     options = options | {"out": ""}
     known = api.train_options(api.as_recipe(method), options)
     for key in (key for key in options if key.partition(".")[0] not in known):

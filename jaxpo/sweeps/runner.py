@@ -20,6 +20,7 @@ from jaxpo.sweeps.report import report
 from jaxpo.sweeps.results import Results
 from jaxpo.sweeps.slurm import Slurm, require_slurm
 from jaxpo.sweeps.spec import USUAL_METRICS, Spec, read_spec
+from jaxpo.training import bucket
 
 logger = logging.getLogger("jaxpo")
 
@@ -45,6 +46,7 @@ def sweep(
         quiet: Print no progress.
     """
     require(out is not None or dry_run, "sweep needs --out.")
+    require(not bucket.is_address(str(out)), f"A sweep needs a folder, and --out {out} is an address. Mount it as one.")
     require_at_least(1, workers=workers)
     checked, path = read_spec(spec), Path("sweep" if out is None else out).expanduser().absolute()
     if out is not None:

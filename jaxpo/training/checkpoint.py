@@ -1,7 +1,11 @@
-"""Orbax checkpoints in `checkpoints/STEP/`. A folder gets that name only once it is whole."""
+"""Orbax checkpoints in `checkpoints/STEP/`. A folder gets that name only once it is whole.
+
+A bucket cannot rename, so there a file inside the folder says so.
+"""
 
 import contextlib
 import math
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,17 +16,25 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxpo import hosts
 from jaxpo.errors import InputError, first_line, require
-from jaxpo.training import codec
+from jaxpo.training import bucket, codec
 from jaxpo.training.step import Learner
 
 FORMAT_VERSION = 1
 FOLDER = "checkpoints"
-_UNFINISHED = ("*.orbax-checkpoint-tmp*", "*.deleting")
+_UNFINISHED = re.compile(r".*\.(orbax-checkpoint-tmp.*|deleting)")
+_COMMITTED = "commit_success.txt"
 
 
 def saved_steps(run: Path) -> list[int]:
-    return sorted(int(path.name) for path in (run / FOLDER).glob("*") if path.name.isdecimal() and path.is_dir())
+    numbered = [path for path in _listed(run) if path.name.isdecimal() and path.is_dir()]
+    return sorted(int(path.name) for path in numbered if not bucket.remote(run) or (path / _COMMITTED).exists())
+
+
+def _listed(run: Path) -> list[Any]:
+    folder = (bucket.remote(run) or run) / FOLDER
+    return list(folder.iterdir()) if folder.is_dir() else []
 
 
 def save(run: Path, step: int, learner: Learner, slots: Any, log_sizes: dict[str, int], keep: int) -> None:
@@ -38,14 +50,29 @@ def save(run: Path, step: int, learner: Learner, slots: Any, log_sizes: dict[str
     }
     trees = {"params": _by_path(learner.params), "optimizer": _by_path(learner.opt_state), "slots": arrays}
     items = {name: ocp.args.PyTreeSave(tree) for name, tree in trees.items() if tree}
-    for pattern in _UNFINISHED:
-        for leftover in (run / FOLDER).glob(pattern):
-            shutil.rmtree(leftover)
+    hosts.on_first(lambda: _remove_unfinished(run))
     with _checkpointer(run, step, "written", items) as (checkpointer, path):
         checkpointer.save(path, args=ocp.args.Composite(state=ocp.args.JsonSave(state), **items))
+    hosts.on_first(lambda: _remove_old(run, keep))
+
+
+def _remove_unfinished(run: Path) -> None:
+    for path in _listed(run):
+        if not bucket.remote(run):
+            if _UNFINISHED.fullmatch(path.name):
+                shutil.rmtree(path)
+        elif path.name.isdecimal() and not (path / _COMMITTED).exists():
+            path.rmtree()
+
+
+def _remove_old(run: Path, keep: int) -> None:
     for old in saved_steps(run)[:-keep]:
-        # Renamed first, so that a kill cannot leave half a checkpoint under a whole one's name.
-        shutil.rmtree((run / FOLDER / str(old)).rename(run / FOLDER / f"{old}.deleting"))
+        # Marked first, so that a kill cannot leave half a checkpoint that passes for a whole one.
+        if there := bucket.remote(run):
+            (there / FOLDER / str(old) / _COMMITTED).unlink()
+        else:
+            (run / FOLDER / str(old)).rename(run / FOLDER / f"{old}.deleting")
+    _remove_unfinished(run)
 
 
 def restore(run: Path, step: int, like: Learner, mesh: Mesh) -> tuple[Learner, Any, dict[str, int]]:
@@ -106,8 +133,8 @@ def _placement(node: dict[str, Any], mesh: Mesh) -> Any:
 
 
 @contextlib.contextmanager
-def _checkpointer(run: Path, step: int, verb: str, trees: dict[str, Any]) -> Iterator[tuple[Any, Path]]:
-    path = (run / FOLDER / str(step)).resolve()
+def _checkpointer(run: Path, step: int, verb: str, trees: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
+    path = (bucket.remote(run) or run.resolve()) / FOLDER / str(step)
     registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
     for name in trees:
         # Weights barely compress, and the caps bound the copies that are in flight.

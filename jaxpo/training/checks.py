@@ -55,6 +55,28 @@ def check_terms(terms: Sequence[Term], ctx: Context, paired: bool, added: Collec
             check_shapes([term], [*from_data, "reward", *from_slots], width, paired)
 
 
+def check_skippable(terms: Sequence[Term], ctx: Context) -> None:
+    """Refuse to skip rows whose advantage is 0, unless every term then has a value and a gradient of 0."""
+    rng, mask = np.random.default_rng(0), np.ones((4, 8), bool)
+    for term, step in itertools.product(terms, {1, max(ctx.resources.training.steps, 1)}):
+        problem = (
+            f"--skip-no-signal would change the gradient: the {term.name} term also acts where the advantage is 0."
+        )
+        require("advantage" in term.inputs, problem)
+        shapes = {"hidden": (*mask.shape, ctx.resources.origin.config.hidden_size)} if "hidden" in term.inputs else {}
+        others = {name: rng.uniform(0.1, 1, shapes.get(name, mask.shape)) for name in term.inputs}
+        others = {name: -values if name.endswith("logp") else values for name, values in others.items()}
+        fixed = {"mask": mask, "advantage": np.zeros(mask.shape)}
+        weights = reduction_weights([term], mask, np.arange(len(mask)), mask.shape[1])
+        found = _value_and_gradient(*split_terms([term], step), others, fixed, weights)
+        require(not any(np.any(part) for part in jax.tree.leaves(found)), problem)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _value_and_gradient(formulas: Any, numbers: Any, inputs: Any, fixed: Any, weights: Any) -> Any:
+    return jax.value_and_grad(lambda inputs: evaluate_terms(formulas, numbers, inputs | fixed, weights)[0])(inputs)
+
+
 def _check_names(term: Term, offered: Collection[str], to_reductions: Collection[str]) -> None:
     for name in inputs_of(term.reduction):
         about = f"The reduction {name_of(term.reduction)} asks for {name!r}"

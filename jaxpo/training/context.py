@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from jaxpo import meter
 from jaxpo.data.order import tasks_for_step
 from jaxpo.data.sources import Task
 from jaxpo.data.tokenizers import Tokenizer
@@ -20,7 +21,7 @@ from jaxpo.errors import require
 from jaxpo.models.decoder import Model
 from jaxpo.rollout.episodes import Episode
 from jaxpo.rollout.generate import Sampling, generate
-from jaxpo.training import language
+from jaxpo.training import language, memory
 from jaxpo.training.batch import Batch
 from jaxpo.training.origin import Head
 from jaxpo.training.resources import Resources
@@ -132,6 +133,8 @@ class Context:
         # Every evaluation uses the same ids, and so the same randomness.
         return (0 if self.evaluating else self.step, next(self._episode_count))
 
+    @meter.phase("sample")
+    @memory.explained("sample")
     def sample(self, tasks: Sequence[Task], n: int = 1, *, model: str = "policy", **changes: Any) -> list[Episode]:
         """`n` new episodes for each task, in order. `changes` replace fields of the method's `Sampling`."""
         sampling = dataclasses.replace(self.sampling, **changes)
@@ -150,13 +153,14 @@ class Context:
             sampling=sampling,
             room=max(sampling.max_new_tokens, self.sampling.max_new_tokens),
             key=self._key(_EVALUATION if self.evaluating else _SAMPLING),
+            slots=self.resources.inputs.decode_slots,
         )
         if not self.evaluating:
             self.resources.sampled_tokens += sum(len(turn.ids) for turn in turns)
         return [Episode(id, task, (turn,)) for id, task, turn in zip(ids, repeated, turns, strict=True)]
 
     def inspect(self, batch: Batch, name: str = "logp", *, model: str = "policy") -> Float[np.ndarray, "N T ..."]:
-        """A model's `logp`, `entropy`, `hidden` or `value` on a batch, from a pass without gradients."""
+        """A model's `logp`, `entropy`, `hidden` or `value` on a batch. After a row's last trained token it is 0."""
         return language.inspect_batch(self.models[model], batch, [name], self.resources.training.micro_batch_size)[name]
 
     def _key(self, *path: int) -> jax.Array:

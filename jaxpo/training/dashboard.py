@@ -12,7 +12,7 @@ from jaxpo.training.settings import Output
 Mirror = Callable[[Mapping[str, Any]], None]  # takes a line of metrics
 
 
-def library() -> Any:
+def require_wandb() -> Any:
     try:
         import wandb
     except ImportError as error:
@@ -25,7 +25,7 @@ def connected(run: Path, record: Mapping[str, Any], output: Output) -> Iterator[
     if output.wandb is None:
         yield None
         return
-    wandb, (entity, _, project), kept_id = library(), output.wandb.rpartition("/"), run / "wandb" / "id"
+    wandb, (entity, _, project), kept_id = require_wandb(), output.wandb.rpartition("/"), run / "wandb" / "id"
     if not kept_id.exists():  # so that a resumed run is the same run there
         kept_id.parent.mkdir(exist_ok=True)
         kept_id.write_text(uuid.uuid4().hex)

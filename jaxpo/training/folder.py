@@ -7,7 +7,9 @@ import json
 import logging
 import os
 import platform
-from collections.abc import Iterator, Mapping
+import shutil
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,24 +18,57 @@ import filelock
 import jaxpo
 from jaxpo.errors import InputError, flag, require
 from jaxpo.models.hub import read_json
-from jaxpo.training import checkpoint
+from jaxpo.training import bucket, checkpoint
 
 FORMAT_VERSION = 1
 CONFIG, METRICS, SAMPLES, REPORT, MODEL = "config.json", "metrics.jsonl", "samples.jsonl", "report.html", "model"
 CHECKPOINTED = ".checkpointed"  # tells a run whose checkpoints were deleted from one that never had any
 _FINISHED = ".finished"  # holds the last step, and outlives the checkpoints
+TENSORBOARD = "tensorboard"
 _LOCK = ".lock"
+# In the order of an upload, in which each marker follows what it vouches for.
+_DOWNLOADED = (CONFIG, MODEL, METRICS, SAMPLES, REPORT, CHECKPOINTED, _FINISHED)
 
 # These never change the maths, so a resumed run may set them anew.
 FREE = (
-    *("out", "save_every", "keep_checkpoints", "quiet", "wandb", "wandb_group"),
-    *("mesh", "micro_batch_size", "reference_cache"),
+    *("out", "save_every", "keep_checkpoints", "quiet", "profile", "wandb", "wandb_group"),
+    *("mesh", "micro_batch_size", "reference_cache", "decode_slots", "attention", "reward_threads"),
+    *("hosts", "host_id", "coordinator"),
 )
+_PER_HOST = ("host_id", "coordinator", "quiet", "reward_threads", "reference_cache", "profile")
+_SECONDS_TO_APPEAR = 60
 # These are compared by content, so files may move.
 _FINGERPRINTED = {"model": "model", "data": "train", "eval_data": "eval", "test_data": "test"}
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
 
 logger = logging.getLogger("jaxpo")
+
+
+def locate(name: str | os.PathLike[str]) -> Path:
+    """The folder that a name stands for. For a run in a bucket, that is a fresh copy of all but its checkpoints."""
+    if not bucket.is_address(address := os.fspath(name)):
+        return Path(name).expanduser()
+    run = bucket.copy_of(address)
+    held = sorted(bucket.entries(run))
+    require(
+        not held or {CONFIG, MODEL} <= set(held) or held == [CONFIG],
+        f"{address} holds files that are not a jaxpo run ({', '.join(held[:3])}).",
+    )
+    run.mkdir(parents=True, exist_ok=True)
+    # While this machine trains the run, its copy is newer than the bucket.
+    with (
+        filelock.FileLock(run.with_name(f".{run.name}.download")),
+        contextlib.suppress(filelock.Timeout),
+        filelock.FileLock(run / _LOCK, blocking=False),
+    ):
+        bucket.download(run, _DOWNLOADED)
+        for local in (path for path in run.iterdir() if path.is_dir() and path.name not in {MODEL}.intersection(held)):
+            shutil.rmtree(local)
+    return run
+
+
+def upload(run: Path) -> None:
+    bucket.upload(run, (*_DOWNLOADED, TENSORBOARD))
 
 
 def is_run(path: Path) -> bool:
@@ -44,7 +79,7 @@ def is_run(path: Path) -> bool:
 
 
 def read_record(run: Path) -> dict[str, Any]:
-    require(is_run(run), f"{run} is not a jaxpo run folder.")
+    require(is_run(run), f"{bucket.shown(run)} is not a jaxpo run folder.")
     record = read_json(run / CONFIG)
     version = record["format_version"]
     require(version <= FORMAT_VERSION, f"The run {run} has format version {version}. Upgrade jaxpo to read it.")
@@ -94,7 +129,8 @@ def earlier_record(run: Path) -> dict[str, Any] | None:
         return None
     require(
         checkpoint.saved_steps(run) or not (run / CHECKPOINTED).exists(),
-        f"The checkpoints of {run} are gone, and training again would overwrite its logs. Give a new --out.",
+        f"The checkpoints of {bucket.shown(run)} are gone, and training again would overwrite its logs. "
+        "Give a new --out.",
     )
     # A run that failed before its first step may start again with corrected arguments.
     trained = (run / METRICS).exists() and b'"step_seconds"' in (run / METRICS).read_bytes()
@@ -126,9 +162,33 @@ def check_resumable(run: Path, earlier: Mapping[str, Any], record: Mapping[str, 
     causes = [text for named, text in changes if named] or [text for _, text in changes]
     require(
         not causes,
-        f"{run} holds a run with different arguments: {'; '.join(causes)}. "
+        f"{bucket.shown(run)} holds a run with different arguments: {'; '.join(causes)}. "
         "Repeat its arguments to resume it (more --steps is allowed), or give a new --out.",
     )
+
+
+def check_same_on_hosts(records: Sequence[Mapping[str, Any]]) -> None:
+    """A host that differs from the first would leave the others waiting, or train on something else."""
+
+    def compared(record: Mapping[str, Any]) -> dict[str, Any]:
+        contents = {name: record["fingerprints"].get(role) for name, role in _FINGERPRINTED.items()}
+        own = {flag(name): value for name, value in (record["arguments"] | contents).items() if name not in _PER_HOST}
+        return own | {f"the version of {name}": record["versions"][name] for name in ("jaxpo", "jax")}
+
+    first = compared(records[0])
+    for host, own in enumerate(map(compared, records)):
+        differing = [name for name in first | own if first.get(name) != own.get(name)]
+        require(not differing, f"Hosts 0 and {host} differ in {', '.join(differing)}. Give every host the same.")
+
+
+def require_shared(run: Path) -> None:
+    """Every host writes its part of a checkpoint. A network file system may take a moment to show a new file."""
+    deadline = time.monotonic() + _SECONDS_TO_APPEAR
+    while not (bucket.remote(run) or is_run(run)):
+        require(
+            time.monotonic() < deadline, f"--out {run} must be on a file system that every host shares, or a bucket."
+        )
+        time.sleep(0.5)
 
 
 def warn_of_changes(earlier: Mapping[str, Any], record: Mapping[str, Any]) -> None:

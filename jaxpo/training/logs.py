@@ -11,7 +11,7 @@ from typing import Any
 from jaxpo.data import rows
 from jaxpo.rollout.episodes import Episode
 from jaxpo.training.dashboard import Mirror
-from jaxpo.training.folder import METRICS, SAMPLES
+from jaxpo.training.folder import METRICS, SAMPLES, TENSORBOARD
 
 logger = logging.getLogger("jaxpo")
 
@@ -46,9 +46,9 @@ class Logs:
             file.truncate(min(sizes.get(name, 0), file.tell()))
             file.seek(0, os.SEEK_END)
         # Event files cannot be cut short, so they are written again from the metrics that stand.
-        for events in (run / "tensorboard").glob("events.out.tfevents.*"):
+        for events in (run / TENSORBOARD).glob("events.out.tfevents.*"):
             events.unlink()
-        self._board = SummaryWriter(str((run / "tensorboard").resolve()), flush_secs=10)
+        self._board = SummaryWriter(str((run / TENSORBOARD).resolve()), flush_secs=10)
         for line in read_lines(run / METRICS):
             self._plot(line)
 
@@ -68,6 +68,7 @@ class Logs:
         """Put the logs on disk, and return the sizes that a checkpoint records."""
         for file in self._files.values():
             os.fsync(file.fileno())
+        self._board.flush()
         return {name: file.tell() for name, file in self._files.items()}
 
     def close(self) -> None:
@@ -83,3 +84,16 @@ class Logs:
         for name, value in line.items():
             if name != "step" and value is not None:
                 self._board.add_scalar(name, value, line["step"])
+
+
+class NoLogs:
+    """The logs of every host but the first."""
+
+    def metrics(self, step: int, values: Mapping[str, float]) -> None:
+        pass
+
+    def samples(self, step: int, split: str, episodes: Iterable[Episode]) -> None:
+        pass
+
+    def sync(self) -> dict[str, int]:
+        return {}

@@ -15,7 +15,7 @@ from jaxpo.models.config import DecoderConfig, tiny_settings
 from jaxpo.models.decoder import Architecture, Params, join_params, split_params
 from jaxpo.models.families import is_reward_model, read_config, text_settings
 from jaxpo.models.weights import read_weights
-from jaxpo.training import checkpoint, folder
+from jaxpo.training import bucket, checkpoint, folder
 
 # What a model's scalar head predicts.
 Head = Literal["value", "reward"]
@@ -106,7 +106,8 @@ def trained_params(run: Path, step: int, architecture: Architecture) -> Params:
 
 def _locate(name: str, revision: str | None = None) -> tuple[Path, Callable[[], Weights]]:
     """The folder with the model's small files, and how to find its weights once those have been checked."""
-    path = Path(name).expanduser()
+    path = folder.locate(name)
+    require(folder.is_run(path) or not bucket.is_address(name), f"There is no jaxpo run at {name}.")
     if folder.is_run(path):
         require(checkpoint.saved_steps(path), f"The run {name} has no checkpoint yet.")
         return path / folder.MODEL, lambda: _run_weights(path)
@@ -154,7 +155,7 @@ def _base_of(run: Path, record: Mapping[str, Any]) -> Weights:
 def _named_tokenizer(name: str) -> Tokenizer:
     if name == "byte":
         return ByteTokenizer()
-    path = Path(name).expanduser()
+    path = folder.locate(name)
     if folder.is_run(path):
         path /= folder.MODEL
     require(path.exists() or path.suffix != ".model", f"--tokenizer {name}: there is no such file.")

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxpo
-from jaxpo import platform
+from jaxpo import hosts, platform
 from jaxpo.models.decoder import Architecture, Model, split_params
 from jaxpo.training.batch import Batch
 from jaxpo.training.language import inspect_pairs_alone
@@ -32,7 +32,7 @@ logger = logging.getLogger("jaxpo")
 def weights_digest(model: Model) -> str:
     """A digest of every weight but the adapter's and the head's. Names are no use: files and runs change under them."""
     sums = jax.tree.map(_checksums, split_params(model.params)[1])
-    return hashlib.sha256(np.concatenate(jax.tree.leaves(jax.device_get(sums))).tobytes()).hexdigest()
+    return hashlib.sha256(np.concatenate(jax.tree.leaves(hosts.fetch(sums))).tobytes()).hexdigest()
 
 
 @jax.jit
@@ -51,12 +51,8 @@ def cached_logp(
 ) -> Float[np.ndarray, "N T"]:
     """`logp` of a paired batch. `model` is called only if a pair is not on disk."""
     keys = [_key(digest, architecture, batch, row) for row in range(0, len(batch.mask), 2)]
-    found: dict[bytes, bytes] = {}
-    with _database(folder) as database:
-        if database:
-            for key in keys:
-                found.update(database.execute("SELECT key, logp FROM pairs WHERE key = ?", (key,)))
-
+    # Every host must miss the same pairs, so only the first keeps a cache, and the keys are its own.
+    keys, found = hosts.on_first(lambda: (keys, _look_up(folder, keys)))
     logp, missing = np.zeros(batch.mask.shape, np.float32), []
     for pair, key in enumerate(keys):
         rows = slice(2 * pair, 2 * pair + 2)
@@ -68,10 +64,19 @@ def cached_logp(
         sides = 2 * np.array(missing)[:, None] + np.arange(2)
         logp[sides.ravel()] = inspect_pairs_alone(model(), batch.take(sides.ravel()), "logp")
         new = [(keys[rows[0] // 2], logp[rows][batch.mask[rows]].astype("<f4").tobytes()) for rows in sides]
-        with _database(folder) as database:
+        with _database(folder if hosts.is_first() else None) as database:
             if database:
                 database.executemany("INSERT OR REPLACE INTO pairs VALUES (?, ?)", new)
     return np.where(batch.mask, logp, 0)
+
+
+def _look_up(folder: Path | None, keys: list[bytes]) -> dict[bytes, bytes]:
+    found: dict[bytes, bytes] = {}
+    with _database(folder) as database:
+        if database:
+            for key in keys:
+                found.update(database.execute("SELECT key, logp FROM pairs WHERE key = ?", (key,)))
+    return found
 
 
 def _key(digest: str, architecture: Architecture, batch: Batch, row: int) -> bytes:
@@ -86,7 +91,16 @@ def _key(digest: str, architecture: Architecture, batch: Batch, row: int) -> byt
     )
     ends = [np.flatnonzero(mask)[-1] + 1 for mask in batch.mask[row : row + 2]]
     sides = [(batch.tokens[r, :end].tolist(), batch.mask[r, :end].tolist()) for r, end in enumerate(ends, row)]
-    parts = (digest, architecture.config, architecture.dtype, machine, batch.prompts[row], sides)
+    parts = (
+        digest,
+        architecture.config,
+        architecture.dtype,
+        architecture.kernel,
+        architecture.memory,
+        machine,
+        batch.prompts[row],
+        sides,
+    )
     return hashlib.sha256(repr(parts).encode()).digest()
 
 

@@ -7,19 +7,21 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
 
-from jaxpo import platform
+from jaxpo import hosts, platform
 from jaxpo.data import rows, sources
 from jaxpo.data.encoding import Encoder, RowFormat
 from jaxpo.data.sources import Task
 from jaxpo.errors import InputError, require
 from jaxpo.mesh import parse_mesh
+from jaxpo.models import attention
 from jaxpo.models.config import mesh_for
 from jaxpo.models.decoder import Architecture, Model, Params, join_params, split_params
+from jaxpo.training import memory
 from jaxpo.training.origin import Head, Origin, open_origin
 from jaxpo.training.settings import Inputs, Training
 from jaxpo.training.step import Learner, init_learner
@@ -60,6 +62,7 @@ class Resources:
         self.code: dict[str, str | None] = {}  # digests of functions that no option names; a resume warns of changes
         self.set_up_metrics: dict[str, float] | None = None
         self.sampled_tokens = 0  # by this process, outside evaluation
+        self.calls_rewards = False  # whether a slot has a use for --reward-threads
         self._others: dict[tuple[str, Head | None], Resources] = {}
         self.rows = {role: self._read(role, *source) for role, source in named.items()}
 
@@ -95,7 +98,13 @@ class Resources:
     def architecture(self) -> Architecture:
         config, stop_ids = self.origin.config, self.origin.stop_ids
         mesh = mesh_for(config, self.inputs.mesh)
-        return Architecture(config, self.dtype, mesh, stop_ids, self.training.lora, self.head is not None)
+        plain = Architecture(config, self.dtype, mesh, stop_ids, self.training.lora, self.head is not None)
+        device = mesh.local_devices[0]
+        kernel = attention.kernel_for(device.platform, self.dtype, config.head_dim)
+        kernel = (
+            attention.checked(kernel, plain.scoring, config.head_dim) if self.inputs.attention == "auto" else "blocked"
+        )
+        return dataclasses.replace(plain, kernel=min(hosts.gather(kernel)), memory=platform.device_memory(device))
 
     @functools.cached_property
     def max_length(self) -> int:
@@ -129,6 +138,12 @@ class Resources:
                 )
         return length <= limit
 
+    def encode_ahead(self, tasks: Iterable[Task]) -> None:
+        """A tokenizer that is slow remembers its latest results, so this spares the step that takes these rows."""
+        for task in tasks:
+            self._row_format.length(task.row, self.encoder)
+
+    @memory.explained("load")
     def load_params(self) -> Params:
         """A new float32 copy of the starting weights."""
         architecture, _ = self._as_loaded, self.data
@@ -150,6 +165,7 @@ class Resources:
         """The policy's weights that do not train. They are the reference's own arrays."""
         return split_params(self.reference.params)[1] if self.architecture.lora else {}
 
+    @memory.explained("load")
     def new_learner(self) -> Learner:
         is_full = self.architecture.lora is None
         # A copy of the head, because an update reuses the memory of what it trains.
@@ -163,7 +179,10 @@ class Resources:
     def other(self, model: str, head: Head | None = None) -> "Resources":
         """Another model on the same devices, with its own tokenizer and no rows."""
         if (model, head) not in self._others:
-            inputs = Inputs(model=model, data="", seed=self.inputs.seed, dtype=self.inputs.dtype, mesh=self.inputs.mesh)
+            shared = {
+                name: getattr(self.inputs, name) for name in ("seed", "dtype", "mesh", "decode_slots", "attention")
+            }
+            inputs = Inputs(model=model, data="", **shared)
             training = Training(micro_batch_size=self.training.micro_batch_size)
             other = self._others[model, head] = Resources(inputs, training, self._row_format, {}, head)
             self.dependencies[f"the model {os.path.normpath(model)}"] = other.origin.weights.fingerprint

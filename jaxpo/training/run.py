@@ -4,24 +4,29 @@ import contextlib
 import dataclasses
 import json
 import shutil
+import threading
 import time
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from jaxpo import hosts
 from jaxpo.data import sources
 from jaxpo.errors import require
 from jaxpo.models.weights import write_weights
-from jaxpo.training import checkpoint, codec, dashboard, folder
+from jaxpo.rollout.episodes import Episode
+from jaxpo.training import bucket, checkpoint, codec, dashboard, folder, speed
 from jaxpo.training.context import Context
-from jaxpo.training.logs import Logs, read_lines
+from jaxpo.training.logs import Logs, NoLogs, read_lines
 from jaxpo.training.method import Method, State
 from jaxpo.training.progress import Display
 from jaxpo.training.report import write_report
 from jaxpo.training.resources import Resources
 from jaxpo.training.settings import Output
+from jaxpo.training.signals import deferred_termination
 
 _LOGGED_EPISODES = 8  # of each training step
 _LOGGED_HELD_OUT_EPISODES = 256
@@ -56,53 +61,79 @@ class Run:
 
 
 def run(
-    method: Method, resources: Resources, output: Output, arguments: Mapping[str, Any], code: Mapping[str, Any]
+    method: Method,
+    resources: Resources,
+    path: Path,
+    output: Output,
+    arguments: Mapping[str, Any],
+    code: Mapping[str, Any],
 ) -> Run:
-    """Train into `output.out`, or carry on from its newest checkpoint. `arguments` and `code` identify the run."""
-    path, ctx = Path(output.out).expanduser(), Context(resources, quiet=output.quiet)
+    """Train into `path`, or carry on from its newest checkpoint. `arguments` and `code` identify the run."""
+    steps = resources.training.steps
+    ctx = Context(resources, quiet=output.quiet or not hosts.is_first())
     check_output(output, resources)
     # A foreign folder or changed arguments are refused before any weights load; other models are known only after.
-    if (earlier := folder.earlier_record(path)) is not None:
+    if jax.process_count() > 1:
+        folder.check_same_on_hosts(hosts.on_each(lambda: _identity(resources, arguments)))
+    if (earlier := hosts.on_first(lambda: folder.earlier_record(path))) is not None:
         folder.check_resumable(path, earlier, _record(resources, arguments, code))
     started = time.perf_counter()
-    state = method.init(ctx.replace(resuming=bool(checkpoint.saved_steps(path))))
+    state = method.init(ctx.replace(resuming=bool(hosts.on_first(lambda: checkpoint.saved_steps(path)))))
+    require(resources.calls_rewards or resources.inputs.reward_threads == 1, "--reward-threads needs a --reward.")
     if resources.set_up_metrics is not None:
         ctx.record_set_up({"set_up_seconds": time.perf_counter() - started, "sampled_tokens": resources.sampled_tokens})
     codec.encode(state.slots)
     record = _record(resources, arguments, code)
 
-    with folder.locked(path):
-        earlier = folder.earlier_record(path)
-        if earlier is not None:
-            folder.check_resumable(path, earlier, record)
-            folder.warn_of_changes(earlier, record)
-        saved = max(checkpoint.saved_steps(path), default=None)
-        with contextlib.closing(Display(saved or 0, resources.training.steps, output.quiet)) as display:
-            if saved == resources.training.steps:
-                display.say(f"{path} has already finished its {saved} steps. Raise --steps to continue it.")
-            else:
-                log_sizes: dict[str, int] = {}
-                if saved is not None:
-                    state, log_sizes = _restore(path, saved, state, ctx)
-                folder.write_atomically(path / folder.CONFIG, json.dumps(record, indent=2))
-                if saved is None:
-                    _describe_model(path, resources)
-                display.say(_summary(record, saved))
-                with (
-                    dashboard.connected(path, record, output) as mirror,
-                    contextlib.closing(Logs(path, log_sizes, mirror)) as logs,
-                ):
-                    _train(method, state, ctx, saved, path, output, logs, display)
-            write_report(path)
-            folder.mark_finished(path, resources.training.steps)
-            display.say(f"Report: {(path / folder.REPORT).resolve()}")
+    with deferred_termination() as terminated, contextlib.ExitStack() as held:
+        saved = hosts.on_first(lambda: _claim(path, record, held))
+        display = held.enter_context(contextlib.closing(Display(saved or 0, steps, ctx.quiet)))
+        if saved == steps:
+            display.say(f"{bucket.shown(path)} has already finished its {saved} steps. Raise --steps to continue it.")
+        else:
+            log_sizes: dict[str, int] = {}
+            if saved is not None:
+                state, log_sizes = _restore(path, saved, state, ctx)
+            _describe(path, record, resources, is_new=saved is None)
+            display.say(_summary(record, saved))
+            with _logs(path, record, output, log_sizes) as logs:
+                saved = _train(method, state, ctx, saved, path, output, logs, display, terminated)
+        hosts.on_first(lambda: _finish(path, saved == steps, steps))
+        if saved != steps:
+            display.say(f"Stopped by SIGTERM after saving step {saved}. Run the same command to resume.")
+        display.say(f"Report: {bucket.shown(path.resolve() / folder.REPORT)}")
     return Run(path)
 
 
 def check_output(output: Output, resources: Resources) -> None:
     require(output.eval_every is None or "eval" in resources.rows, "--eval-every needs --eval-data.")
     if output.wandb is not None:
-        dashboard.library()
+        dashboard.require_wandb()
+
+
+def _claim(path: Path, record: Mapping[str, Any], held: contextlib.ExitStack) -> int | None:
+    """Lock the folder, and return the step to resume from."""
+    held.enter_context(folder.locked(path))
+    if (earlier := folder.earlier_record(path)) is not None:
+        folder.check_resumable(path, earlier, record)
+        folder.warn_of_changes(earlier, record)
+    return max(checkpoint.saved_steps(path), default=None)
+
+
+@contextlib.contextmanager
+def _logs(path: Path, record: Mapping[str, Any], output: Output, sizes: Mapping[str, int]) -> Iterator[Logs | NoLogs]:
+    if not hosts.is_first():
+        yield NoLogs()
+        return
+    with dashboard.connected(path, record, output) as mirror, contextlib.closing(Logs(path, sizes, mirror)) as logs:
+        yield logs
+
+
+def _finish(path: Path, is_finished: bool, steps: int) -> None:
+    write_report(path)
+    if is_finished:
+        folder.mark_finished(path, steps)
+    folder.upload(path)
 
 
 def _train(
@@ -112,9 +143,11 @@ def _train(
     saved: int | None,
     path: Path,
     output: Output,
-    logs: Logs,
+    logs: Logs | NoLogs,
     display: Display,
-) -> None:
+    terminated: threading.Event,
+) -> int:
+    """Returns the last step that was saved."""
     steps, data = ctx.resources.training.steps, ctx.resources.data
 
     def evaluate(step: int, *roles: str) -> None:
@@ -127,8 +160,10 @@ def _train(
             display.evaluated(step, metrics)
 
     def save(step: int) -> None:
-        checkpoint.save(path, step, *state, logs.sync(), output.keep_checkpoints)
-        (path / folder.CHECKPOINTED).touch()
+        log_sizes = logs.sync()
+        hosts.on_first(lambda: folder.upload(path))
+        checkpoint.save(path, step, *state, log_sizes, output.keep_checkpoints)
+        hosts.on_first((path / folder.CHECKPOINTED).touch)
 
     if saved is None:
         if (set_up := ctx.resources.set_up_metrics) is not None:
@@ -139,14 +174,12 @@ def _train(
     display.doing("compiling")
     first = (saved or 0) + 1
     for step in range(first, steps + 1):
-        now, started, sampled_before = ctx.at(step), time.perf_counter(), ctx.resources.sampled_tokens
-        state, episodes, metrics = method.step(state, now.tasks, now)
-        jax.block_until_ready(state.learner)
-        seconds = time.perf_counter() - started
-        tokens = sum(episode.length for episode in episodes)
-        metrics = metrics | {"step_seconds": seconds, "tokens": tokens, "tokens_per_second": tokens / seconds}
-        if sampled := ctx.resources.sampled_tokens - sampled_before:
-            metrics["sampled_tokens"] = sampled
+        is_traced = output.profile and hosts.is_first() and step == min(first + 1, steps)
+        with speed.traced(path, step) if is_traced else contextlib.nullcontext():
+            now, stopwatch = ctx.at(step), speed.Stopwatch(ctx.resources)
+            state, episodes, metrics = method.step(state, now.tasks, now)
+            jax.block_until_ready(state.learner)
+            metrics = metrics | stopwatch.read(episodes)
         logs.metrics(step, metrics)
         logs.samples(step, "train", [episode for episode in episodes[:_LOGGED_EPISODES] if episode.scored])
         display.stepped(step, metrics)
@@ -158,8 +191,26 @@ def _train(
             evaluate(step, "eval", "test")
         elif output.eval_every and step % output.eval_every == 0:
             evaluate(step, "eval")
-        if step == steps or step % output.save_every == 0:
+        stops = _agree(step, episodes, terminated)
+        if stops or step == steps or step % output.save_every == 0:
             save(step)
+        if stops:
+            return step
+    return steps
+
+
+def _agree(step: int, episodes: Sequence[Episode], terminated: threading.Event) -> bool:
+    """Whether any host was asked to stop. Before anything is saved, check that all have trained on the same."""
+    seen = repr([(e.id, e.group, e.length, e.reward, e.excluded) for e in episodes]) if jax.process_count() > 1 else ""
+    asked, digests = zip(*hosts.gather((terminated.is_set(), zlib.crc32(seen.encode()))), strict=True)
+    require(
+        len(set(digests)) == 1,
+        f"The hosts had different episodes or rewards at step {step}. Every host runs each slot, so a slot must take "
+        "its randomness from ctx.key, and leave calls to outside services to a --reward.",
+    )
+    if any(asked):
+        terminated.set()
+    return any(asked)
 
 
 def _restore(path: Path, step: int, fresh: State, ctx: Context) -> tuple[State, dict[str, int]]:
@@ -189,18 +240,35 @@ def _record(resources: Resources, arguments: Mapping[str, Any], code: Mapping[st
         rows={role: len(tasks) for role, tasks in resources.data.items()},
         dropped_rows=resources.dropped,
         parameters=sum(leaf.size for leaf in jax.tree.leaves(resources.architecture.plain.abstract_params())),
-        devices=f"{mesh.size} of {jax.device_count()} devices ({mesh.devices.flat[0].device_kind})",
+        devices=f"{mesh.size} of {jax.device_count()} devices ({mesh.devices.flat[0].device_kind})"
+        + f" on {jax.process_count()} hosts" * (jax.process_count() > 1),
     )
 
 
-def _describe_model(path: Path, resources: Resources) -> None:
-    """Keep the model's config and tokenizer, so that the run can be exported and loaded without its source."""
-    shutil.rmtree(path / folder.MODEL, ignore_errors=True)  # from a start that failed, perhaps with another model
-    (path / folder.MODEL).mkdir()
-    resources.origin.describe(path / folder.MODEL)
-    if resources.architecture.lora and resources.origin.weights.address is None:
-        # An adapter is useless without its base, and an earlier run may replace its checkpoints.
-        write_weights(path / folder.MODEL, resources.load_params(), "float32")
+def _identity(resources: Resources, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    fingerprints = {role: sources.fingerprint(tasks) for role, tasks in resources.rows.items()}
+    return folder.new_record(arguments, fingerprints | {"model": resources.origin.weights.fingerprint})
+
+
+def _describe(path: Path, record: Mapping[str, Any], resources: Resources, is_new: bool) -> None:
+    """Keep the model's config and tokenizer too, so that the run can be exported and loaded without its source."""
+    # An adapter is useless without its base, and an earlier run may replace its checkpoints.
+    keeps_base = is_new and resources.architecture.lora and resources.origin.weights.address is None
+    base = hosts.fetch(resources.load_params()) if keeps_base else None
+
+    def write() -> None:
+        folder.write_atomically(path / folder.CONFIG, json.dumps(record, indent=2))
+        if is_new:
+            # From a start that failed, perhaps with another model.
+            shutil.rmtree(path / folder.MODEL, ignore_errors=True)
+            (path / folder.MODEL).mkdir()
+            resources.origin.describe(path / folder.MODEL)
+        if base is not None:
+            write_weights(path / folder.MODEL, base, "float32")
+        folder.upload(path)
+
+    hosts.on_first(write)
+    hosts.on_each(lambda: folder.require_shared(path))
 
 
 def _summary(record: Mapping[str, Any], saved: int | None) -> str:

@@ -28,6 +28,9 @@ class Inputs:
         seed: Sets the data order, the sampling, and the weights of `tiny`.
         dtype: The type of matrix products. By default bfloat16, or float32 on a CPU that would have to emulate it.
         mesh: Devices along each axis, as in data=2,fsdp=2,tensor=2. By default all of them, along fsdp.
+        decode_slots: The most sequences that a device samples at once; by default all that fit a quarter of its memory.
+        attention: For long sequences: the accelerator's kernel where there is one that suits, or plain XLA.
+        reward_threads: Call your reward functions from this many threads. Async ones are concurrent anyway.
     """
 
     model: str
@@ -44,8 +47,12 @@ class Inputs:
     seed: int = 0
     dtype: Literal["float32", "bfloat16"] | None = None
     mesh: str | None = None
+    decode_slots: int | None = None
+    attention: Literal["auto", "xla"] = "auto"
+    reward_threads: int = 1
 
     def __post_init__(self) -> None:
+        require_at_least(1, decode_slots=self.decode_slots, reward_threads=self.reward_threads)
         require_at_least(1, max_length=self.max_length, eval_size=self.eval_size)
         require(0 <= self.seed < 2**32, f"--seed must be between 0 and {2**32 - 1}, not {self.seed}.")
 
@@ -57,7 +64,7 @@ class Training:
     Attributes:
         steps: How many steps to train for. Raise it to continue a finished run; 0 only evaluates and saves.
         batch_size: Prompts, examples or pairs in a step, over all devices.
-        micro_batch_size: The most sequences or pairs that a device trains on at once; by default 8,192 tokens' worth.
+        micro_batch_size: A device trains on this many full-length sequences' or pairs' worth of tokens at once.
         eval_data: Held-out data. A built-in task brings its own.
         test_data: A second held-out set, evaluated only before the first step and after the last.
         lora_rank: Train a low-rank adapter of this rank instead of every weight.
@@ -107,6 +114,7 @@ class Output:
         keep_checkpoints: How many of the newest checkpoints to keep.
         eval_every: Steps between evaluations, besides those before the first step and after the last.
         quiet: Print no progress.
+        profile: Write a trace of the second step that this command takes, or of its only one, to the run's profile/.
         wandb: Also log the metrics to this Weights & Biases project, as PROJECT or ENTITY/PROJECT.
         wandb_group: The group to put the run in there.
     """
@@ -116,6 +124,7 @@ class Output:
     keep_checkpoints: int = 2
     eval_every: int | None = None
     quiet: bool = False
+    profile: bool = False
     wandb: str | None = None
     wandb_group: str | None = None
 

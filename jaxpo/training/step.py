@@ -1,6 +1,7 @@
 """One optimizer step, for any parameters, any loss function and any pytree of micro-batches."""
 
 import functools
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,10 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxpo import hosts, platform
 from jaxpo.training.optimizer import Optimizer, transformation
+
+_SECONDS_THAT_MEAN_COMPILING = 1.0
 
 PyTree = Any
 # From parameters, one micro-batch and hyperparameters to that micro-batch's share of the loss and of each metric.
@@ -33,16 +37,30 @@ class Learner(NamedTuple):
     nonfinite_streak: int = 0
 
 
-def init_learner(params: PyTree, optimizer: Optimizer) -> Learner:
-    """A learner whose every array is placed as the step will return it, so the second step does not compile again."""
-    tx = transformation(optimizer.optimizer, 1.0, **optimizer.numbers(1, 1))
-    shardings = jax.tree.map(lambda leaf: leaf.sharding, params)
+class Stack(NamedTuple):
+    """Micro-batches of which only the first `used` count, so that their number can vary within one compilation."""
+
+    micro_batches: PyTree
+    used: Any
+
+
+def abstract_state(params: PyTree, optimizer: str) -> PyTree:
+    """The shapes of the optimizer's state. Each part that mirrors the weights is split as they are."""
+    tx = transformation(optimizer, 1.0, **Optimizer().numbers(1, 1))
+    shardings, shapes = jax.tree.map(lambda leaf: leaf.sharding, params), jax.eval_shape(tx.init, params)
     any_sharding = jax.tree.leaves(shardings)[0]
     is_named = isinstance(any_sharding, NamedSharding)
     replicated = NamedSharding(any_sharding.mesh, PartitionSpec()) if is_named else any_sharding
-    placement = optax.tree_map_params(
-        tx, lambda _, s: s, jax.eval_shape(tx.init, params), shardings, transform_non_params=lambda _: replicated
-    )
+
+    def placed(leaf: jax.ShapeDtypeStruct, sharding: Any = replicated) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+    return optax.tree_map_params(tx, placed, shapes, shardings, transform_non_params=placed)
+
+
+def init_learner(params: PyTree, optimizer: Optimizer) -> Learner:
+    """A learner whose every array is placed as the step will return it, so the second step does not compile again."""
+    placement = jax.tree.map(lambda leaf: leaf.sharding, abstract_state(params, optimizer.optimizer))
     leaves, structure = jax.tree.flatten(placement)
     return Learner(params, _compiled_init(optimizer.optimizer, structure, tuple(leaves))(params))
 
@@ -56,17 +74,21 @@ def train_step(
     optimizer_numbers: PyTree,
     *,
     has_signal: bool = True,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> tuple[Learner, dict[str, float]]:
     """Sum the gradients over the leading axis of `micro_batches` and apply them.
 
     The weights and the optimizer's state stay as they are if the gradient is not finite, or without `has_signal`,
-    where momentum alone would move them.
+    where momentum alone would move them. The host calls `meanwhile` while the device works.
     """
     state = (learner.params, learner.opt_state)
-    shardings, structure = jax.tree.flatten(jax.tree.map(lambda leaf: leaf.sharding, state))
-    step = _compiled(loss_function, optimizer, structure, tuple(shardings))
+    step = compiled_step(loss_function, optimizer, state)
+    started = time.perf_counter()
     (params, opt_state), metrics = step(state, micro_batches, hyperparameters, optimizer_numbers, has_signal)
-    metrics = {name: float(value) for name, value in jax.device_get(metrics).items()}
+    if time.perf_counter() - started > _SECONDS_THAT_MEAN_COMPILING:
+        platform.release_freed_memory()
+    meanwhile()
+    metrics = {name: float(value) for name, value in hosts.fetch(metrics).items()}
     skipped = metrics["nonfinite_updates"] > 0
     updates = learner.updates + (has_signal and not skipped)
     return Learner(params, opt_state, updates, learner.nonfinite_streak + 1 if skipped else 0), metrics
@@ -76,15 +98,49 @@ def accumulate_gradients(
     loss_function: LossFunction, params: PyTree, micro_batches: PyTree, hyperparameters: PyTree
 ) -> tuple[tuple[jax.Array, dict[str, jax.Array]], PyTree]:
     """The summed loss and metrics, and the summed gradients."""
+    stacked = len(jax.tree.leaves(micro_batches)[0])
+    micro_batches, used = micro_batches if isinstance(micro_batches, Stack) else (micro_batches, stacked)
 
-    def share(micro_batch: PyTree) -> PyTree:
+    def share(index: Any) -> PyTree:
+        micro_batch = jax.tree.map(lambda array: jnp.asarray(array)[index], micro_batches)
         return jax.value_and_grad(loss_function, has_aux=True)(params, micro_batch, hyperparameters)
 
-    first = jax.tree.map(lambda array: array[0], micro_batches)
-    if len(jax.tree.leaves(micro_batches)[0]) == 1:
-        return share(first)  # saves the accumulator, a whole copy of the weights
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(share, first))
-    return jax.lax.scan(lambda total, micro: (optax.tree.add(total, share(micro)), None), zeros, micro_batches)[0]
+    if stacked == 1:
+        return share(0)  # saves the accumulator, a whole copy of the weights
+    share = jax.jit(share)  # traced once, for its shapes and for the loop
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(share, jnp.int32(0)))
+    return jax.lax.fori_loop(jnp.int32(0), used, lambda index, total: optax.tree.add(total, share(index)), zeros)
+
+
+def optimizer_step(
+    loss_function: LossFunction,
+    optimizer: str,
+    combine: Callable[[PyTree], PyTree],
+    state: PyTree,
+    micro_batches: PyTree,
+    hyperparameters: PyTree,
+    numbers: PyTree,
+    has_signal: jax.Array,
+) -> tuple[PyTree, dict[str, jax.Array]]:
+    """The pure step. `combine` is given the loss, metrics and gradients of this program's micro-batches."""
+    params, opt_state = state
+    (loss, metrics), gradients = combine(accumulate_gradients(loss_function, params, micro_batches, hyperparameters))
+    norm = optax.tree.norm(gradients)
+    finite = jnp.isfinite(norm) & jnp.isfinite(loss)
+
+    def updated() -> PyTree:
+        updates, moved = transformation(optimizer, norm, **numbers).update(gradients, opt_state, params)
+        return optax.apply_updates(params, updates), moved
+
+    # Selecting with `where` instead would make XLA copy Adam's moments before it updates them in place.
+    state = jax.lax.cond(finite & has_signal, updated, lambda: (params, opt_state))
+    return state, {**metrics, "loss": loss, "grad_norm": norm, "nonfinite_updates": ~finite}
+
+
+def compiled_step(loss_function: LossFunction, optimizer: str, state: PyTree) -> Any:
+    """`optimizer_step` on a mesh. It returns the state split as it was given, and reuses its memory."""
+    shardings, structure = jax.tree.flatten(jax.tree.map(lambda leaf: leaf.sharding, state))
+    return _compiled(loss_function, optimizer, structure, tuple(shardings))
 
 
 @functools.lru_cache(maxsize=64)
@@ -98,21 +154,8 @@ def _compiled_init(optimizer: str, structure: Any, shardings: tuple[Any, ...]) -
 def _compiled(loss_function: LossFunction, optimizer: str, structure: Any, shardings: tuple[Any, ...]) -> Any:
     placement = jax.tree.unflatten(structure, shardings)
 
-    def optimizer_step(
-        state: PyTree, micro_batches: PyTree, hyperparameters: PyTree, numbers: PyTree, has_signal: jax.Array
-    ) -> tuple[PyTree, dict[str, jax.Array]]:
-        params, opt_state = state
-        (loss, metrics), gradients = accumulate_gradients(loss_function, params, micro_batches, hyperparameters)
-        gradients = jax.lax.with_sharding_constraint(gradients, placement[0])
-        norm = optax.tree.norm(gradients)
-        finite = jnp.isfinite(norm) & jnp.isfinite(loss)
+    def split_as_the_weights(found: PyTree) -> PyTree:
+        return found[0], jax.lax.with_sharding_constraint(found[1], placement[0])
 
-        def updated() -> PyTree:
-            updates, moved = transformation(optimizer, norm, **numbers).update(gradients, opt_state, params)
-            return optax.apply_updates(params, updates), moved
-
-        # Selecting with `where` instead would make XLA copy Adam's moments before it updates them in place.
-        state = jax.lax.cond(finite & has_signal, updated, lambda: (params, opt_state))
-        return state, {**metrics, "loss": loss, "grad_norm": norm, "nonfinite_updates": ~finite}
-
-    return jax.jit(optimizer_step, donate_argnums=0, out_shardings=(placement, None))
+    step = functools.partial(optimizer_step, loss_function, optimizer, split_as_the_weights)
+    return jax.jit(step, donate_argnums=0, out_shardings=(placement, None))

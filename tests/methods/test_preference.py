@@ -52,8 +52,10 @@ def test_micro_batches_and_meshes_never_split_a_pair_or_change_the_update(mesh, 
 
 
 def test_a_pairs_prompt_is_computed_once():
-    _, micro, _ = language.prepare_loss(helpers.small_model().architecture, paired_batch(), [Term("m", mixed)], 1, None)
-    assert micro.blocks.prompts.tokens.shape[:2] == (1, 5) and micro.blocks.tokens.shape[:3] == (1, 5, 2)
+    batch = paired_batch()
+    _, stack, _ = language.pack_loss(helpers.small_model().architecture, batch, [Term("m", mixed)], 1, None, 1)
+    computed = stack.micro_batches.strips.source.max() + 1
+    assert computed == sum(len(prompt) - 1 for prompt in batch.prompts[::2]) + batch.mask.sum()
 
 
 def test_a_pair_alone_has_the_same_bits_in_any_batch():

@@ -5,14 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxpo.models.head import token_statistics
+from jaxpo.models.head import Targets, token_statistics
 from jaxpo.models.precision import einsum, linear
 from tests import helpers
 
 RNG = np.random.default_rng(0)
-HIDDEN = RNG.normal(size=(2, 32, 32)).astype(np.float32)
-TARGETS, BANNED = RNG.integers(3, 1000, size=(2, 32)), RNG.random((2, 32)) < 0.5
-TEMPERATURE = RNG.uniform(0.5, 2, size=(2, 32)).astype(np.float32)
+HIDDEN = RNG.normal(size=(4, 32, 32)).astype(np.float32)
+TARGETS, BANNED = RNG.integers(3, 1000, size=(4, 32)), RNG.random((4, 32)) < 0.5
+TEMPERATURE = RNG.uniform(0.5, 2, size=(4, 32)).astype(np.float32)
+COUNT = np.array([32, 0, 17, 9])
+REAL = np.arange(32) < COUNT[:, None]
 
 
 @pytest.fixture(scope="module")
@@ -23,8 +25,9 @@ def model():
 def chunked(model, chunk):
     def total(hidden, embedding):
         decoder = model.architecture.bind(model.params | {"embedding": embedding})
-        found = token_statistics(decoder, hidden, TARGETS, TEMPERATURE, BANNED, entropy=True, chunk=chunk)
-        return (found["logp"] + 0.5 * found["entropy"]).sum()
+        targets = Targets(TARGETS, TEMPERATURE, BANNED, COUNT)
+        found = token_statistics(decoder, hidden, targets, entropy=True, chunk=chunk)
+        return (found["logp"] + 0.5 * found["entropy"]).sum(where=REAL)
 
     return total
 
@@ -32,11 +35,13 @@ def chunked(model, chunk):
 def dense(hidden, embedding):
     allowed = ~(BANNED[..., None] & (np.arange(1000) == 2))
     logp = jnp.where(allowed, jax.nn.log_softmax(hidden @ embedding.T / TEMPERATURE[..., None], where=allowed), 0)
-    return jnp.take_along_axis(logp, TARGETS[..., None], -1).sum() - 0.5 * (jnp.exp(logp) * logp).sum()
+    chosen = jnp.take_along_axis(logp, TARGETS[..., None], -1)[..., 0]
+    return (chosen - 0.5 * (jnp.exp(logp) * logp).sum(-1)).sum(where=REAL)
 
 
-@pytest.mark.parametrize("chunk", [8, 14, 64])
-def test_chunked_values_and_gradients_match_dense_ones(model, chunk):
+@pytest.mark.parametrize(("mesh", "chunk"), [({}, 8), ({}, 14), ({}, 64), (helpers.CUBE, 8)])
+def test_chunked_values_and_gradients_match_dense_ones(model, mesh, chunk):
+    model = helpers.small_model(mesh, config=model.architecture.config)
     found, expected = (
         jax.jit(jax.value_and_grad(function, (0, 1)))(HIDDEN, model.params["embedding"])
         for function in (chunked(model, chunk), dense)
@@ -49,14 +54,16 @@ def test_no_full_logits_are_kept_for_the_backward_pass(model):
         backward = jax.eval_shape(lambda *x: jax.vjp(function, *x)[1], HIDDEN, model.params["embedding"])
         return max(leaf.size for leaf in jax.tree.leaves(backward))
 
-    assert largest_kept(chunked(model, 8)) < 64 * 1000 <= largest_kept(dense)
+    assert largest_kept(chunked(model, 8)) < 128 * 1000 <= largest_kept(dense)
 
 
 def test_temperature_scales_the_logits():
     model = helpers.small_model(config=dataclasses.replace(helpers.SMALL, vocab_size=2), stop_ids=(1,))
     decoder = model.architecture.bind(model.params | {"embedding": jnp.zeros((2, 32)).at[0, 0].set(1)})
     one = jnp.ones((1, 1))
-    found = token_statistics(decoder, jnp.ones((1, 1, 32)), jnp.zeros((1, 1), int), 0.5 * one, one < 0)
+    found = token_statistics(
+        decoder, jnp.ones((1, 1, 32)), Targets(jnp.zeros((1, 1), int), 0.5 * one, one < 0, jnp.ones(1, int))
+    )
     assert found["logp"].item() == pytest.approx(-0.1269, abs=1e-4)
 
 

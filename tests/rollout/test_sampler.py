@@ -17,12 +17,13 @@ STOPS = tuple(range(2, 22))
 CONTEXTS = [(5, 6, 7, 8, 9, 10)] * 4 + [(30,)] * 4
 
 
-def sample(model, contexts=CONTEXTS, seed=0, first_id=0, step=1, **settings):
+def sample(model, contexts=CONTEXTS, seed=0, first_id=0, step=1, slots=None, **settings):
     groups = [contexts.index(context) for context in contexts]
     ids = [(step, first_id + i) for i in range(len(contexts))]
     sampling = jaxpo.Sampling(**{"max_new_tokens": 8} | settings)
+    room = max(8, sampling.max_new_tokens)
     return generation.generate(
-        model, ByteTokenizer(), contexts, groups, ids, sampling, jax.random.key(seed), max(8, sampling.max_new_tokens)
+        model, ByteTokenizer(), contexts, groups, ids, sampling, jax.random.key(seed), room, slots
     )
 
 
@@ -37,7 +38,7 @@ def model():
     return helpers.small_model(stop_ids=STOPS)
 
 
-@pytest.mark.parametrize("vocabulary", [7, 37, 64])
+@pytest.mark.parametrize("vocabulary", [7, 37, 64, 88])
 def test_two_stage_draws_follow_the_softmax(vocabulary):
     logits = np.random.default_rng(0).normal(size=vocabulary).astype(np.float32)
     tokens, logp = jax.jit(jax.vmap(lambda key: draw(key, logits, False)))(jax.random.split(jax.random.key(0), 40_000))
@@ -87,11 +88,50 @@ def test_a_lower_limit_cuts_the_same_samples_short(model):
         assert short.ids == whole.ids[:3] and (short.finish == "stop") == (short.ids[-1] in STOPS)
 
 
-def test_the_loop_exits_once_every_sequence_has_stopped(model, monkeypatch):
+@pytest.fixture
+def runs(monkeypatch):
+    """What each call of the sampler returned."""
     runs, real = [], generation.sample_blocks
     monkeypatch.setattr(generation, "sample_blocks", lambda *a: runs.append(real(*a)) or runs[-1])
+    return runs
+
+
+def test_the_loop_exits_once_every_sequence_has_stopped(model, runs):
     turns = sample(model, CONTEXTS[:7], max_new_tokens=200)
     assert runs[0][1] == max(len(turn.ids) for turn in turns) < 100
+
+
+@pytest.mark.parametrize(
+    ("mesh", "prompt", "room"),
+    [
+        pytest.param({}, 3, 150, marks=pytest.mark.integration),
+        pytest.param(helpers.CUBE, 3, 12, marks=pytest.mark.slow),
+        pytest.param({}, 20, 8, marks=pytest.mark.slow),
+    ],
+)
+def test_refilled_slots_give_the_same_samples_in_fewer_rounds(runs, mesh, prompt, room):
+    windowed = dataclasses.replace(helpers.SMALL, window=5, sliding_layers=(1,))
+    model = helpers.small_model(mesh, stop_ids=STOPS[: 2 if room > 100 else 20], config=windowed)
+    shards = 4 if mesh else 1
+    contexts = [
+        tuple(range(30 + group, 30 + group + prompt - group % 3)) for group in range(4 * shards) for _ in "abcd"
+    ]
+    expected = sample(model, contexts, max_new_tokens=room)
+    found = sample(model, contexts, max_new_tokens=room, slots=4)
+    assert [turn.ids for turn in found] == [turn.ids for turn in expected]
+    batch = as_batch(found)
+    np.testing.assert_allclose(helpers.logp(model, batch), batch.columns["sampler_logp"], atol=5e-5)
+    in_fixed_batches = np.reshape([len(turn.ids) for turn in found], (shards, 4, 4)).max(axis=(0, 2)).sum()
+    assert len(runs) == 2 and runs[1][1] > room  # so the ring has gone round
+    assert runs[1][1] < in_fixed_batches if prompt < room else runs[1][1] == in_fixed_batches
+
+
+@pytest.mark.integration
+def test_what_does_not_fit_the_memory_is_sampled_in_parts(model, runs):
+    cramped = model._replace(architecture=dataclasses.replace(model.architecture, memory=2**16))
+    contexts = [(30 + group, 7) for group in range(4) for _ in "ab"]
+    assert [turn.ids for turn in sample(cramped, contexts)] == [turn.ids for turn in sample(model, contexts)]
+    assert [samples.tokens[..., 0].size for samples, _ in runs] == [4, 4, 8]
 
 
 def test_seeds_steps_and_group_members_all_differ_and_a_rerun_repeats():
@@ -131,18 +171,17 @@ def test_a_layout_holds_every_sequence_once_beside_its_own_prompt(seed):
     prompts = [tuple(range(group + 1, 3 * group + 2 + rng.integers(2))) for group in groups]
     shards, most = int(rng.choice([1, 2, 4])), int(rng.integers(1, 20))
     layout = plan_layout(prompts, groups, 8, shards, most)
-    _, blocks, width = layout.rows.shape
-    assert blocks % shards == 0 and blocks // shards * width <= most
+    assert len(layout.rows) == shards and layout.at_once * layout.rows.shape[2] <= most
     assert collections.Counter(layout.rows[layout.rows >= 0].tolist()) == collections.Counter(range(len(groups)))
-    for (*block, _), row in np.ndenumerate(layout.rows):
-        tokens, length, last = (part[tuple(block)] for part in layout.prompts)
+    for (shard, turn, _), row in np.ndenumerate(layout.rows):
+        tokens, length, last = (part[shard, layout.prompt[shard, turn]] for part in layout.prompts)
         assert row < 0 or (*tokens[:length], last) == prompts[row]
     values = rng.normal(size=(len(groups), 3))
     np.testing.assert_array_equal(layout.unpack(layout.pack(values)), values)
 
 
 def test_a_group_shares_one_copy_of_its_prompt():
-    layout = plan_layout([(1,) * 128] * 8 + [(2,) * 128] * 8, [0] * 8 + [1] * 8, 64, shards=1, most=16)
+    layout = plan_layout([(1,) * 128] * 8 + [(2,) * 128] * 8, [0] * 8 + [1] * 8, 64, shards=1, slots=16)
     assert layout.prompts.tokens.size + layout.rows.size * 64 == 1280
 
 
@@ -150,7 +189,7 @@ def test_uneven_groups_take_few_shapes():
     rng, shapes = np.random.default_rng(0), set()
     for _ in range(100):
         groups = np.repeat(np.arange(8), 4 + rng.choice([0, 4, 8, 12], 8)).tolist()
-        shapes.add(plan_layout([(g,) * 100 for g in groups], groups, 64, shards=1, most=256).rows.shape)
+        shapes.add(plan_layout([(g,) * 100 for g in groups], groups, 64, shards=1, slots=256).rows.shape)
     assert len(shapes) <= 4
 
 

@@ -3,6 +3,8 @@
 import json
 import time
 
+from tests import helpers
+
 ARGS = {
     **{"model": "tiny", "dtype": "float32", "mesh": "data=1", "batch_size": 2, "steps": 2},
     **{"data": "rows.jsonl", "eval_data": "held.jsonl", "test_data": "rows.jsonl"},
@@ -28,7 +30,7 @@ def write(path, table):
 
 
 def untimed(results):
-    return results.runs.drop(columns=[name for name in results.runs if "second" in name]).to_csv()
+    return results.runs.drop(columns=[name for name in results.runs if helpers.is_timing(name)]).to_csv()
 
 
 def wait_for(condition, process=None):

@@ -86,16 +86,16 @@ def test_micro_batches_and_the_mesh_change_nothing(batch, expected, mesh, micro_
 
 
 def test_the_ids_and_values_of_padding_change_nothing(model, batch, expected, monkeypatch):
-    rng, plan = np.random.default_rng(0), language.plan_layout
+    rng, pack = np.random.default_rng(0), language.pack
 
-    def plan_with_noisy_padding(*args, **kwargs):
-        layout = plan(*args, **kwargs)
-        tokens, length, _ = layout.prompts
-        padding = np.arange(tokens.shape[-1]) >= length[..., None]
-        tokens[padding] = rng.integers(100, size=padding.sum())
-        return layout
+    def pack_with_noisy_padding(*args, **kwargs):
+        packing = pack(*args, **kwargs)
+        tokens, _, source, targets = packing.strips
+        tokens[..., source.max() + 1 :] = rng.integers(100, size=tokens.shape[-1] - source.max() - 1)
+        targets.token[..., targets.count.max() :] = 7
+        return packing
 
-    monkeypatch.setattr(language, "plan_layout", plan_with_noisy_padding)
+    monkeypatch.setattr(language, "pack", pack_with_noisy_padding)
     noisy = dataclasses.replace(
         batch, tokens=np.where(batch.mask, batch.tokens, rng.integers(100, size=batch.mask.shape)).astype(np.int32)
     )
@@ -125,9 +125,26 @@ def test_bfloat16_gradients_are_float32_and_close(batch, expected):
         assert found.dtype == np.float32 and 0 < np.linalg.norm(found - exact) < 0.1 * np.linalg.norm(exact)
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_the_gradient_lowers_for_accelerators(batch, platform):
-    model = helpers.small_model(helpers.CUBE, dtype="bfloat16")
+@pytest.mark.integration
+@pytest.mark.parametrize(("mesh", "memory"), [({}, 2**20), (helpers.CUBE, 2**32)])
+def test_long_rows_in_tiles_equal_short_strips_with_whole_score_matrices(model, mesh, memory):
+    batch = helpers.random_batch(sizes=(9, 4, 7, 9), longest=96)
+    sizes = [
+        language.pack_loss(model.architecture, batch, TERMS, 1, size, 4)[1][0].place.shape[2] for size in (1, None)
+    ]
+    assert sizes[0] <= 256 < sizes[1]
+    found = helpers.loss_and_gradient(helpers.small_model(mesh, memory=memory), batch, TERMS)
+    helpers.assert_close(found, helpers.loss_and_gradient(model, batch, TERMS, 1), atol=2e-6)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("platform", "kernel", "call"), [("cuda", "triton", "triton"), ("tpu", "splash", "tpu_custom")]
+)
+def test_the_gradient_lowers_for_accelerators_with_their_kernels(platform, kernel, call):
+    config = dataclasses.replace(helpers.SMALL, head_dim=64, attention_cap=20.0)
+    model = helpers.small_model(helpers.CUBE, dtype="bfloat16", config=config, kernel=kernel)
+    batch = helpers.random_batch(longest=400)
     function, *arguments = language.prepare_loss(model.architecture, batch, TERMS, 1, None)
     lowered = helpers._accumulate.trace(function, model.params, *arguments).lower(lowering_platforms=(platform,))
-    assert "bf16" in lowered.as_text()
+    assert "bf16" in lowered.as_text() and call in lowered.as_text()

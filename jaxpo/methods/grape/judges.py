@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxpo import hosts
 from jaxpo.data import rows
 from jaxpo.data.encoding import Encoder
 from jaxpo.data.sources import Task
@@ -57,6 +58,9 @@ class FunctionJudge:
                     rows.column(task.row, name, f"the judge (also offered: {', '.join(_OFFERED)})")
 
     def __call__(self, cases: Sequence[tuple[Episode, Item]], ctx: Context) -> list[Judgement]:
+        return hosts.shared_out(self._judge, cases, range(len(cases)))
+
+    def _judge(self, cases: Sequence[tuple[Episode, Item]]) -> list[Judgement]:
         started = [self._start(*case) for case in cases]  # all at once, so that async calls overlap
         finished = [call.exception() or call.result() if isinstance(call, Future) else call for call in started]
         return [self._read(result, *case) for result, case in zip(finished, cases, strict=True)]

@@ -1,0 +1,80 @@
+"""What a model's passes take, in arithmetic and in memory, and so how much a device is given at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import jax.numpy as jnp
+
+from jaxpo.models.config import DecoderConfig
+
+if TYPE_CHECKING:
+    from jaxpo.models.decoder import Architecture
+
+# Of a device's memory, for what a micro-batch keeps for its backward pass, and at other times for the sampler's cache.
+_WORKING_SHARE = 1 / 4
+_LEAST_TOKENS, _MOST_TOKENS = 1024, 8192
+
+
+def forward_flops(config: DecoderConfig, groups: Iterable[tuple[int, list[int]]]) -> float:
+    """Of the matrix products for prompts of these lengths, each computed once, and completions of these."""
+    queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
+    in_a_layer = config.hidden_size * (2 * queries + 2 * keys + 3 * config.intermediate_size)
+    depth, sliding = config.num_hidden_layers, len(config.sliding_layers)
+
+    def pairs(length: int) -> float:
+        outside = max(length - (config.window or length), 0)
+        return (depth * length * (length + 1) - sliding * outside * (outside + 1)) / 2
+
+    products = 0.0
+    for prompt, lengths in groups:
+        seen = pairs(prompt) + sum(pairs(prompt + length) - pairs(prompt) for length in lengths)
+        in_head = sum(lengths) * config.vocab_size * config.hidden_size
+        products += (prompt + sum(lengths)) * depth * in_a_layer + in_head + 2 * queries * seen
+    return 2 * products
+
+
+def working_bytes(architecture: Architecture) -> int:
+    return int(architecture.memory * _WORKING_SHARE)
+
+
+def keeps_products(architecture: Architecture, tokens: int) -> bool:
+    """Whether a device has room for every layer's products, so that the backward pass need not repeat them."""
+    return tokens * _product_bytes(architecture) <= working_bytes(architecture)
+
+
+def micro_batch_tokens(architecture: Architecture) -> int:
+    """For each device: as many as keep their products, unless those are too few to keep it busy."""
+    fitting = working_bytes(architecture) // _product_bytes(architecture) // 512 * 512
+    if fitting >= _LEAST_TOKENS:
+        return min(fitting, _MOST_TOKENS)
+    fitting = working_bytes(architecture) // _recomputing_bytes(architecture) // 512 * 512
+    return min(max(fitting, _LEAST_TOKENS), _MOST_TOKENS)
+
+
+def activation_bytes(architecture: Architecture, tokens: int) -> int:
+    """On one device, at the turn from the forward pass to the backward one."""
+    kept = _product_bytes(architecture) * keeps_products(architecture, tokens)
+    return tokens * (kept + _recomputing_bytes(architecture))
+
+
+def decoding_bytes(architecture: Architecture, tokens: int, sequences: int) -> int:
+    """On one device, for the keys and values of this many tokens, and the logits of this many sequences."""
+    config, itemsize = architecture.config, jnp.dtype(architecture.dtype).itemsize
+    cached = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * itemsize
+    return (tokens * cached + sequences * 8 * config.vocab_size) // architecture.mesh.shape["tensor"]
+
+
+def _product_bytes(architecture: Architecture) -> int:
+    config, parts = architecture.config, architecture.mesh.shape["tensor"]
+    heads = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
+    split = heads + 2 * config.intermediate_size + config.hidden_size
+    return 4 * config.num_hidden_layers * (split // parts + config.hidden_size * (1 + config.result_norms))
+
+
+def _recomputing_bytes(architecture: Architecture) -> int:
+    """Every layer's input, and one layer's products with their gradients and what is made of them."""
+    config = architecture.config
+    inputs = 4 * config.num_hidden_layers * config.hidden_size // architecture.mesh.shape["tensor"]
+    return inputs + 3 * _product_bytes(architecture) // config.num_hidden_layers

@@ -1,0 +1,1 @@
+"""`jaxpo plan`: whether a GRPO run fits a machine that is not here."""

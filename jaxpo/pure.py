@@ -1,0 +1,90 @@
+"""The trainer's optimizer step as a pure function, for a loop of your own under `jit`, `pmap` or `shard_map`."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxpo.errors import require, require_at_least
+from jaxpo.training import language
+from jaxpo.training.batch import Batch
+from jaxpo.training.context import Context
+from jaxpo.training.objective import Term
+from jaxpo.training.pairs import needs
+from jaxpo.training.step import LossFunction, PyTree, Stack, init_learner, optimizer_step
+
+__all__ = ["batch_work", "custom_work", "init", "step"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """Everything about one step but the state. Every array has a leading axis of shards."""
+
+    loss_function: LossFunction = dataclasses.field(metadata={"static": True})
+    optimizer: str = dataclasses.field(metadata={"static": True})
+    shards: int = dataclasses.field(metadata={"static": True})
+    micro_batches: PyTree
+    hyperparameters: PyTree
+    numbers: PyTree
+    has_signal: Any
+
+
+def init(ctx: Context, params: PyTree) -> tuple[PyTree, PyTree]:
+    """The state to step: these weights, and that of the context's optimizer."""
+    return params, init_learner(params, ctx.resources.training.optimizer).opt_state
+
+
+def batch_work(ctx: Context, batch: Batch, *terms: Term, shards: int = 1) -> Work:
+    """A step of the context's model on this objective, with the batch packed for `shards` devices."""
+    resources = ctx.resources
+    architecture, size = resources.architecture, resources.training.micro_batch_size
+    require_at_least(1, shards=shards)
+    require(terms, "batch_work needs at least one Term.")
+    require(architecture.mesh.size == 1, "Each device runs the whole model here, so set it up with mesh='data=1'.")
+    require(architecture.lora is None, "batch_work trains every weight, so leave out lora_rank.")
+    function, stack, numbers = language.pack_loss(architecture, batch, terms, ctx.step, size, shards)
+    micro_batches = jax.tree.map(lambda array: np.moveaxis(array[:, :, None], 1, 0), stack.micro_batches)
+    work = _work(ctx, function, micro_batches, (numbers, {}), bool(batch.mask.any()), "value" in needs(terms))
+    return dataclasses.replace(work, micro_batches=Stack(micro_batches, np.full(shards, stack.used)))
+
+
+def custom_work(ctx: Context, loss_function: LossFunction, micro_batches: PyTree, hyperparameters: PyTree = ()) -> Work:
+    """A step of any model, with the context's optimizer and its learning rate at the context's step.
+
+    Args:
+        loss_function: From the weights, one micro-batch and the hyperparameters to that micro-batch's share of the
+            loss, and a dict of its shares of any metrics. Shares are summed.
+        micro_batches: Arrays whose two leading axes are the shards, and the micro-batches of each.
+        hyperparameters: Numbers that may change without another compilation.
+    """
+    leading = {np.shape(array)[:2] for array in jax.tree.leaves(micro_batches)}
+    is_stacked = len(leading) == 1 and len(min(leading)) == 2
+    require(is_stacked, f"Every array must start with the same [shards, micro-batches], not {sorted(leading)}.")
+    return _work(ctx, loss_function, micro_batches, hyperparameters, True, True)
+
+
+def _work(
+    ctx: Context, function: LossFunction, micro_batches: PyTree, given: PyTree, has_signal: bool, trains_head: bool
+) -> Work:
+    require(ctx.step >= 1, "Steps count from 1: use ctx.at(step).")
+    training, shards = ctx.resources.training, len(jax.tree.leaves(micro_batches)[0])
+    numbers = training.optimizer.numbers(ctx.step, training.steps, trains_head)
+    same = jax.tree.map(lambda value: np.broadcast_to(value, (shards, *np.shape(value))), (given, numbers, has_signal))
+    return Work(function, training.optimizer.optimizer, shards, micro_batches, *same)
+
+
+def step(state: PyTree, work: Work, axis_name: str | None = None) -> tuple[PyTree, dict[str, jax.Array]]:
+    """The new state and the metrics. Over several devices, `work` is split along `axis_name` and `state` is not."""
+    devices = 1 if axis_name is None else jax.lax.axis_size(axis_name)
+    require(work.shards == devices, f"This work has {work.shards} shards, but axis_name={axis_name!r} has {devices}.")
+    if work.has_signal.ndim:  # `pmap` removes the leading axis, and `shard_map` and `jit` leave it at 1
+        require(len(work.has_signal) == 1, f"Split the work along {axis_name!r}, a shard for each device.")
+        is_checked = axis_name is not None and jax.lax.axis_index(axis_name).aval.manual_axis_type.varying
+        require(not is_checked, "Give shard_map check_vma=False: the step sums the gradients itself.")
+        work = jax.tree.map(lambda array: array[0], work)
+    combine = functools.partial(jax.lax.psum, axis_name=axis_name) if axis_name else lambda found: found
+    arrays = work.micro_batches, work.hyperparameters, work.numbers, work.has_signal
+    return optimizer_step(work.loss_function, work.optimizer, combine, state, *arrays)

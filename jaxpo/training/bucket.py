@@ -1,0 +1,97 @@
+"""A run in a Cloud Storage bucket. Orbax writes its checkpoints there, and its other files have a local copy.
+
+A bucket cannot append to a log, so the rest of jaxpo works on the copy, whose path says which address it stands for.
+"""
+
+import contextlib
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from etils import epath
+
+from jaxpo import platform
+from jaxpo.errors import InputError, first_line, require
+
+_uploaded: dict[Path, tuple[int, int]] = {}  # each file's time and size when it was last copied
+
+
+def is_address(name: str) -> bool:
+    return re.match(r"\w+://", name) is not None
+
+
+def copy_of(address: str) -> Path:
+    match = re.fullmatch(r"gs://([\w.-]+/.*[^/])/*", address)
+    is_valid = match is not None and not {"", ".", ".."} & set(match[1].split("/"))
+    require(is_valid, f"{address} is not gs://BUCKET/FOLDER. Mount any other storage as a folder.")
+    return _copies() / address.removeprefix("gs://")
+
+
+def remote(run: Path) -> epath.Path | None:
+    """The address of which this folder is the copy."""
+    return epath.Path(f"gs://{run.relative_to(_copies())}") if run.is_relative_to(_copies()) else None
+
+
+def shown(run: Path) -> str:
+    return str(remote(run) or run)
+
+
+def entries(run: Path) -> set[str]:
+    with _reached(run, "read") as there:
+        return {entry.name for entry in there.iterdir()} if there.exists() else set()
+
+
+def download(run: Path, names: Sequence[str]) -> None:
+    """Make these files and flat folders of the copy what they are in the bucket."""
+    with _reached(run, "read") as there:
+        wanted = _files(there, names)
+        for stale in _files(run, names) - wanted:
+            (run / stale).unlink()
+        for name in sorted(wanted):
+            (run / name).parent.mkdir(parents=True, exist_ok=True)
+            partial = run / ".download"
+            with (there / name).open("rb") as source, partial.open("wb") as target:
+                shutil.copyfileobj(source, target)
+            _uploaded[run / name] = _stamp(partial.replace(run / name))
+
+
+def upload(run: Path, names: Sequence[str]) -> None:
+    """The other way, in this order. It does nothing for a run that is in no bucket."""
+    if remote(run) is None:
+        return
+    with _reached(run, "written") as there:
+        for entry in names:
+            present = _files(run, [entry])
+            for name in sorted(present):
+                if _uploaded.get(run / name) != (stamp := _stamp(run / name)):
+                    with (run / name).open("rb") as source, (there / name).open("wb") as target:
+                        shutil.copyfileobj(source, target)
+                    _uploaded[run / name] = stamp
+            if (run / entry).is_dir():
+                for stale in _files(there, [entry]) - present:
+                    (there / stale).unlink()
+
+
+def _copies() -> Path:
+    return (platform.cache_folder() / "buckets").resolve()
+
+
+def _files(run: Path | epath.Path, names: Sequence[str]) -> set[str]:
+    found = {name for name in names if (run / name).exists()}
+    folders = {name for name in found if (run / name).is_dir()}
+    return found - folders | {f"{name}/{file.name}" for name in folders for file in (run / name).iterdir()}
+
+
+def _stamp(file: Path) -> tuple[int, int]:
+    return file.stat().st_mtime_ns, file.stat().st_size
+
+
+@contextlib.contextmanager
+def _reached(run: Path, verb: str) -> Iterator[epath.Path]:
+    there = remote(run)
+    assert there is not None
+    try:
+        yield there
+    except Exception as error:  # the storage, HTTP and credential libraries each have their own
+        raise InputError(f"{there} could not be {verb}: {first_line(error)[:300] or type(error).__name__}") from error

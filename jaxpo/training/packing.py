@@ -1,0 +1,222 @@
+"""Pack a batch by its real lengths into strips, one for each device in each micro-batch.
+
+A strip is S tokens: a prompt, once, then its completions, then the next prompt. S is a function of the batch alone, so
+a resumed run rounds as an unbroken one does, and it takes few values, because each is compiled.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from jaxpo.models.attention.sight import Reach
+from jaxpo.models.head import Targets
+from jaxpo.rollout.layout import bucket, divide_up, power_of_two
+from jaxpo.training.batch import Batch
+
+if TYPE_CHECKING:
+    from jaxtyping import Int, Shaped
+
+_NOT_WORTH_TRIMMING = 512  # a strip this short costs less than another compilation
+# Losses see a strip as [N, T]. That shape is generous, so that it seldom changes, but at most this many times S.
+_VIEW_PER_TOKEN = 256
+
+# The rows of a batch that follow one copy of their prompt.
+Block = list[int]
+
+
+class Strips(NamedTuple):
+    """What the model reads. `source` is the index of the token whose hidden state predicts each target."""
+
+    tokens: Int[np.ndarray, "... B S"]
+    reach: Reach
+    source: Int[np.ndarray, "... B S"]
+    targets: Targets
+
+
+@dataclasses.dataclass(frozen=True)
+class Packing:
+    """M micro-batches of B strips, of which the first `used` hold something.
+
+    Attributes:
+        rows: The row of the batch at each of a strip's N places, or -1.
+        place: Which of those each target belongs to, or N.
+        column: Where in its row it stands.
+        width: The T of the `[N, T]` that losses see.
+    """
+
+    strips: Strips
+    rows: Int[np.ndarray, "M B N"]
+    place: Int[np.ndarray, "M B S"]
+    column: Int[np.ndarray, "M B S"]
+    width: int
+    used: int
+
+    def of_rows(self, values: Shaped[np.ndarray, " rows"]) -> Shaped[np.ndarray, "M B N"]:
+        return np.where(self.rows >= 0, values.reshape(-1)[self.rows], 0).astype(values.dtype)
+
+    def of_tokens(self, values: Shaped[np.ndarray, "rows T"]) -> Shaped[np.ndarray, "M B S"]:
+        packed, (real, cells) = np.zeros(self.place.shape, values.dtype), self._cells()
+        packed[real] = values[cells]
+        return packed
+
+    def unpack(self, packed: Shaped[np.ndarray, "used B S ..."], shape: tuple[int, ...]) -> Shaped[np.ndarray, "..."]:
+        """Values of the targets as `shape`, which is the batch's. What was not packed is 0."""
+        values, (real, cells) = np.zeros(shape + packed.shape[3:], packed.dtype), self._cells()
+        values[cells] = packed[real]
+        return values
+
+    def _cells(self) -> tuple[tuple[np.ndarray, ...], tuple[np.ndarray, np.ndarray]]:
+        real = np.nonzero(self.place < self.rows.shape[-1])
+        return real, (self.rows[*real[:2], self.place[real]], self.column[real])
+
+
+def real_lengths(batch: Batch) -> Int[np.ndarray, " N"]:
+    """Up to each row's last trained token."""
+    return np.where(batch.mask.any(axis=1), batch.mask.shape[1] - batch.mask[:, ::-1].argmax(axis=1), 0)
+
+
+def blocks_of(batch: Batch, lengths: Int[np.ndarray, " N"]) -> list[Block]:
+    """Rows share a prompt only within a group, so one that is drawn twice by chance changes no shape."""
+    together, blocks = 1 + batch.paired, dict[tuple[int, tuple[int, ...]], Block]()
+    for row in range(0, len(lengths), together):
+        if lengths[row : row + together].any():
+            blocks.setdefault((int(batch.group[row]), batch.prompts[row]), []).extend(range(row, row + together))
+    return list(blocks.values())
+
+
+def pack(
+    batch: Batch,
+    lengths: Int[np.ndarray, " N"],
+    shards: int,
+    most_tokens: int,
+    micro_batch_size: int | None = None,
+    tight_view: bool = False,
+) -> Packing:
+    """Rows of length 0 are left out. A strip has room for `micro_batch_size` full rows or pairs, or else `most_tokens`.
+
+    With `tight_view`, the losses' `[N, T]` is no larger than it must be.
+    """
+    blocks, (count, length) = blocks_of(batch, lengths), batch.mask.shape
+    padded, longest = strip_limits(batch, shards, most_tokens, micro_batch_size)
+    needed = sum(len(batch.prompts[block[0]]) - 1 + int(lengths[block].sum()) for block in blocks)
+    for size, micro_batches in _candidates(divide_up(needed, shards), padded, longest):
+        limit = batch.max_new_tokens if (batch.max_new_tokens or 0) >= length else None
+        width = length if tight_view else min(limit or size, size)
+        places = min(power_of_two(count), _VIEW_PER_TOKEN * size // width // 2 * 2)
+        if strips := _fill(batch, lengths, blocks, micro_batches * shards, size, places):
+            break
+    if tight_view:
+        places = power_of_two(max(2, *(sum(map(len, strip)) for strip in strips)))
+    # The step's loop ends after those that are used, so this count need not follow the lengths.
+    stacked = 1 if micro_batches == 1 and size < longest else power_of_two(max(micro_batches, divide_up(padded, size)))
+    strips += [[]] * ((stacked - micro_batches) * shards)
+    return write_strips(batch, lengths, strips, (stacked, shards, size), places, width, micro_batches)
+
+
+def strip_limits(batch: Batch, shards: int, most_tokens: int, micro_batch_size: int | None) -> tuple[int, int]:
+    """The tokens of one shard if every length were its bucket's, and the longest strip."""
+    sizes = list(map(len, blocks_of(batch, np.ones(len(batch.mask), int))))
+    together, prompt = 1 + batch.paired, bucket(max(map(len, batch.prompts)) - 1)
+    unit, widest = together * batch.mask.shape[1], max(sizes) // together
+    splits = min(divide_up(shards, len(sizes)), widest)
+    padded = divide_up(len(sizes) * splits, shards) * (prompt + divide_up(widest, splits) * unit)
+    if micro_batch_size is not None:
+        longest = divide_up(micro_batch_size, widest) * prompt + micro_batch_size * unit
+    elif batch.max_new_tokens and 4 * unit > most_tokens:  # a few that were cut off fill a strip, so it fits them
+        longest = prompt + min(max(most_tokens // unit, 1), widest) * unit
+        longest *= max(most_tokens // longest, 1)
+    else:
+        longest = max(most_tokens, prompt + unit)
+    return padded, longest
+
+
+def _candidates(needed: int, padded: int, longest: int) -> Iterator[tuple[int, int]]:
+    """Strip sizes and numbers of micro-batches, the cheapest first."""
+    size = power_of_two(padded) if padded <= _NOT_WORTH_TRIMMING else min(bucket(needed), max(padded, needed))
+    while size < longest:
+        yield size, 1
+        size = padded if size < padded < bucket(size + 1) else bucket(size + 1)
+    micro_batches = max(divide_up(needed, longest), 1)
+    while True:
+        yield longest, micro_batches
+        micro_batches += 1 + micro_batches // 32
+
+
+def _fill(
+    batch: Batch, lengths: Int[np.ndarray, " N"], blocks: Sequence[Block], count: int, size: int, places: int
+) -> list[list[Block]]:
+    """The blocks of each strip, or no strips if they do not fit. Largest first, each into the emptiest strip."""
+    together, strips = 1 + batch.paired, [list[Block]() for _ in range(count)]
+    room, free_places = np.full(count, size), np.full(count, places)
+    for block in sorted(blocks, key=lambda rows: -len(batch.prompts[rows[0]]) - lengths[rows].sum()):
+        prompt, units = len(batch.prompts[block[0]]) - 1, np.reshape(block, (-1, together))
+        waiting = sorted(zip(lengths[units].sum(axis=1).tolist(), units.tolist(), strict=True), key=lambda u: -u[0])
+        while waiting:
+            strip = int(np.where(free_places >= together, room, -1).argmax())
+            left, taken, rest = int(room[strip]) - prompt, Block(), []
+            for tokens, rows in waiting:
+                if tokens <= left and len(taken) + together <= free_places[strip]:
+                    left, taken = left - tokens, taken + rows
+                else:
+                    rest.append((tokens, rows))
+            if not taken:
+                return []
+            strips[strip].append(taken)
+            room[strip], free_places[strip], waiting = left, free_places[strip] - len(taken), rest
+    return strips
+
+
+def write_strips(
+    batch: Batch,
+    lengths: Int[np.ndarray, " N"],
+    strips: Sequence[Sequence[Block]],
+    shape: tuple[int, int, int],
+    places: int,
+    width: int,
+    used: int,
+) -> Packing:
+    flat = (len(strips), shape[-1])
+    tokens, position, source, target, column = np.zeros((5, *flat), np.int32)
+    end = np.tile(np.arange(1, flat[1] + 1, dtype=np.int32), (len(strips), 1))  # padding sees only itself
+    temperature, stop_banned = np.ones(flat, np.float32), np.zeros(flat, bool)
+    rows, place, count = (
+        np.full((len(strips), places), -1),
+        np.full(flat, places, np.int32),
+        np.zeros(flat[0], np.int32),
+    )
+    for strip, blocks in enumerate(strips):
+        at = scored = placed = 0
+        for block in blocks:
+            *head, last = batch.prompts[block[0]]
+            span = strip, slice(at, at := at + len(head))
+            tokens[span], position[span], end[span] = head, np.arange(len(head)), at + lengths[block].sum()
+            for row in block:
+                length = int(lengths[row])
+                own, steps = (row, slice(length)), np.arange(length)
+                span, scoring = (strip, slice(at, at + length)), (strip, slice(scored, scored + length))
+                tokens[span] = np.append(last, batch.tokens[own])[:length]
+                position[span], end[span] = len(head) + steps, at + length
+                source[scoring], target[scoring], place[scoring], column[scoring] = (
+                    at + steps,
+                    batch.tokens[own],
+                    placed,
+                    steps,
+                )
+                temperature[scoring], stop_banned[scoring] = batch.temperature[own], batch.stop_banned[own]
+                rows[strip, placed] = row
+                at, scored, placed = at + length, scored + length, placed + 1
+        count[strip] = scored
+
+    def stacked(*arrays: np.ndarray) -> list[np.ndarray]:
+        return [array.reshape(*shape[:2], *array.shape[1:]) for array in arrays]
+
+    reach, targets = (
+        Reach._make(stacked(position, end)),
+        Targets._make(stacked(target, temperature, stop_banned, count)),
+    )
+    tokens, source, rows, place, column = stacked(tokens, source, rows, place, column)
+    return Packing(Strips(tokens, reach, source, targets), rows, place, column, width, used)

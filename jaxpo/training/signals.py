@@ -1,0 +1,32 @@
+"""SIGTERM, by which a scheduler announces a preemption, waits for the end of the step and a checkpoint."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+
+import jax
+
+
+@contextlib.contextmanager
+def deferred_termination() -> Iterator[threading.Event]:
+    """An event that the signal sets. If it is set when the block ends, the process then dies of the signal.
+
+    A program that has its own handler keeps it.
+    """
+    asked = threading.Event()
+    is_ours = (
+        threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    )
+    if is_ours:
+        signal.signal(signal.SIGTERM, lambda *_: asked.set())
+    try:
+        yield asked
+        if asked.is_set():
+            jax.distributed.shutdown()  # or the other hosts would report this one's exit as a crash
+    finally:
+        if is_ours:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if asked.is_set():
+        signal.raise_signal(signal.SIGTERM)
+        raise SystemExit(128 + signal.SIGTERM)  # the first process of a container is immune to the signal

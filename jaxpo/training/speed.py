@@ -1,0 +1,50 @@
+"""How fast a step was, and the trace that `--profile` writes."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import jax
+
+from jaxpo import meter, platform
+from jaxpo.rollout.episodes import Episode
+from jaxpo.training import bucket
+from jaxpo.training.resources import Resources
+
+PROFILE = "profile"
+
+
+class Stopwatch:
+    """Starts when it is made."""
+
+    def __init__(self, resources: Resources) -> None:
+        self._peak = platform.peak_flops(resources.dtype) * resources.architecture.mesh.size
+        self._resources, self._sampled = resources, resources.sampled_tokens
+        meter.take()
+        self._started = time.perf_counter()
+
+    def read(self, episodes: Sequence[Episode]) -> dict[str, float]:
+        seconds, phases = time.perf_counter() - self._started, meter.take()
+        tokens, flops = sum(episode.length for episode in episodes), phases.pop(meter.FLOPS, 0.0)
+        sampled = self._resources.sampled_tokens - self._sampled
+        return {
+            "step_seconds": seconds,
+            **phases,
+            "tokens": tokens,
+            "tokens_per_second": tokens / seconds,
+            "mfu": flops / seconds / self._peak,
+            **({"sampled_tokens": sampled} if sampled else {}),
+        }
+
+
+@contextlib.contextmanager
+def traced(run: Path, step: int) -> Iterator[None]:
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0  # every Python call would drown the rest
+    with (
+        jax.profiler.trace(run / PROFILE, create_perfetto_trace=True, profiler_options=options),
+        jax.profiler.StepTraceAnnotation("step", step_num=step),
+    ):
+        yield
+    bucket.upload(run, [str(file.relative_to(run)) for file in (run / PROFILE).rglob("*") if file.is_file()])

@@ -1,0 +1,68 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+import jaxpo
+from jaxpo.training.packing import pack, real_lengths
+from tests import helpers
+
+
+def batch_of(prompts, lengths, limit=None):
+    episodes = [helpers.episode(g, [g + 1] * p, [7] * n) for g, p in enumerate(prompts) for n in lengths[g]]
+    return jaxpo.to_batch(episodes, limit)
+
+
+def packed(batch, shards=1, tokens=8192, **options):
+    return pack(batch, real_lengths(batch), shards, tokens, **options)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_each_target_is_packed_once_and_sees_exactly_its_own_sequence(seed):
+    rng, paired = np.random.default_rng(seed), seed % 4 == 0
+    sizes = [2] * rng.integers(1, 9) if paired else rng.integers(1, 9, rng.integers(1, 7))
+    batch = helpers.random_batch(seed, sizes, longest=int(rng.choice([1, 8, 70])))
+    if paired:
+        batch = dataclasses.replace(batch.take(np.argsort(batch.group)), paired=True)
+    batch.mask[rng.random(len(batch.mask)) < 0.2] = False
+    options = {"micro_batch_size": [None, 1, 3][seed % 3], "tight_view": seed % 5 == 0}
+    packing = packed(batch, int(rng.choice([1, 2, 4])), int(rng.choice([64, 1024])), **options)
+
+    tokens, (position, end), source, targets = packing.strips
+    assert targets.count.sum() == batch.mask.sum() and not targets.count[packing.used :].any()
+    for strip in np.ndindex(targets.count.shape):
+        for target in range(targets.count[strip]):
+            row, column = packing.rows[strip][packing.place[strip][target]], packing.column[strip][target]
+            seen = np.flatnonzero(end[strip][: source[strip][target] + 1] > source[strip][target])
+            assert tokens[strip][seen].tolist() == [*batch.prompts[row], *batch.tokens[row, :column]]
+            assert position[strip][seen].tolist() == list(range(len(seen))) and column < packing.width
+            assert targets.token[strip][target] == batch.tokens[row, column]
+    values = rng.normal(size=batch.mask.shape) * batch.mask
+    np.testing.assert_array_equal(packing.unpack(packing.of_tokens(values)[: packing.used], values.shape), values)
+    if paired:
+        chosen, rejected = packing.rows.reshape(-1, 2).T
+        assert ((chosen % 2 == 0) & (rejected == chosen + 1) | (chosen < 0) & (rejected < 0)).all()
+
+
+def test_a_group_shares_one_copy_of_its_prompt():
+    assert packed(batch_of([128, 128], [[64] * 8] * 2)).place.shape == (1, 1, 1280)
+
+
+def test_the_tokens_computed_follow_the_real_lengths_not_the_longest():
+    lengths = np.random.default_rng(0).geometric(1 / 60, (64, 1))
+    packing = packed(batch := batch_of([40] * 64, lengths), tokens=1024)
+    assert packing.used * 1024 < 1.2 * (lengths + 39).sum() < 0.5 * 64 * (40 + batch.mask.shape[1])
+
+
+@pytest.mark.parametrize(("shards", "tokens"), [(1, 1536), (4, 8192)])
+def test_steps_of_uneven_lengths_take_few_shapes(shards, tokens):
+    rng, shapes = np.random.default_rng(0), set()
+    for _ in range(50):
+        batch = batch_of(rng.integers(60, 180, 4), rng.integers(20, 400, (4, 8)).clip(max=256), 256)
+        packing = packed(batch, shards, tokens)
+        shapes.add((packing.place.shape, packing.rows.shape, packing.width))
+    assert len(shapes) <= 3
+
+
+def test_a_micro_batch_size_bounds_the_strip():
+    assert packed(batch_of([16, 16], [[32] * 4] * 2), micro_batch_size=2).place.shape == (4, 1, 16 + 2 * 32)
