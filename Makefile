@@ -4,10 +4,13 @@ PINS = $(shell $(PYTHON) -c "import sys; print('-c constraints.txt' * (sys.versi
 VENV ?= .venv
 BIN = $(VENV)/bin
 OTHER_PYTHON ?= python3.12
+ACCELERATOR ?= cuda13
+# Where Linux allows it, the TPU compiler runs without a network.
+OFFLINE = $(shell unshare -rn true 2> /dev/null && echo unshare -rn)
 # Packages are installed without bytecode, which is quicker, so the modules that are used must be able to write theirs.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-integration lint test-full test-other-python bench pins
+.PHONY: demo test test-integration lint test-full test-other-python test-tpu-compiler test-accelerator bench pins
 
 demo: $(VENV)/.core
 	$(BIN)/jaxpo train grpo --model HuggingFaceTB/SmolLM2-135M-Instruct \
@@ -33,15 +36,36 @@ test-full:
 	$(MAKE) test
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m "slow or integration"
 	$(MAKE) test-other-python
+	$(MAKE) test-tpu-compiler
 
 # Without PyTorch, which is large; the comparisons with transformers, TRL and PEFT skip.
 test-other-python:
 	$(MAKE) PYTHON=$(OTHER_PYTHON) VENV=.venv-other .venv-other/.test-core
 	.venv-other/bin/pytest -q -n 2 --dist loadfile -m "not slow"
 
-bench: $(VENV)/.bench
-	$(BIN)/python benchmarks/step.py grpo $(BENCH)
+test-tpu-compiler:
+	$(MAKE) VENV=.venv-tpu .venv-tpu/.test-tpu
+	$(OFFLINE) .venv-tpu/bin/pytest -q -m slow tests/planning/test_tpu_compiler.py
+
+# On a machine with a GPU, or with ACCELERATOR=tpu. Naming the platform makes a missing device an error.
+test-accelerator: export JAX_PLATFORMS = $(if $(filter tpu,$(ACCELERATOR)),tpu,cuda),cpu
+test-accelerator: PEER = $(if $(filter tpu,$(ACCELERATOR)),--trl)
+test-accelerator:
+	$(MAKE) VENV=.venv-$(ACCELERATOR) PINS= .venv-$(ACCELERATOR)/.test-$(ACCELERATOR)
+	.venv-$(ACCELERATOR)/bin/pytest -q -m slow tests/test_accelerator.py
+	for name in grpo dpo gsm8k; do .venv-$(ACCELERATOR)/bin/python benchmarks/step.py $$name --no-targets $(PEER) || exit; done
+
+# Tunix has a venv of its own, because it chooses other versions of JAX's libraries.
+.venv-tunix/.installed:
+	$(PYTHON) -m venv .venv-tunix
+	.venv-tunix/bin/pip install --quiet --no-compile google-tunix==0.1.7
+	@touch $@
+
+bench: $(VENV)/.bench .venv-tunix/.installed
+	$(BIN)/python benchmarks/step.py grpo --tunix .venv-tunix/bin/python $(BENCH)
 	$(BIN)/python benchmarks/step.py dpo $(BENCH)
+	$(BIN)/python benchmarks/step.py gsm8k $(BENCH)
+	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/sweep.py
 
 # Record the versions installed in the venv.

@@ -1,80 +1,36 @@
-"""Time `jaxpo train` and TRL back to back on a GRPO or a DPO workload. Run it on an otherwise idle machine.
+"""Time `jaxpo train` and its peers back to back on one workload. Run it on an otherwise idle machine.
 
-It fails unless jaxpo beats the fastest TRL setting that was run by the method's target, in at most 4.5 GiB.
+It fails unless jaxpo beats the fastest setting of each peer by the target.
 """
 
 import argparse
-import json
-import os
-import statistics
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
-from typing import NamedTuple
 
 import workload
+from runs import HERE, Result, grpo_options, print_table, run_jaxpo, run_peer
 
-HERE = Path(__file__).resolve().parent
-LEAST_SPEED_UP = {"grpo": 2.0, "dpo": 1.5}
-MOST_GIB = 4.5
+LEAST_SPEED_UP = {"grpo": {"TRL": 3.0, "Tunix": 4.0}, "dpo": {"TRL": 1.5}, "gsm8k": {"TRL": 3.0}}
+MOST_GIB = {"grpo": 4.0, "dpo": 4.5}
 # Keeping freed memory spares PyTorch many page faults on a CPU. jaxpo runs without this.
 TRL_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**35)}
+DTYPES = ["float32", "bfloat16"]
 
 
-class Result(NamedTuple):
-    name: str
-    seconds: list[float]  # of each step; the first warms up or compiles
-    peak_gib: float
-
-    @property
-    def step(self) -> float:
-        return statistics.median(self.seconds[1:])
-
-
-def peak_gib(command: list[object], environment: dict[str, str]) -> float:
-    """Run a command, and return the most memory that its process held at any time."""
-    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"} | environment
-    process = subprocess.Popen(list(map(str, command)), env=environment, stdout=sys.stderr)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"Failed: {' '.join(map(str, command))}")
-    return usage.ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20)
+def jaxpo_side(name: str, dtype: str, steps: int) -> Result:
+    shared = {"steps": steps} | ({} if dtype == "default" else {"dtype": dtype})
+    if name == "dpo":
+        pairs = workload.pairs(steps * workload.PAIRS_PER_STEP)
+        return run_jaxpo("dpo", pairs, shared | {"batch-size": workload.PAIRS_PER_STEP})
+    if name == "gsm8k":
+        options = grpo_options(workload.QUESTIONS_PER_STEP, workload.LONGEST_ANSWER) | {"min-new-tokens": 0}
+        return run_jaxpo("grpo", workload.questions(steps * workload.QUESTIONS_PER_STEP), shared | options)
+    rows = [{"prompt": prompt} for prompt in workload.prompts(steps * workload.PROMPTS_PER_STEP)]
+    return run_jaxpo("grpo", rows, shared | grpo_options(workload.PROMPTS_PER_STEP, workload.NEW_TOKENS))
 
 
-def rows_and_options(method: str, steps: int, folder: Path) -> tuple[list[dict[str, str]], dict[str, object]]:
-    if method == "dpo":
-        # No pair repeats and the cache starts empty, so every step runs the reference model.
-        options = {"batch-size": workload.PAIRS_PER_STEP, "reference-cache": folder / "reference"}
-        return workload.pairs(steps * workload.PAIRS_PER_STEP), options
-    return [{"prompt": prompt} for prompt in workload.prompts(steps * workload.PROMPTS_PER_STEP)], {
-        "reward": f"{HERE / 'workload.py'}:vowel_share",
-        "batch-size": workload.PROMPTS_PER_STEP,
-        "group-size": workload.GROUP_SIZE,
-        "max-new-tokens": workload.NEW_TOKENS,
-        "min-new-tokens": workload.NEW_TOKENS,
-    }
-
-
-def run_jaxpo(method: str, dtype: str, steps: int, folder: Path) -> Result:
-    rows, options = rows_and_options(method, steps, folder)
-    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    options |= {"model": workload.MODEL, "data": folder / "rows.jsonl", "out": folder / "run"}
-    options |= {"lr": workload.LEARNING_RATE, "steps": steps} | ({} if dtype == "default" else {"dtype": dtype})
-    flags = [f"--{name}={value}" for name, value in options.items()]
-    # An empty compile cache, so that the peak includes compiling as well as loading and saving.
-    cache = {"JAX_COMPILATION_CACHE_DIR": str(folder / "cache")}
-    peak = peak_gib([sys.executable, "-m", "jaxpo", "train", method, *flags], cache)
-    lines = map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines())
-    used = json.loads((folder / "run" / "config.json").read_text())["arguments"]["dtype"]
-    name = f"jaxpo, {used}" + " (its default here)" * (dtype == "default")
-    return Result(name, [line["step_seconds"] for line in lines], peak)
-
-
-def run_trl(method: str, precision: str, steps: int, folder: Path) -> Result:
-    peak = peak_gib([sys.executable, HERE / "trl_side.py", method, precision, steps, folder], TRL_ALLOCATOR)
-    name = f"TRL, {precision}" + " mixed" * (precision == "bfloat16")
-    return Result(name, json.loads((folder / "seconds.json").read_text()), peak)
+def trl_side(name: str, dtype: str, steps: int) -> Result:
+    label = f"TRL, {dtype}" + " mixed" * (dtype == "bfloat16")
+    return run_peer(label, [sys.executable, HERE / "trl_side.py", name, dtype, steps], TRL_ALLOCATOR)
 
 
 def check_lengths() -> None:
@@ -87,34 +43,50 @@ def check_lengths() -> None:
     assert {len(tokenizer.encode(response)) + 1 for response in responses} == {workload.NEW_TOKENS}
 
 
+def describe(result: Result) -> list[object]:
+    first, *timed = (step["step_seconds"] for step in result.steps)
+    figures = f"{result.median():.2f}", f"{min(timed):.2f}-{max(timed):.2f}", f"{result.tokens_per_second:.1f}"
+    return [result.name, *figures, f"{first:.1f}", f"{result.peak_gib:.2f}"]
+
+
 def main() -> None:
-    dtypes = ["float32", "bfloat16"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("method", choices=LEAST_SPEED_UP)
+    parser.add_argument("workload", choices=LEAST_SPEED_UP)
     parser.add_argument("--steps", type=int, default=5, help="timed steps, after one that warms up")
-    parser.add_argument("--jaxpo", nargs="+", choices=["default", *dtypes], default=["default"], help="its dtypes")
-    parser.add_argument("--trl", nargs="+", choices=dtypes, default=dtypes, help="its precisions")
-    parser.add_argument("--trl-bfloat16-steps", type=int, help="fewer, for a CPU that emulates bfloat16 in minutes")
+    parser.add_argument("--jaxpo", nargs="+", choices=["default", *DTYPES], default=["default"], help="its dtypes")
+    parser.add_argument("--trl", nargs="*", choices=DTYPES, help="its precisions; by default the one that jaxpo chose")
+    parser.add_argument("--tunix", metavar="PYTHON", help="an interpreter that has google-tunix, for grpo")
+    parser.add_argument("--no-targets", action="store_true", help="only measure: the targets are for a CPU")
     arguments = parser.parse_args()
+    name, steps = arguments.workload, arguments.steps + 1
+    if arguments.tunix and name != "grpo":
+        parser.error("--tunix is for the grpo workload")
     check_lengths()
 
-    results = []
-    for run, dtype in [*((run_jaxpo, d) for d in arguments.jaxpo), *((run_trl, d) for d in arguments.trl)]:
-        steps = ((run, dtype) == (run_trl, "bfloat16") and arguments.trl_bfloat16_steps) or arguments.steps
-        with tempfile.TemporaryDirectory() as folder:
-            results.append(run(arguments.method, dtype, steps + 1, Path(folder)))
+    ours = [jaxpo_side(name, dtype, steps) for dtype in arguments.jaxpo]
+    precisions = [dtype for dtype in DTYPES if dtype in ours[0].name] if arguments.trl is None else arguments.trl
+    peers = [trl_side(name, dtype, steps) for dtype in precisions]
+    if arguments.tunix:
+        peers.append(run_peer("Tunix, float32", [arguments.tunix, HERE / "tunix_side.py", steps], {}))
 
-    print("| | Step, s (median) | Range | Timed steps | First step, s | Peak GiB |\n|---|---|---|---|---|---|")
-    for result in results:
-        first, *timed = result.seconds
-        spread = f"{min(timed):.1f}-{max(timed):.1f}"
-        print(f"| {result.name} | {result.step:.1f} | {spread} | {len(timed)} | {first:.1f} | {result.peak_gib:.2f} |")
-    ours, peers = results[0], results[len(arguments.jaxpo) :]
+    if name != "gsm8k":
+        assert len({step["tokens"] for result in (*ours, *peers) for step in result.steps}) == 1
+
+    header = ["", "Step, s (median)", "Range", "Tokens/s", "First step, s", "Peak GiB"]
+    print_table(header, [describe(result) for result in (*ours, *peers)])
+    best, misses = ours[0], []
+    phases = [metric for metric in best.steps[-1] if metric.endswith("_seconds") or metric == "mfu"]
+    print(f"{best.name}: " + ", ".join(f"{metric} {best.median(metric):.2f}" for metric in phases))
     for peer in peers:
-        print(f"{ours.name} is {peer.step / ours.step:.2f} times as fast as {peer.name}.")
-    target = LEAST_SPEED_UP[arguments.method]
-    if min(peer.step for peer in peers) < target * ours.step or ours.peak_gib > MOST_GIB:
-        sys.exit(f"Missed the target of {target} times the speed in {MOST_GIB} GiB.")
+        # Sampled lengths differ between the sides, so GSM8K compares all the tokens over all the time.
+        ratio = best.tokens_per_second / peer.tokens_per_second if name == "gsm8k" else peer.median() / best.median()
+        print(f"It is {ratio:.2f} times as fast as {peer.name}.")
+        if ratio < (target := LEAST_SPEED_UP[name][peer.name.partition(",")[0]]):
+            misses.append(f"{target} times the speed of {peer.name}")
+    if best.peak_gib > MOST_GIB.get(name, best.peak_gib):
+        misses.append(f"{MOST_GIB[name]} GiB")
+    if misses and not arguments.no_targets:
+        sys.exit(f"Missed the target of {', and of '.join(misses)}.")
 
 
 if __name__ == "__main__":

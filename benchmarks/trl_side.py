@@ -1,4 +1,4 @@
-"""Train a workload with TRL, and write each step's seconds as JSON: trl_side.py METHOD PRECISION STEPS FOLDER."""
+"""Train a workload with TRL, and write its steps as JSON: trl_side.py WORKLOAD PRECISION STEPS FOLDER."""
 
 import json
 import sys
@@ -11,6 +11,8 @@ import transformers
 import trl
 import workload
 
+tokens: list[int] = []  # the completion tokens of each step that samples
+
 
 class Stopwatch(transformers.TrainerCallback):
     def __init__(self) -> None:
@@ -20,11 +22,18 @@ class Stopwatch(transformers.TrainerCallback):
         self.started = time.perf_counter()
 
     def on_step_end(self, *_: object, **__: object) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
         self.seconds.append(time.perf_counter() - self.started)
 
 
 def load() -> transformers.PreTrainedModel:
     return transformers.AutoModelForCausalLM.from_pretrained(workload.MODEL, dtype=torch.float32)
+
+
+def reward(completions: list[object], completion_ids: list[list[int]], **_: object) -> list[float]:
+    tokens.append(sum(map(len, completion_ids)))
+    return workload.vowel_share(completions)
 
 
 def grpo(steps: int, shared: dict[str, object]) -> transformers.Trainer:
@@ -37,7 +46,22 @@ def grpo(steps: int, shared: dict[str, object]) -> transformers.Trainer:
         **shared,
     )
     data = datasets.Dataset.from_dict({"prompt": workload.prompts(steps * workload.PROMPTS_PER_STEP)})
-    return trl.GRPOTrainer(model=load(), reward_funcs=workload.vowel_share, args=settings, train_dataset=data)
+    return trl.GRPOTrainer(model=load(), reward_funcs=reward, args=settings, train_dataset=data)
+
+
+def gsm8k(steps: int, shared: dict[str, object]) -> transformers.Trainer:
+    """All 32 are sampled together. On a CPU the update takes a group at a time, which needs 12 GiB already."""
+    parts = workload.QUESTIONS_PER_STEP if shared["use_cpu"] else 1
+    settings = trl.GRPOConfig(
+        per_device_train_batch_size=workload.QUESTIONS_PER_STEP * workload.GROUP_SIZE // parts,
+        gradient_accumulation_steps=parts,
+        num_generations=workload.GROUP_SIZE,
+        max_completion_length=workload.LONGEST_ANSWER,
+        beta=0.0,
+        **shared,
+    )
+    data = datasets.Dataset.from_list(workload.questions(steps * workload.QUESTIONS_PER_STEP))
+    return trl.GRPOTrainer(model=load(), reward_funcs=reward, args=settings, train_dataset=data)
 
 
 def dpo(steps: int, shared: dict[str, object]) -> transformers.Trainer:
@@ -47,7 +71,7 @@ def dpo(steps: int, shared: dict[str, object]) -> transformers.Trainer:
     return trl.DPOTrainer(model=load(), ref_model=load(), args=settings, train_dataset=data)
 
 
-def main(method: str, precision: str, steps: int, folder: Path) -> None:
+def main(name: str, precision: str, steps: int, folder: Path) -> None:
     shared = {
         "output_dir": str(folder / "run"),
         "use_cpu": not torch.cuda.is_available(),
@@ -60,10 +84,12 @@ def main(method: str, precision: str, steps: int, folder: Path) -> None:
         "report_to": "none",
         "disable_tqdm": True,
     }
-    trainer, stopwatch = {"grpo": grpo, "dpo": dpo}[method](steps, shared), Stopwatch()
+    trainer, stopwatch = {"grpo": grpo, "dpo": dpo, "gsm8k": gsm8k}[name](steps, shared), Stopwatch()
     trainer.add_callback(stopwatch)
     trainer.train()
-    (folder / "seconds.json").write_text(json.dumps(stopwatch.seconds))
+    counts = tokens or [2 * workload.PAIRS_PER_STEP * workload.NEW_TOKENS] * steps
+    lines = [{"step_seconds": s, "tokens": count} for s, count in zip(stopwatch.seconds, counts, strict=True)]
+    (folder / "steps.json").write_text(json.dumps(lines))
 
 
 if __name__ == "__main__":

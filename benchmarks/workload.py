@@ -1,10 +1,16 @@
-"""The fixed workloads that both sides of the benchmark run."""
+"""The fixed workloads that every side of a benchmark runs."""
 
+import json
+import os
 import random
+import sys
+from pathlib import Path
+from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS_PER_STEP, GROUP_SIZE, PROMPT_TOKENS, NEW_TOKENS = 2, 8, 128, 64
 PAIRS_PER_STEP = 4
+QUESTIONS_PER_STEP, LONGEST_ANSWER = 4, 256
 LEARNING_RATE = 1e-6
 
 # Each is one token of the model's, with or without a space before it.
@@ -16,10 +22,20 @@ def prompts(count: int) -> list[str]:
     return [" ".join(rng.choices(_WORDS, k=PROMPT_TOKENS)) for _ in range(count)]
 
 
-def vowel_share(completions: list[str], completion_ids: list[list[int]], **_: object) -> list[float]:
+def vowel_share(completions: list[Any], **_: object) -> list[float]:
     """A cheap reward in TRL's style. It varies within a group, so that no advantage is 0."""
-    assert {len(ids) for ids in completion_ids} == {NEW_TOKENS}
-    return [sum(map(text.count, "aeiou")) / max(len(text), 1) for text in completions]
+    texts = [completion if isinstance(completion, str) else completion[-1]["content"] for completion in completions]
+    return [sum(map(text.count, "aeiou")) / max(len(text), 1) for text in texts]
+
+
+def questions(count: int) -> list[dict[str, Any]]:
+    """The first of GSM8K's training set, as conversations."""
+    path = Path(os.environ.get("JAXPO_TEST_DATA", ".")) / "gsm8k" / "train.jsonl"
+    if not path.exists():
+        print("Skipped: JAXPO_TEST_DATA does not name a folder with gsm8k/train.jsonl.")
+        sys.exit(0)
+    rows = map(json.loads, path.read_text().splitlines()[:count])
+    return [{"prompt": [{"role": "user", "content": row["question"]}]} for row in rows]
 
 
 def pairs(count: int) -> list[dict[str, str]]:

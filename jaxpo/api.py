@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import jax
+
 from jaxpo import hosts, platform
 from jaxpo.errors import InputError, require
 from jaxpo.hosts import Cluster
@@ -52,7 +54,6 @@ class Request(NamedTuple):
     output: Output
     arguments: dict[str, Any]
     code: dict[str, str | None]
-    cluster: Cluster
 
 
 def request(method: str | Function | Method, options: Mapping[str, Any]) -> Request:
@@ -73,7 +74,13 @@ def request(method: str | Function | Method, options: Mapping[str, Any]) -> Requ
     else:
         name = reference_to(recipe, method if isinstance(method, str) else None)
     code = resolved.code | ({} if is_built_in(recipe) else {name_of(recipe): source_digest(recipe)})
-    return Request(built, inputs, training, output, {"method": name} | resolved.arguments, code, resolved.call(Cluster))
+    return Request(built, inputs, training, output, {"method": name} | resolved.arguments, code)
+
+
+def connect(options: Mapping[str, Any]) -> None:
+    """Join the other hosts. That must come before any of the user's files is imported, in case it computes."""
+    known = options_of(Cluster)
+    resolve(known, {name: options[name] for name in known if name in options}, "train").call(Cluster).connect()
 
 
 def train(method: str | Function | Method, /, **options: Any) -> Run:
@@ -81,8 +88,8 @@ def train(method: str | Function | Method, /, **options: Any) -> Run:
 
     A function's hyperparameters are set by `functools.partial`, or as `**{"loss.clip_high": 0.28}`.
     """
-    built, inputs, training, output, arguments, code, cluster = request(method, options)
-    cluster.connect()
+    connect(options)
+    built, inputs, training, output, arguments, code = request(method, options)
     out = bucket.copy_of(output.out) if bucket.is_address(output.out) else Path(output.out).expanduser()
 
     def default_dtype() -> Any:
@@ -120,5 +127,6 @@ def export(
         adapter: Write a LoRA run's adapter alone, for PEFT, instead of merging it into the model.
     """
     require(dtype in ("float32", "bfloat16"), f"--dtype must be float32 or bfloat16, not {dtype!r}.")
+    require(jax.process_count() == 1, "export is for one host. Run `jaxpo export` after the hosts have finished.")
     require(not bucket.is_address(os.fspath(out)), f"export writes to a folder, and --out {out} is an address.")
     return export_run(folder.locate(run), Path(out).expanduser(), dtype, adapter)

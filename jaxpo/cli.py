@@ -78,10 +78,13 @@ def _train(words: list[str]) -> None:
         require(_wants_help(words), f"Name a method first.\n{usage}")
         print(usage, "", *(f"  {name:8} {_summary(recipe)}" for name, recipe in methods.RECIPES.items()), sep="\n")
         return
-    recipe = api.as_recipe(method)
     # A first, lenient reading: a flag that names another recipe brings in that recipe's flags.
     named = re.findall(r"(?:^|\0)--([\w-]+)[=\0](?!--)([^\0]*)", "\0".join(words))
-    known = api.train_options(recipe, {name.replace("-", "_"): value for name, value in named})
+    early = {name.replace("-", "_"): value for name, value in named}
+    if not _wants_help(words):
+        api.connect(early)
+    recipe = api.as_recipe(method)
+    known = api.train_options(recipe, early)
     if (given := _parse(words, known, f"train {method}", _summary(recipe))) is not None:
         api.train(method, **given)
 
@@ -144,9 +147,12 @@ def _report(words: list[str]) -> None:
 
 
 def _plan(words: list[str]) -> int:
+    import jax
+
     from jaxpo import options
     from jaxpo.planning.plan import Question, answer
 
+    jax.config.update("jax_platforms", "cpu")  # an accelerator that is present may be training
     known = options.options_of(Question)
     if (given := _parse(words, known, "plan", _summary(Question))) is None:
         return 0

@@ -55,7 +55,8 @@ class Cluster:
         if (tasks := int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
             # JAX gives task n GPU n alone, which is right only if tasks share a node and each sees all its GPUs.
             visible = len(os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))
-            has_own = visible == 1 or tasks == int(os.environ.get("SLURM_STEP_NUM_NODES", 0))
+            nodes = int(os.environ.get("SLURM_STEP_NUM_NODES", 0))
+            has_own = visible == 1 or tasks == nodes or "SLURM_GPUS_PER_TASK" in os.environ
             own = {"local_device_ids": list(range(visible))} if has_own and "CUDA_VISIBLE_DEVICES" in os.environ else {}
             return {"cluster_detection_method": "slurm", **own}
         is_tpu = "TPU_ML_PLATFORM" in os.environ and "tpu" in (os.environ.get("JAX_PLATFORMS") or "tpu")  # JAX sets it
@@ -71,8 +72,9 @@ class Cluster:
         try:
             jax.distributed.initialize(**settings, **timeouts)
         except (ValueError, RuntimeError) as error:
-            if settings:  # otherwise a TPU that is in no pod, or one that is already in use
-                raise InputError(f"The hosts could not connect: {first_line(error)} --hosts 1 trains alone.") from error
+            if settings or jax.process_count() > 1:  # otherwise a TPU that is in no pod
+                advice = "Compute nothing with JAX before training starts. --hosts 1 trains alone."
+                raise InputError(f"The hosts could not connect: {first_line(error)} {advice}") from error
 
 
 def is_first() -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxpo import losses, methods
+from jaxpo import hosts, losses, methods
 from jaxpo.data import encoding, preferences, rows, sources
 from jaxpo.errors import flag, require, require_at_least
 from jaxpo.methods.kto import held_out_auc, labelled_batch
@@ -109,11 +109,12 @@ def evaluate(run: str | os.PathLike[str] | None = None, /, **options: Any) -> di
     ctx = ctx.replace(sampling=Sampling(settings.max_new_tokens, settings.min_new_tokens, temperature))
     score = methods.rewards(settings.reward)
     state, tasks = score.init(ctx), ctx.resources.data["eval"]
+    ctx.resources.check_reward_threads()
     _, episodes, _ = score.step(
         state, evaluation.sample_held_out(tasks, ctx, settings.samples, temperature, settings.batch_size), ctx
     )
     episodes = [dataclasses.replace(episode, scored=True) for episode in episodes]
-    if settings.out is not None:
+    if settings.out is not None and hosts.is_first():
         Path(settings.out).parent.mkdir(parents=True, exist_ok=True)
         lines = map(sample_line, episodes)
         Path(settings.out).write_text("".join(json.dumps(line) + "\n" for line in lines))

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxpo.errors import InputError, Unavailable, did_you_mean, require
@@ -55,8 +56,10 @@ def make_mesh(sizes: Mapping[str, int], devices: Sequence[Any] | None = None) ->
     chosen = (devices or jax.devices())[: math.prod(shape)]
     if len({getattr(device, "slice_index", 0) for device in chosen}) > 1:
         # GPU hosts, or TPU slices. In this order `tensor` stays within one, and `data` goes across the slow links.
-        return Mesh(np.array(chosen).reshape(shape), AXES, axis_types=(AxisType.Auto,) * len(AXES))
-    return jax.make_mesh(shape, AXES, (AxisType.Auto,) * len(AXES), devices=chosen)
+        grid = np.array(chosen).reshape(shape)
+    else:
+        grid = mesh_utils.create_device_mesh(shape, chosen, allow_split_physical_axes=True)
+    return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
 
 
 def batch_shards(mesh: Mesh) -> int:

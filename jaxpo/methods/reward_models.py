@@ -10,7 +10,6 @@ from jaxpo.data import rows
 from jaxpo.errors import require
 from jaxpo.rewards.scoring import Reward, RewardModel
 from jaxpo.rollout.episodes import Episode, Turn
-from jaxpo.training import folder
 from jaxpo.training.batch import to_batch
 from jaxpo.training.context import Context
 from jaxpo.training.pairs import final_value
@@ -31,8 +30,7 @@ def with_models(rewards: Sequence[Reward], ctx: Context) -> list[Reward]:
             own = ctx.frozen(name, head="reward")
             is_scorer = own.resources.origin.weights.head == "reward"
             require(is_scorer, f"--reward {name} is not a reward model. Train one with `jaxpo train reward`.")
-            path = folder.locate(name)
-            trained = folder.read_record(path)["arguments"] if folder.is_run(path) else {}
+            trained = own.resources.origin.weights.arguments
             scores = functools.partial(_scores, own, trained.get("chat", False), trained.get("system"))
             # Its scores have no natural zero, so a sum without one would be on another scale.
             bound[index] = dataclasses.replace(reward, function=scores, is_essential=True, uses_mesh=True)

@@ -44,8 +44,7 @@ def rewards(reward: RewardSpec) -> Slot:
 
     def init(ctx: Context) -> None:
         check_rewards(functions, itertools.chain(*ctx.resources.rows.values()))
-        with_models(functions, ctx)
-        ctx.resources.calls_rewards = True
+        ctx.resources.calls_rewards |= any(one.takes_threads for one in with_models(functions, ctx))
 
     def step(state: None, episodes: Sequence[Episode], ctx: Context) -> tuple[None, list[Episode], Metrics]:
         steps, threads = ctx.resources.training.steps, ctx.resources.inputs.reward_threads

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 # Of a device's memory, for what a micro-batch keeps for its backward pass, and at other times for the sampler's cache.
 _WORKING_SHARE = 1 / 4
 _LEAST_TOKENS, _MOST_TOKENS = 1024, 8192
+_MASK_BYTES = 8  # splash holds its mask as int32, and also transposed
 
 
 def forward_flops(config: DecoderConfig, groups: Iterable[tuple[int, list[int]]]) -> float:
@@ -56,7 +57,8 @@ def micro_batch_tokens(architecture: Architecture) -> int:
 def activation_bytes(architecture: Architecture, tokens: int) -> int:
     """On one device, at the turn from the forward pass to the backward one."""
     kept = _product_bytes(architecture) * keeps_products(architecture, tokens)
-    return tokens * (kept + _recomputing_bytes(architecture))
+    mask = _MASK_BYTES * tokens**2 * (architecture.kernel == "splash")
+    return tokens * (kept + _recomputing_bytes(architecture)) + mask
 
 
 def decoding_bytes(architecture: Architecture, tokens: int, sequences: int) -> int:

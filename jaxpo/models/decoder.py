@@ -98,13 +98,18 @@ class Architecture:
         )
 
     def for_decoding(self, params: Params) -> Params:
-        """Those weights, split along `tensor` alone. Along `fsdp` they would be gathered again for every token."""
+        """Those weights, split along `tensor` alone, and with `layers` a list.
+
+        Along `fsdp` they would be gathered again for every token, and a slice of a stack would be copied as often.
+        """
 
         def gathered(path: tuple[Any, ...], weight: Array) -> Array:
-            as_stored = constrain(weight, self.mesh, *_LOGICAL_AXES.get(path[-1].key, ()))  # rounded before it travels
+            logical = _LOGICAL_AXES.get(path[-1].key, ())[-weight.ndim :]
+            as_stored = constrain(weight, self.mesh, *logical)  # rounded before it travels
             return _gathered(as_stored, path[-1].key, self.mesh)
 
-        return jax.tree.map_with_path(gathered, self.for_inference(params))
+        apart = params | {"layers": _unstacked(params["layers"], self.config)}
+        return jax.lax.optimization_barrier(jax.tree.map_with_path(gathered, self.for_inference(apart)))
 
 
 class Model(NamedTuple):
@@ -150,6 +155,10 @@ def _gathered(weight: Array, name: str, mesh: Mesh) -> Array:
     return constrain(weight, mesh, *(None if axis == "embed" else axis for axis in logical))
 
 
+def _unstacked(stacked: Any, config: DecoderConfig) -> list[Any]:
+    return [jax.tree.map(operator.itemgetter(depth), stacked) for depth in range(config.num_hidden_layers)]
+
+
 def _matrix(rngs: nnx.Rngs, *shape: int) -> nnx.Param:
     return nnx.Param(0.02 * jax.random.normal(rngs.params(), shape, jnp.float32))
 
@@ -158,9 +167,10 @@ def _scale(config: DecoderConfig, *shape: int) -> nnx.Param:
     return nnx.Param(jnp.full(shape, 1 - config.norm_offset, jnp.float32))
 
 
-def _rms_norm(x: Float[Array, "... D"], scale: nnx.Param, config: DecoderConfig) -> Float[Array, "... D"]:
-    normed = x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + config.rms_norm_eps)
-    return normed * (scale[...] + config.norm_offset)
+def _rms_norm(x: Float[Array, "B S ..."], scale: nnx.Param, config: DecoderConfig) -> Float[Array, "B S ..."]:
+    rows = x.reshape(-1, *x.shape[2:])  # a CPU sums products 20 times slower under a leading axis of 1
+    normed = rows * jax.lax.rsqrt(jnp.mean(rows * rows, axis=-1, keepdims=True) + config.rms_norm_eps)
+    return (normed * (scale[...] + config.norm_offset)).reshape(x.shape)
 
 
 class Rotaries(NamedTuple):
@@ -273,11 +283,7 @@ class Decoder(nnx.Module):
         """Each layer's keys and values `[B K P H]`. Padding is on the right, so no real position sees it."""
         position = jnp.broadcast_to(jnp.arange(prompt.shape[1]), prompt.shape)
         _, stacked = self._through_layers(prompt, Reach(position, jnp.full_like(position, prompt.shape[1])))
-        return jax.lax.optimization_barrier(self._unstacked(stacked))
-
-    def unstacked_layers(self) -> list[Layers]:
-        """Slicing a stacked array inside the decoding loop would copy it for every token."""
-        return jax.lax.optimization_barrier(self._unstacked(self.layers))
+        return jax.lax.optimization_barrier(_unstacked(stacked, self.architecture.config))
 
     def empty_cache(self, blocks: int, width: int, room: int) -> list[KeyValue]:
         config, dtype = self.architecture.config, self.architecture.dtype
@@ -289,7 +295,7 @@ class Decoder(nnx.Module):
         self,
         token: Int[Array, "B W"],
         progress: Progress,
-        layers: list[Layers],
+        layers: list[Params],
         prompts: list[KeyValue],
         cache: list[KeyValue],
     ) -> tuple[Float[Array, "B W D"], list[KeyValue]]:
@@ -298,9 +304,9 @@ class Decoder(nnx.Module):
         x, rotaries = self._embed(token, jnp.broadcast_to(position[:, None], token.shape))
 
         @jax.jit  # traced once for all the layers
-        def step(x: Array, layer: Layers, slides: Array, prompt: KeyValue, ring: KeyValue) -> tuple[Array, KeyValue]:
+        def step(x: Array, layer: Params, slides: Array, prompt: KeyValue, ring: KeyValue) -> tuple[Array, KeyValue]:
             attend = functools.partial(attend_cached, self.architecture.scoring, progress, prompt, ring)
-            return layer(x, slides, rotaries, attend)
+            return nnx.merge(nnx.graphdef(self.layers), layer)(x, slides, rotaries, attend)
 
         extended = []
         for given in zip(layers, self._sliding, prompts, cache, strict=True):
@@ -330,10 +336,6 @@ class Decoder(nnx.Module):
 
         x, stacked = jax.lax.scan(wrap(through), between_layers(x), (self.layers, self._sliding))
         return constrain(x, architecture.mesh, "batch"), stacked
-
-    def _unstacked(self, stacked: Any) -> list[Any]:
-        depths = range(self.architecture.config.num_hidden_layers)
-        return [jax.tree.map(operator.itemgetter(depth), stacked) for depth in depths]
 
     @property
     def _sliding(self) -> Bool[np.ndarray, " L"]:

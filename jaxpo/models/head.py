@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from jax.sharding import PartitionSpec
 from jaxpo.mesh import constrain, on_each_device, spec_for
 from jaxpo.models.attention.sight import soft_cap
 from jaxpo.models.decoder import Architecture, Decoder
-from jaxpo.models.precision import einsum, linear
+from jaxpo.models.precision import einsum, linear, summed_over_rows
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
@@ -102,9 +103,10 @@ class _Head:
     architecture: Architecture
     entropy: bool
 
-    def sums(self, raw: Array, ids: Array, token: Array, temperature: Array, stop_banned: Array) -> _Sums:
+    def sums(self, raw: Array, ids: Array, settings: Iterable[Array], peak: Array | None = None) -> _Sums:
+        token, temperature, stop_banned = settings
         logits = _as_policy(self.architecture, raw, ids, temperature, stop_banned)
-        peak = jax.lax.stop_gradient(logits.max(-1))
+        peak = logits.max(-1) if peak is None else peak
         logits = logits - peak[:, None]
         # A masked sum, unlike a gather, needs no scatter going backwards.
         target, weights = jnp.where(ids == token[:, None], logits, 0).sum(-1), jnp.exp(logits)
@@ -121,31 +123,36 @@ def _chunk_sums(head: _Head, hidden: Array, weight: Array, ids: Array, settings:
 
     def one(index: Array, sums: _Sums) -> _Sums:
         raw = einsum("sd,vd->sv", dtype, hidden[index], weight)
-        found = head.sums(raw, ids, *(setting[index] for setting in settings))
+        found = head.sums(raw, ids, (setting[index] for setting in settings))
         return jax.tree.map(lambda whole, part: jax.lax.dynamic_update_index_in_dim(whole, part, index, 0), sums, found)
 
     zeros = jnp.zeros_like(hidden[..., 0])
     return jax.lax.fori_loop(0, used, one, _Sums(zeros, zeros + 1, zeros, zeros, zeros))
 
 
-def _backward(head: _Head, given: Any, cotangent: _Sums) -> tuple[Array, Array, None, None, None]:
-    hidden, weight, ids, settings, used = given
+def _forward(head: _Head, *given: Any) -> tuple[_Sums, Any]:
+    sums = _chunk_sums(head, *given)
+    return sums, (given, sums.peak)
+
+
+def _backward(head: _Head, kept: Any, cotangent: _Sums) -> tuple[Array, Array, None, None, None]:
+    (hidden, weight, ids, settings, used), peak = kept
     dtype = head.architecture.dtype
     rounded = weight.astype(dtype)
 
     def one(index: Array, gradients: tuple[Array, Array]) -> tuple[Array, Array]:
         raw = einsum("sd,vd->sv", dtype, hidden[index], rounded)
-        _, pull = jax.vjp(lambda raw: head.sums(raw, ids, *(setting[index] for setting in settings)), raw)
+        _, pull = jax.vjp(lambda raw: head.sums(raw, ids, (setting[index] for setting in settings), peak[index]), raw)
         (to_raw,) = pull(jax.tree.map(lambda part: part[index], cotangent))
         to_hidden = jax.lax.dynamic_update_index_in_dim(
             gradients[0], einsum("sv,vd->sd", dtype, to_raw, rounded), index, 0
         )
-        return to_hidden, gradients[1] + einsum("sv,sd->vd", dtype, to_raw, hidden[index])
+        return to_hidden, gradients[1] + summed_over_rows(hidden[index], to_raw, dtype)
 
     to_hidden, to_weight = jax.lax.fori_loop(
-        0, used, one, (jnp.zeros_like(hidden), jnp.zeros_like(weight, jnp.float32))
+        0, used, one, (jnp.zeros_like(hidden), jnp.zeros_like(weight.T, jnp.float32))
     )
-    return to_hidden, to_weight.astype(weight.dtype), None, None, None
+    return to_hidden, to_weight.T.astype(weight.dtype), None, None, None
 
 
-_chunk_sums.defvjp(lambda head, *given: (_chunk_sums(head, *given), given), _backward)
+_chunk_sums.defvjp(_forward, _backward)

@@ -17,6 +17,7 @@ KEPT = "product"
 
 # Up to this many rows, a CPU spends longer repacking the right operand than multiplying by it.
 _FEW_ROWS = 64
+_LINEAR = "mi,oi->mo"
 
 
 def _einsum(spec: str, dtype: str, left: Array, right: Array) -> Array:
@@ -39,20 +40,40 @@ def _forward(spec: str, dtype: str, left: Array, right: Array) -> tuple[Array, t
 def _backward(spec: str, dtype: str, operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
     left, right = operands
     left_axes, right_axes, out_axes = spec.replace("->", ",").split(",")
-    return (
-        _einsum(f"{out_axes},{right_axes}->{left_axes}", dtype, cotangent, right).astype(left.dtype),
-        _einsum(f"{out_axes},{left_axes}->{right_axes}", dtype, cotangent, left).astype(right.dtype),
-    )
+    to_left = _einsum(f"{out_axes},{right_axes}->{left_axes}", dtype, cotangent, right)
+    if spec != _LINEAR:
+        to_right = _einsum(f"{out_axes},{left_axes}->{right_axes}", dtype, cotangent, left)
+    elif len(right) <= right.shape[1]:
+        to_right = summed_over_rows(cotangent, left, dtype)
+    else:
+        to_right = summed_over_rows(left, cotangent, dtype).T
+    return to_left.astype(left.dtype), to_right.astype(right.dtype)
 
 
 einsum.defvjp(_forward, _backward)
+
+
+def summed_over_rows(narrow: Float[Array, "M A"], wide: Float[Array, "M B"], dtype: str) -> Float[Array, "A B"]:
+    """`narrow.T @ wide`. A CPU multiplies in bfloat16 only if the left operand is really transposed in memory."""
+
+    def plain(narrow: Array, wide: Array) -> Array:
+        return _einsum("ma,mb->ab", dtype, narrow, wide)
+
+    def transposed(narrow: Array, wide: Array) -> Array:
+        # While it is flat, XLA cannot trade the transpose for a change of layout.
+        columns = jax.lax.optimization_barrier(narrow.T.ravel()).reshape(narrow.shape[::-1])
+        return jax.lax.optimization_barrier(_einsum("am,mb->ab", dtype, columns, wide))
+
+    if dtype == "float32":
+        return plain(narrow, wide)
+    return jax.lax.platform_dependent(narrow, wide, cpu=transposed, default=plain)
 
 
 def linear(x: Float[Array, "*rows I"], weight: Float[Array, "O I"], dtype: str) -> Float[Array, "*rows O"]:
     """`x @ weight.T`."""
 
     def plain(rows: Float[Array, "M I"]) -> Float[Array, "M O"]:
-        return einsum("mi,oi->mo", dtype, rows, weight)
+        return einsum(_LINEAR, dtype, rows, weight)
 
     def weight_first(rows: Float[Array, "M I"]) -> Float[Array, "M O"]:
         # The barriers stop XLA from folding the transposes back into the plain form.

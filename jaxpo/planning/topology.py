@@ -72,7 +72,6 @@ def _tpu_devices(name: str) -> list[Any]:
     from jax.experimental import topologies
 
     os.environ.update(_NO_CLOUD)
-    jax.config.update("jax_platforms", "cpu")  # a TPU that is present may be training
     jax.config.update("jax_enable_compilation_cache", False)  # such programs cannot be loaded again
     try:
         return topologies.get_topology_desc(name, "tpu").devices

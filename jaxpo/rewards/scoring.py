@@ -20,7 +20,7 @@ from jaxpo.data import rows
 from jaxpo.data.sources import Task
 from jaxpo.errors import InputError, require
 from jaxpo.rollout.episodes import Episode, Turn
-from jaxpo.usercode import Function, describe_failure, load_function, name_of, unwrap
+from jaxpo.usercode import Function, describe_failure, is_built_in, load_function, name_of, unwrap
 
 BUILT_IN: dict[str, Function] = {name: getattr(built_in, name) for name in built_in.__all__}
 
@@ -47,6 +47,11 @@ class Reward:
     given_as: str | None = None  # the name that it was loaded by
     is_essential: bool = False  # an episode that it does not score is unscored, whatever the others give
     uses_mesh: bool = False  # so every host calls it, with every episode
+
+    @property
+    def takes_threads(self) -> bool:
+        """The built-in rewards wait for nothing, and `math_verify` has its time limit on the main thread alone."""
+        return not (self.uses_mesh or is_built_in(self.function))
 
     @property
     def name(self) -> str:
@@ -174,7 +179,8 @@ def _run(calls: Sequence[tuple[Reward, str, dict[str, Any]]], threads: int) -> l
     pool, results, index = ThreadPoolExecutor(threads, "jaxpo-reward"), [], 0
     try:
         for index, (reward, _, arguments) in enumerate(calls):  # noqa: B007
-            results.append(start(reward, arguments) if threads == 1 else pool.submit(start, reward, arguments))
+            is_pooled = threads > 1 and reward.takes_threads
+            results.append(pool.submit(start, reward, arguments) if is_pooled else start(reward, arguments))
         for index in range(len(calls)):
             while isinstance(results[index], Future):
                 results[index] = results[index].result()

@@ -92,9 +92,9 @@ def sample_blocks(
 ) -> tuple[Samples, Int[Array, ""]]:
     """The samples, and how many times the loop ran. A sequence's randomness depends only on `key` and its id."""
     mesh, (shards, queue, width) = architecture.mesh, requests.max_tokens.shape
-    decoder = architecture.bind(architecture.for_decoding(params))
+    rounded = architecture.for_decoding(params)
+    decoder, layers = architecture.bind(rounded | {"layers": params["layers"]}), rounded["layers"]
     prefilled = decoder.prefill(jnp.reshape(prompts.tokens, (-1, prompts.tokens.shape[-1])))
-    layers = decoder.unstacked_layers()
 
     def by_shard(array: Array) -> Array:
         return array.reshape(shards, -1, *array.shape[1:])

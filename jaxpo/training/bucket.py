@@ -5,10 +5,11 @@ A bucket cannot append to a log, so the rest of jaxpo works on the copy, whose p
 
 import contextlib
 import re
-import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+import fsspec
 from etils import epath
 
 from jaxpo import platform
@@ -39,7 +40,9 @@ def shown(run: Path) -> str:
 
 def entries(run: Path) -> set[str]:
     with _reached(run, "read") as there:
-        return {entry.name for entry in there.iterdir()} if there.exists() else set()
+        _storage().invalidate_cache()  # another process may have written since
+        # A folder that was made in Google's console lists itself.
+        return {entry.name for entry in there.iterdir() if entry != there} if there.exists() else set()
 
 
 def download(run: Path, names: Sequence[str]) -> None:
@@ -51,8 +54,7 @@ def download(run: Path, names: Sequence[str]) -> None:
         for name in sorted(wanted):
             (run / name).parent.mkdir(parents=True, exist_ok=True)
             partial = run / ".download"
-            with (there / name).open("rb") as source, partial.open("wb") as target:
-                shutil.copyfileobj(source, target)
+            _storage().get_file(str(there / name), str(partial))
             _uploaded[run / name] = _stamp(partial.replace(run / name))
 
 
@@ -65,12 +67,15 @@ def upload(run: Path, names: Sequence[str]) -> None:
             present = _files(run, [entry])
             for name in sorted(present):
                 if _uploaded.get(run / name) != (stamp := _stamp(run / name)):
-                    with (run / name).open("rb") as source, (there / name).open("wb") as target:
-                        shutil.copyfileobj(source, target)
+                    _storage().put_file(str(run / name), str(there / name))  # whole or not at all
                     _uploaded[run / name] = stamp
             if (run / entry).is_dir():
                 for stale in _files(there, [entry]) - present:
                     (there / stale).unlink()
+
+
+def _storage() -> Any:
+    return fsspec.filesystem("gcs", finalize_on_close=True)  # with these settings it is the one that Orbax uses
 
 
 def _copies() -> Path:

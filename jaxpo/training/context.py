@@ -79,6 +79,12 @@ class Context:
         """The same step with, for example, a newer `learner`."""
         return dataclasses.replace(self, **changes)
 
+    def with_params(self, params: Any) -> Context:
+        """The same step with these weights as the policy's, for a loop that updates them itself."""
+        like = self.resources.architecture.abstract_params()
+        placed = jax.tree.map(lambda array, leaf: jax.device_put(array, leaf.sharding), params, like)
+        return self.replace(learner=Learner(placed, None))
+
     @property
     def key(self) -> jax.Array:
         """A random key for this slot and step."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxpo.errors import InputError, first_line, missing_extra
+from jaxpo.training.folder import WANDB
 from jaxpo.training.settings import Output
 
 Mirror = Callable[[Mapping[str, Any]], None]  # takes a line of metrics
@@ -25,7 +26,7 @@ def connected(run: Path, record: Mapping[str, Any], output: Output) -> Iterator[
     if output.wandb is None:
         yield None
         return
-    wandb, (entity, _, project), kept_id = require_wandb(), output.wandb.rpartition("/"), run / "wandb" / "id"
+    wandb, (entity, _, project), kept_id = require_wandb(), output.wandb.rpartition("/"), run / WANDB / "id"
     if not kept_id.exists():  # so that a resumed run is the same run there
         kept_id.parent.mkdir(exist_ok=True)
         kept_id.write_text(uuid.uuid4().hex)

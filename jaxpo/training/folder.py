@@ -24,15 +24,15 @@ FORMAT_VERSION = 1
 CONFIG, METRICS, SAMPLES, REPORT, MODEL = "config.json", "metrics.jsonl", "samples.jsonl", "report.html", "model"
 CHECKPOINTED = ".checkpointed"  # tells a run whose checkpoints were deleted from one that never had any
 _FINISHED = ".finished"  # holds the last step, and outlives the checkpoints
-TENSORBOARD = "tensorboard"
+TENSORBOARD, WANDB = "tensorboard", "wandb"
 _LOCK = ".lock"
 # In the order of an upload, in which each marker follows what it vouches for.
-_DOWNLOADED = (CONFIG, MODEL, METRICS, SAMPLES, REPORT, CHECKPOINTED, _FINISHED)
+_DOWNLOADED = (CONFIG, MODEL, f"{WANDB}/id", METRICS, SAMPLES, REPORT, CHECKPOINTED, _FINISHED)
 
 # These never change the maths, so a resumed run may set them anew.
 FREE = (
     *("out", "save_every", "keep_checkpoints", "quiet", "profile", "wandb", "wandb_group"),
-    *("mesh", "micro_batch_size", "reference_cache", "decode_slots", "attention", "reward_threads"),
+    *("mesh", "micro_batch_size", "reference_cache", "decode_slots", "attention", "reward_threads", "skip_no_signal"),
     *("hosts", "host_id", "coordinator"),
 )
 _PER_HOST = ("host_id", "coordinator", "quiet", "reward_threads", "reference_cache", "profile")
@@ -62,7 +62,8 @@ def locate(name: str | os.PathLike[str]) -> Path:
         filelock.FileLock(run / _LOCK, blocking=False),
     ):
         bucket.download(run, _DOWNLOADED)
-        for local in (path for path in run.iterdir() if path.is_dir() and path.name not in {MODEL}.intersection(held)):
+        kept = {MODEL, WANDB} if held else set()  # an offline W&B run is nowhere else
+        for local in (path for path in run.iterdir() if path.is_dir() and path.name not in kept):
             shutil.rmtree(local)
     return run
 

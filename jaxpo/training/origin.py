@@ -29,12 +29,14 @@ class Weights(NamedTuple):
         load: Float32 weights for an architecture without adapters; a run's adapter is merged in.
         head: The scalar head that comes with them.
         address: A hub name or folder where they stay. `tiny` has none, and nor has a run, which may train on.
+        arguments: Those of the run that they come from.
     """
 
     fingerprint: str
     load: Callable[[Architecture], Params]
     head: Head | None = None
     address: str | None = None
+    arguments: Mapping[str, Any] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,7 +139,7 @@ def _run_weights(run: Path) -> Weights:
             params["layers"] = lora.merge(adapter, params["layers"])
         return {name: value for name, value in params.items() if name != "scalar_head" or architecture.scalar_head}
 
-    return Weights(f"{folder.run_identity(record)}@{step}", load, record["head"])
+    return Weights(f"{folder.run_identity(record)}@{step}", load, record["head"], arguments=record["arguments"])
 
 
 def _base_of(run: Path, record: Mapping[str, Any]) -> Weights:

@@ -104,7 +104,9 @@ class Resources:
         kernel = (
             attention.checked(kernel, plain.scoring, config.head_dim) if self.inputs.attention == "auto" else "blocked"
         )
-        return dataclasses.replace(plain, kernel=min(hosts.gather(kernel)), memory=platform.device_memory(device))
+        # `blocked` comes first, so it is everyone's if it is anyone's.
+        kernel, room = map(min, zip(*hosts.gather((kernel, platform.device_memory(device))), strict=True))
+        return dataclasses.replace(plain, kernel=kernel, memory=room)
 
     @functools.cached_property
     def max_length(self) -> int:
@@ -137,6 +139,10 @@ class Resources:
                     "Shorten it, or pass --overlong drop."
                 )
         return length <= limit
+
+    def check_reward_threads(self) -> None:
+        is_used = self.calls_rewards or self.inputs.reward_threads == 1
+        require(is_used, "--reward-threads needs a --reward that is a function of your own.")
 
     def encode_ahead(self, tasks: Iterable[Task]) -> None:
         """A tokenizer that is slow remembers its latest results, so this spares the step that takes these rows."""

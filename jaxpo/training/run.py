@@ -39,7 +39,7 @@ class Run:
     path: Path
 
     def __fspath__(self) -> str:
-        return str(self.path)
+        return bucket.shown(Path(self.path))
 
     @property
     def report(self) -> Path:
@@ -79,7 +79,7 @@ def run(
         folder.check_resumable(path, earlier, _record(resources, arguments, code))
     started = time.perf_counter()
     state = method.init(ctx.replace(resuming=bool(hosts.on_first(lambda: checkpoint.saved_steps(path)))))
-    require(resources.calls_rewards or resources.inputs.reward_threads == 1, "--reward-threads needs a --reward.")
+    resources.check_reward_threads()
     if resources.set_up_metrics is not None:
         ctx.record_set_up({"set_up_seconds": time.perf_counter() - started, "sampled_tokens": resources.sampled_tokens})
     codec.encode(state.slots)

@@ -1,11 +1,27 @@
 """SIGTERM, by which a scheduler announces a preemption, waits for the end of the step and a checkpoint."""
 
 import contextlib
+import functools
+import os
 import signal
 import threading
 from collections.abc import Iterator
 
 import jax
+
+
+def _note(asked: threading.Event, *_: object) -> None:
+    asked.set()
+
+
+def _restore_in_child() -> None:
+    """A reward may fork a process, and must be able to end it."""
+    if getattr(signal.getsignal(signal.SIGTERM), "func", None) is _note:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restore_in_child)
 
 
 @contextlib.contextmanager
@@ -19,7 +35,7 @@ def deferred_termination() -> Iterator[threading.Event]:
         threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     )
     if is_ours:
-        signal.signal(signal.SIGTERM, lambda *_: asked.set())
+        signal.signal(signal.SIGTERM, functools.partial(_note, asked))
     try:
         yield asked
         if asked.is_set():

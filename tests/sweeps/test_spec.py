@@ -39,6 +39,7 @@ TWO = {"a": {}, "b": {"kl": 0.1}}
         (spec({"lr": [0.1, 0.2]}), "`lr` must be a number"),
         (spec({"seed": 1}), "List them in `seeds`"),
         (spec({"out": "x"}), "names each run's folder"),
+        (spec({"hosts": 2}), "trains on one host"),
         (spec({"loss": {"clip": 0.1}}), "Did you mean 'clip_low'"),
         (spec({"loss": "my.py:misnamed"}), "Did you mean 'advantage'"),
         (spec({"data": "absent.jsonl"}), "no data file absent.jsonl"),

@@ -65,6 +65,8 @@ def _backward(scoring: Scoring, kept: Any, cotangent: Array) -> tuple[Array, Key
 
     def of_queries(sums: KeyValue, given: tuple[Array, ...]) -> tuple[KeyValue, Array]:
         tile, queries, incoming, log_total, mean = given
+        # Transposing these once, and the sums with them, spares transposing every tile of scores.
+        query_columns, incoming_columns = (jnp.moveaxis(part, -1, 1) for part in (queries, incoming))
 
         def with_keys(number: Array, carried: tuple[KeyValue, Array]) -> tuple[KeyValue, Array]:
             sums, to_query = carried
@@ -75,8 +77,8 @@ def _backward(scoring: Scoring, kept: Any, cotangent: Array) -> tuple[Array, Key
             if scoring.cap is not None:
                 to_scores *= 1 - (scores / scoring.cap) ** 2
             shares = KeyValue(
-                product("kqrp,kqrh->kph", left=to_scores, right=queries),
-                product("kqrp,kqrh->kph", left=weights, right=incoming),
+                product("khqr,kqrp->khp", left=query_columns, right=to_scores),
+                product("khqr,kqrp->khp", left=incoming_columns, right=weights),
             )
             sums = jax.tree.map(
                 lambda s, share: jax.lax.dynamic_update_index_in_dim(s, s[other] + share, other, 0), sums, shares
@@ -87,8 +89,8 @@ def _backward(scoring: Scoring, kept: Any, cotangent: Array) -> tuple[Array, Key
 
     mean = (attended * cotangent).sum(-1, keepdims=True)
     given = (jnp.arange(len(order)), *map(_tiled, (query, cotangent, log_total, mean)))
-    sums, to_query = jax.lax.scan(of_queries, KeyValue(jnp.zeros_like(keys), jnp.zeros_like(values)), given)
-    return _whole(to_query), KeyValue(*map(_whole, sums)), None, None
+    sums, to_query = jax.lax.scan(of_queries, KeyValue(*[jnp.zeros_like(keys.mT)] * 2), given)
+    return _whole(to_query), KeyValue(*(_whole(part.mT) for part in sums)), None, None
 
 
 attend_row.defvjp(_forward, _backward)

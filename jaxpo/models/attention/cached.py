@@ -25,10 +25,13 @@ class Progress(NamedTuple):
     prompt_length: Int[Array, " B"]
 
 
-def empty_ring(blocks: int, heads: int, width: int, room: int, head_width: int, dtype: str) -> Float[Array, "..."]:
-    """`[chunks B K W T/chunks H]`. It is read a chunk at a time, and only as far as it has been filled."""
+def empty_ring(blocks: int, heads: int, width: int, room: int, head_width: int, dtype: str) -> Int[Array, "..."]:
+    """`[chunks B K W T/chunks H]`. It is read a chunk at a time, and only as far as it has been filled.
+
+    It holds the numbers' bits as integers, because a CPU would convert a whole bfloat16 array to change one entry.
+    """
     chunks = min(-(-room // _LEAST_CHUNK), _MOST_CHUNKS)
-    return jnp.zeros((chunks, blocks, heads, width, -(-room // chunks), head_width), dtype)
+    return jnp.zeros((chunks, blocks, heads, width, -(-room // chunks), head_width), f"uint{jnp.finfo(dtype).bits}")
 
 
 def attend_cached(
@@ -44,11 +47,12 @@ def attend_cached(
     chunks, size = ring.key.shape[0], ring.key.shape[4]
     clock, (index, prompt_length) = progress.clock, (part.reshape(-1, 1, 1, 1, 1) for part in progress[1:])
     place = (clock // size % chunks, 0, 0, 0, clock % size, 0)
-    ring = jax.tree.map(
-        lambda held, part: jax.lax.dynamic_update_slice(held, part[None, :, :, :, None].astype(held.dtype), place),
-        ring,
-        new,
-    )
+
+    def written(held: Array, part: Array) -> Array:
+        bits = part.astype(scoring.dtype).view(held.dtype)
+        return jax.lax.dynamic_update_slice(held, bits[None, :, :, :, None], place)
+
+    ring = jax.tree.map(written, ring, new)
     ring = jax.lax.optimization_barrier(ring)  # or XLA repeats the write for each reader, on a copy of the ring
 
     to_end = prompt_length - jnp.arange(prompt.key.shape[2])
@@ -57,8 +61,9 @@ def attend_cached(
 
     def with_chunk(chunk: Int[Array, ""] | int, partial: Partial) -> Partial:
         age = (clock - chunk * size - jnp.arange(size)) % (chunks * size)
-        scores, visible = scoring.scores("bkwrh,bkwuh->bkwru", query, ring.key[chunk]), (age <= index) & (age < window)
-        return partial.extended(scores, visible, "bkwru,bkwuh->bkwrh", scoring.dtype, ring.value[chunk])
+        key, value = (held[chunk].view(scoring.dtype) for held in ring)
+        scores, visible = scoring.scores("bkwrh,bkwuh->bkwru", query, key), (age <= index) & (age < window)
+        return partial.extended(scores, visible, "bkwru,bkwuh->bkwrh", scoring.dtype, value)
 
     if chunks == 1:
         partial = with_chunk(0, partial)

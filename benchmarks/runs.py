@@ -1,0 +1,75 @@
+"""Run one side of a benchmark in a process of its own, and read its steps and its peak memory."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import workload
+
+HERE = Path(__file__).resolve().parent
+
+
+class Result(NamedTuple):
+    name: str
+    steps: list[dict[str, float]]  # each has step_seconds and tokens; the first warms up or compiles
+    peak_gib: float
+
+    def median(self, metric: str = "step_seconds") -> float:
+        return statistics.median(step[metric] for step in self.steps[1:])
+
+    @property
+    def tokens_per_second(self) -> float:
+        return sum(step["tokens"] for step in self.steps[1:]) / sum(step["step_seconds"] for step in self.steps[1:])
+
+
+def peak_gib(command: Sequence[object], environment: Mapping[str, str]) -> float:
+    """Run a command, and return the most of the host's memory that its process held at any time."""
+    environment = {**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1", **environment}
+    process = subprocess.Popen(list(map(str, command)), env=environment, stdout=sys.stderr)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"Failed: {' '.join(map(str, command))}")
+    return usage.ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20)
+
+
+def run_jaxpo(method: str, rows: Sequence[object], options: Mapping[str, object]) -> Result:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        shared = {"model": workload.MODEL, "data": folder / "rows.jsonl", "out": folder / "run"}
+        flags = [f"--{name}={value}" for name, value in {**shared, "lr": workload.LEARNING_RATE, **options}.items()]
+        # Empty caches, so that the peak includes compiling, and every DPO step runs the reference model.
+        caches = {"JAX_COMPILATION_CACHE_DIR": str(folder / "compiled")}
+        flags += [f"--reference-cache={folder / 'reference'}"] * (method == "dpo")
+        peak = peak_gib([sys.executable, "-m", "jaxpo", "train", method, *flags], caches)
+        lines = list(map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines()))
+        dtype = json.loads((folder / "run" / "config.json").read_text())["arguments"]["dtype"]
+    return Result(f"jaxpo, {dtype}" + " (its default here)" * ("dtype" not in options), lines, peak)
+
+
+def run_peer(name: str, command: Sequence[object], environment: Mapping[str, str]) -> Result:
+    """The command takes a folder as its last argument, and leaves steps.json in it."""
+    with tempfile.TemporaryDirectory() as folder:
+        peak = peak_gib([*command, folder], environment)
+        return Result(name, json.loads((Path(folder) / "steps.json").read_text()), peak)
+
+
+def grpo_options(prompts: int, new_tokens: int) -> dict[str, object]:
+    return {
+        "reward": f"{HERE / 'workload.py'}:vowel_share",
+        "batch-size": prompts,
+        "group-size": workload.GROUP_SIZE,
+        "max-new-tokens": new_tokens,
+        "min-new-tokens": new_tokens,
+    }
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    for cells in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(map(str, cells))} |")
