@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxpo.errors import require, require_at_least
@@ -32,9 +33,12 @@ class Work:
     has_signal: Any
 
 
-def init(ctx: Context, params: PyTree) -> tuple[PyTree, PyTree]:
-    """The state to step: these weights, and that of the context's optimizer."""
-    return params, init_learner(params, ctx.resources.training.optimizer).opt_state
+def init(ctx: Context, params: PyTree = None) -> tuple[PyTree, PyTree]:
+    """The state to step: weights in float32, by default those of the context's model, and the optimizer's state."""
+    if params is None:
+        return ctx.resources.new_learner()[:2]
+    masters = jax.tree.map(lambda weight: jnp.asarray(weight, jnp.float32), params)
+    return init_learner(masters, ctx.resources.training.optimizer)[:2]
 
 
 def batch_work(ctx: Context, batch: Batch, *terms: Term, shards: int = 1) -> Work:

@@ -55,7 +55,7 @@ def marked(name):
     return pytest.param(name, marks=pytest.mark.integration if name in ("grpo", "dpo") else pytest.mark.slow)
 
 
-@pytest.mark.parametrize("method", map(marked, METHODS))
+@pytest.mark.parametrize("method", list(map(marked, METHODS)))
 def test_two_hosts_train_and_resume_as_one_does_and_one_carries_on(tmp_path, options, method):
     options |= METHODS[method] | ({"eval_data": options["data"]} if method in ("grpo", "dpo") else {})
     output = cluster.train(tmp_path, method, options | {"steps": 2}, environment={"NOTES": str(tmp_path)})

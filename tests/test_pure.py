@@ -38,7 +38,7 @@ def test_every_way_to_run_the_step_equals_the_mesh(rows_file):
     _, learner, expected = update.step(None, batch, on_mesh)
 
     ctx = context(rows_file)
-    state = jax.device_get(pure.init(ctx, ctx.models["policy"].params))
+    state = jax.device_get(pure.init(ctx))
     assert helpers.distance(state[0], jax.device_get(learner.params)) > 1e-3
     for step, shards in [(jax.jit(pure.step), 1), (pmapped, SHARDS), (mapped(), SHARDS)]:
         (params, _), metrics = step(state, pure.batch_work(ctx, batch, *TERMS, shards=shards))

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 # Of a device's memory, for what a micro-batch keeps for its backward pass, and at other times for the sampler's cache.
 _WORKING_SHARE = 1 / 4
 _LEAST_TOKENS, _MOST_TOKENS = 1024, 8192
+# A chunk's logits take this share of a device's memory, but there are enough to be worth reading the weights for.
+_CHUNK_SHARE = 1 / 64
+_LEAST_CHUNK, _MOST_CHUNK = 128, 2048
 _MASK_BYTES = 8  # splash holds its mask as int32, and also transposed
 
 
@@ -52,6 +55,12 @@ def micro_batch_tokens(architecture: Architecture) -> int:
         return min(fitting, _MOST_TOKENS)
     fitting = working_bytes(architecture) // _recomputing_bytes(architecture) // 512 * 512
     return min(max(fitting, _LEAST_TOKENS), _MOST_TOKENS)
+
+
+def head_chunk(architecture: Architecture, vocabulary: int) -> int:
+    """For how many positions a device holds logits over this much of the vocabulary: a power of two."""
+    fitting = int(architecture.memory * _CHUNK_SHARE / 4 / vocabulary)
+    return 1 << min(max(fitting, _LEAST_CHUNK), _MOST_CHUNK).bit_length() - 1
 
 
 def activation_bytes(architecture: Architecture, tokens: int) -> int:

@@ -349,7 +349,8 @@ class Decoder(nnx.Module):
         x = jax.lax.reduce_precision(self.embedding[...][tokens].astype(jnp.float32), bits.nexp, bits.nmant)
         full = config.rotary.table(positions, config.head_dim)
         sliding = None if config.sliding_rotary is None else config.sliding_rotary.table(positions, config.head_dim)
-        return constrain(x * config.embedding_scale, self.architecture.mesh, "batch"), Rotaries(full, sliding)
+        rotaries = jax.lax.optimization_barrier(Rotaries(full, sliding))  # or the sines are taken again for each head
+        return constrain(x * config.embedding_scale, self.architecture.mesh, "batch"), rotaries
 
     def _finish(self, x: Float[Array, "B S D"]) -> Float[Array, "B S D"]:
         return _rms_norm(x, self.final_norm, self.architecture.config)

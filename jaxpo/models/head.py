@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from jaxpo.mesh import constrain, on_each_device, spec_for
+from jaxpo.models import cost
 from jaxpo.models.attention.sight import soft_cap
 from jaxpo.models.decoder import Architecture, Decoder
 from jaxpo.models.precision import einsum, linear, summed_over_rows
@@ -21,10 +22,6 @@ if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
 
 IMPOSSIBLE = -1e30  # finite, so that probability times logit is 0 and not NaN
-
-# A chunk's logits take this share of a device's memory, but there are enough to be worth reading the weights for.
-_CHUNK_SHARE = 1 / 64
-_LEAST_CHUNK, _MOST_CHUNK = 128, 2048
 
 
 class Targets(NamedTuple):
@@ -66,8 +63,8 @@ def token_statistics(
     rows, vocabulary = spec_for(mesh, hidden.shape, ["batch"]), spec_for(mesh, weight.shape, ["vocab"])
 
     def on_device(hidden: Array, weight: Array, ids: Array, targets: Targets) -> _Sums:
-        (count, length), fitting = hidden.shape[:2], int(architecture.memory * _CHUNK_SHARE / 4 / len(ids))
-        size = min(chunk or 1 << min(max(fitting, _LEAST_CHUNK), _MOST_CHUNK).bit_length() - 1, length)
+        count, length = hidden.shape[:2]
+        size = min(chunk or cost.head_chunk(architecture, len(ids)), length)
 
         def chunked(array: Array) -> Array:
             padding = [(0, 0), (0, -length % size)] + [(0, 0)] * (array.ndim - 2)

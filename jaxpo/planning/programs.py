@@ -119,7 +119,11 @@ class Programs:
         gradients = _bytes(self._state[0]) * (1 + (count > 1))
         rounded = 0 if architecture.lora else _bytes(self._state[0]) * itemsize // 4
         in_head = head * (itemsize if architecture.lora else itemsize + 8)
-        update = gradients + rounded + cost.activation_bytes(architecture, tokens) + in_head
+        vocabulary = config.vocab_size // parts
+        in_head += 4 * 4 * vocabulary * min(cost.head_chunk(architecture, vocabulary), tokens)
+        layers = sum(leaf.size for leaf in jax.tree.leaves(self._policy["layers"]))
+        in_layer = layers // config.num_hidden_layers // parts * (itemsize + 8)  # gathered, rounded, and its gradient
+        update = gradients + rounded + cost.activation_bytes(architecture, tokens) + in_head + in_layer
         return Memory(self._held, self._held + gathered + rounded + cache, self._held + update)
 
     @functools.cached_property
