@@ -39,9 +39,11 @@ test-full:
 	$(MAKE) test-tpu-compiler
 
 # Without PyTorch, which is large; the comparisons with transformers, TRL and PEFT skip.
+# Of the longer tests, it takes those that lean on the parts of JAX that change most.
 test-other-python:
 	$(MAKE) PYTHON=$(OTHER_PYTHON) VENV=.venv-other .venv-other/.test-core
-	.venv-other/bin/pytest -q -n 2 --dist loadfile -m "not slow"
+	.venv-other/bin/pytest -q -n 2 --dist loadfile
+	.venv-other/bin/pytest -q -n 2 -m "integration and not slow" tests/test_hosts.py tests/test_pure.py tests/planning
 
 test-tpu-compiler:
 	$(MAKE) VENV=.venv-tpu .venv-tpu/.test-tpu

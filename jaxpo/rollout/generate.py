@@ -15,7 +15,7 @@ from jaxpo.mesh import batch_shards, place
 from jaxpo.models import cost
 from jaxpo.models.decoder import Architecture, Model
 from jaxpo.rollout.episodes import Turn
-from jaxpo.rollout.layout import Layout, bucket, divide_up, plan_layout
+from jaxpo.rollout.layout import Layout, divide_up, plan_layout, prompt_room
 from jaxpo.rollout.sampler import Requests, sample_blocks
 
 # A call's queue is at most this many times its slots. It also has at most two prompts a slot, as it holds them all.
@@ -55,6 +55,7 @@ def generate(
     key: jax.Array,
     room: int,
     slots: int | None = None,
+    usual_prompt: int = 0,
 ) -> list[Turn]:
     """One turn for each context. Equal contexts within a group are computed once.
 
@@ -68,7 +69,8 @@ def generate(
         return part, layout, sample_blocks(*model, *arrays, key, room, layout.at_once)[0]
 
     # All are started before any is read, so the host turns one's tokens into text while the device samples the next.
-    for part, layout, samples in [start(*wave) for wave in waves(architecture, contexts, groups, room, slots)]:
+    started = [start(*wave) for wave in waves(architecture, contexts, groups, room, slots, usual_prompt)]
+    for part, layout, samples in started:
         for context, tokens, logp in zip(contexts[part], *map(layout.unpack, hosts.fetch(samples)), strict=True):
             ids, logp = tuple(tokens[tokens >= 0].tolist()), logp[tokens >= 0]
             require(np.isfinite(logp).all(), "The model's logits are not finite. If it is training, lower --lr.")
@@ -92,15 +94,20 @@ def generate(
 
 
 def waves(
-    architecture: Architecture, contexts: Sequence[Ids], groups: Sequence[int], room: int, slots: int | None
+    architecture: Architecture,
+    contexts: Sequence[Ids],
+    groups: Sequence[int],
+    room: int,
+    slots: int | None,
+    usual: int = 0,
 ) -> list[tuple[slice, Layout]]:
     """The calls of the sampler that cover these contexts."""
     if not contexts:
         return []
-    shards, prompt = batch_shards(architecture.mesh), bucket(max(map(len, contexts)) - 1)
+    shards, prompt = batch_shards(architecture.mesh), prompt_room(contexts, usual)
     sharing = min(max(collections.Counter(zip(groups, contexts, strict=True)).values()), _LONGEST_QUEUE)
     if slots is None:
-        whole, spare = plan_layout(contexts, groups, room, shards), cost.working_bytes(architecture)
+        whole, spare = plan_layout(contexts, groups, room, shards, None, usual), cost.working_bytes(architecture)
         _, blocks, width = whole.rows.shape
         if cost.decoding_bytes(architecture, blocks * (prompt + width * room), blocks * width) <= spare:
             return [(slice(None), whole)]
@@ -109,7 +116,7 @@ def waves(
     count = divide_up(len(contexts), shards * slots * max(sharing, 2))
     size = divide_up(divide_up(len(contexts), count), sharing) * sharing
     parts = [slice(start, start + size) for start in range(0, len(contexts), size)]
-    return [(part, plan_layout(contexts[part], groups[part], room, shards, slots)) for part in parts]
+    return [(part, plan_layout(contexts[part], groups[part], room, shards, slots, usual)) for part in parts]
 
 
 def sampler_inputs(layout: Layout, episode_ids: Sequence[tuple[int, int]], sampling: Sampling) -> tuple[Any, ...]:

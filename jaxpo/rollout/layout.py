@@ -20,6 +20,12 @@ def bucket(length: int) -> int:
     return power * 3 // 4 if length <= power * 3 // 4 else power
 
 
+def prompt_room(prompts: Sequence[tuple[int, ...]], usual: int = 0) -> int:
+    """What they are padded to. Up to twice their need, that is the `usual` size, which has been compiled already."""
+    needed, usual = bucket(max(map(len, prompts)) - 1), bucket(usual - 1)
+    return usual if needed <= usual <= 2 * needed else needed
+
+
 def power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
@@ -61,7 +67,12 @@ class Layout:
 
 
 def plan_layout(
-    prompts: Sequence[tuple[int, ...]], groups: Sequence[int], room: int, shards: int, slots: int | None = None
+    prompts: Sequence[tuple[int, ...]],
+    groups: Sequence[int],
+    room: int,
+    shards: int,
+    slots: int | None = None,
+    usual: int = 0,
 ) -> Layout:
     """The layout with the smallest cache, or a queue if that has more than `slots` sequences on a shard.
 
@@ -71,7 +82,7 @@ def plan_layout(
     for row, key in enumerate(zip(groups, prompts, strict=True)):
         sharing.setdefault(key, []).append(row)
     sizes = np.array([len(rows) for rows in sharing.values()])
-    prompt_size, widest = bucket(max(map(len, prompts)) - 1), int(sizes.max())
+    prompt_size, widest = prompt_room(prompts, usual), int(sizes.max())
 
     # Uneven groups differ from step to step, so their shapes keep to powers of two.
     rounded = int if sizes.min() == widest else power_of_two

@@ -160,6 +160,7 @@ class Context:
             room=max(sampling.max_new_tokens, self.sampling.max_new_tokens),
             key=self._key(_EVALUATION if self.evaluating else _SAMPLING),
             slots=self.resources.inputs.decode_slots,
+            usual_prompt=self.resources.usual_prompt if self.is_online and not self.evaluating else 0,
         )
         if not self.evaluating:
             self.resources.sampled_tokens += sum(len(turn.ids) for turn in turns)

@@ -26,6 +26,7 @@ from jaxpo.training.origin import Head, Origin, open_origin
 from jaxpo.training.settings import Inputs, Training
 from jaxpo.training.step import Learner, init_learner
 
+_MEASURED_ROWS = 512
 _ADAPTER_STREAM = 4  # of the seed's randomness; the context has the others
 
 logger = logging.getLogger("jaxpo")
@@ -139,6 +140,13 @@ class Resources:
                     "Shorten it, or pass --overlong drop."
                 )
         return length <= limit
+
+    @functools.cached_property
+    def usual_prompt(self) -> int:
+        """A length that the prompts of about nine batches in ten stay within."""
+        tasks = self.data.get("train", [])
+        lengths = sorted(len(self.encoder.prompt(task.row)) for task in tasks[:: len(tasks) // _MEASURED_ROWS + 1])
+        return lengths[int(len(lengths) * (1 - 0.1 / self.training.batch_size))] if lengths else 0
 
     def check_reward_threads(self) -> None:
         is_used = self.calls_rewards or self.inputs.reward_threads == 1

@@ -1,4 +1,4 @@
-"""Sweeps on a real Slurm of one node, which these tests start on loopback: slurmctld, slurmd and munge."""
+"""Sweeps and `srun` on a real Slurm of one node, which these tests start on loopback: slurmctld, slurmd and munge."""
 
 import getpass
 import os
@@ -14,6 +14,7 @@ import pytest
 
 import jaxpo
 from tests import helpers
+from tests.cluster import free_port
 from tests.sweeps.specs import spec, wait_for, write
 
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch")
@@ -26,12 +27,6 @@ pytestmark = [
     ),
 ]
 SLURM = {"time": 10, "partition": "main", "cpus_per_task": 1}
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def slurm_says(*command):
@@ -124,3 +119,14 @@ def test_an_interrupted_sweep_cancels_its_jobs(project):
     process.send_signal(signal.SIGINT)
     assert process.wait() == 130
     wait_for(lambda: not slurm_says("squeue", "--noheader"))
+
+
+def test_the_tasks_of_one_srun_find_each_other_and_train_as_one(tmp_path, rows_file):
+    options = {"model": "tiny", "data": rows_file, "dtype": "float32", "steps": 2, "optimizer": "sgd", "lr": 0.1}
+    loopback = dict.fromkeys(("JAX_COORDINATOR_ADDRESS", "JAX_COORDINATOR_BIND_ADDRESS"), f"127.0.0.1:{free_port()}")
+    command = [sys.executable, "-m", "jaxpo", "train", "sft", *helpers.flags(options | {"out": tmp_path / "run"})]
+    environment = os.environ | loopback | {"JAX_NUM_CPU_DEVICES": "1"}
+    done = subprocess.run(["srun", "--ntasks=2", *command], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and done.stderr.count("on 2 hosts") == 1, done.stderr
+    alone = jaxpo.train("sft", out=tmp_path / "alone", mesh="data=1", **options)
+    helpers.assert_close(helpers.weights_of(jaxpo.Run(tmp_path / "run")), helpers.weights_of(alone))

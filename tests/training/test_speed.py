@@ -10,6 +10,7 @@ import pytest
 import jaxpo
 from jaxpo import InputError
 from jaxpo.models import cost
+from jaxpo.rollout import generate
 from jaxpo.training import language, step
 from tests import helpers
 
@@ -50,6 +51,19 @@ def test_reward_threads_run_at_once_and_change_nothing(tmp_path, rows_file):
     helpers.assert_same_run(threaded, helpers.train("grpo", rows_file, tmp_path / "plain", steps=2))
     with pytest.raises(InputError, match="--reward-threads needs a --reward that is a function of your own"):
         helpers.train("grpo", rows_file, tmp_path / "built-in", reward="final_number", reward_threads=2)
+
+
+def test_prompts_of_nearby_lengths_share_the_samplers_shape_and_an_outlier_pads_no_other(tmp_path, monkeypatch):
+    def sizes(lengths):
+        data, found = helpers.write_rows(tmp_path / "rows.jsonl", [{"prompt": "x" * n} for n in lengths]), []
+        ctx = helpers.setup(jaxpo.methods.grpo(reward=helpers.high_bytes), data, batch_size=1).replace(is_online=True)
+        monkeypatch.setattr(generate, "sampler_inputs", lambda layout, *_: found.append(layout.prompts.tokens) or 1 / 0)
+        for task in ctx.data:
+            with pytest.raises(ZeroDivisionError):
+                ctx.sample([task])
+        return [tokens.shape[-1] for tokens in found]
+
+    assert sizes([60, 90, 120]) == [128] * 3 and sizes([60, 90, 1000]) == [64, 96, 1024]
 
 
 def test_the_phases_are_logged_and_traced(tmp_path, rows_file):
