@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.experimental.compilation_cache import compilation_cache
 
 from jaxpo.errors import InputError, first_line, require, require_at_least
 
@@ -63,8 +64,16 @@ class Cluster:
         return {} if is_tpu and "," in os.environ.get("TPU_WORKER_HOSTNAMES", ",") else None
 
     def connect(self) -> None:
-        if jax.distributed.is_initialized() or (settings := self.settings()) is None:
-            return
+        if not jax.distributed.is_initialized() and (settings := self.settings()) is not None:
+            self._initialize(settings)
+        if jax.distributed.is_initialized() and jax.default_backend() != "tpu":
+            # With cached programs, JAX 0.12's CPU hosts wait for each other for ever. GPU hosts tune their kernels
+            # together, so there one that found a program cached would leave the others waiting.
+            jax.config.update("jax_enable_compilation_cache", False)
+            compilation_cache.reset_cache()
+
+    @staticmethod
+    def _initialize(settings: dict[str, Any]) -> None:
         jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from the run loop
         timeouts: Any = dict.fromkeys(
             ("heartbeat_timeout_seconds", "shutdown_timeout_seconds"), _SECONDS_TO_NOTICE_A_DEATH

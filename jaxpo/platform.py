@@ -108,8 +108,6 @@ def enable_compile_cache() -> None:
     """Keep compiled programs between processes, unless the user has configured JAX's cache themselves."""
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
-    if jax.distributed.is_initialized() and jax.default_backend() == "gpu":
-        return  # hosts tune their kernels together, so one that found a program cached would leave the others waiting
     # Machines that share a home folder must not load each other's CPU code.
     jax.config.update("jax_compilation_cache_dir", str(cache_folder() / f"xla-{machine_id()}"))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
