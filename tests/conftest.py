@@ -1,6 +1,7 @@
 """Eight simulated devices, no telemetry, and the models and data that tests share."""
 
 import functools
+import gc
 import os
 from pathlib import Path
 
@@ -11,9 +12,12 @@ os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TPU_SKIP_MDS_QUERY="1", NO_GCE_C
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent.parent / ".xla_cache"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 
+import jax
 import pytest
 
 from tests import helpers
+
+MAPPINGS = Path("/proc/self/maps")
 
 
 def from_the_hub(name, patterns):
@@ -52,6 +56,14 @@ def own_cache(monkeypatch, tmp_path_factory):
     from jaxpo import platform
 
     monkeypatch.setattr(platform, "default_reference_cache", functools.cache(lambda: tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(autouse=True)
+def room_to_compile():
+    """Every compiled program keeps some memory mappings, of which Linux allows a process 65,530."""
+    if MAPPINGS.exists() and MAPPINGS.read_bytes().count(b"\n") > 45_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

@@ -258,8 +258,8 @@ def test_a_local_judge_agrees_with_transformers(scoring, tmp_path, monkeypatch, 
             logp = model(torch.tensor([context + ids])).logits[0, len(context) - 1 :].double().log_softmax(-1)
         return math.exp(sum(logp[place, token] for place, token in enumerate(ids)))
 
-    shapes, inspect = [], language._inspect
-    monkeypatch.setattr(language, "_inspect", lambda *args: shapes.append(args[2].tokens.shape) or inspect(*args))
+    packed, inspect = [], language._inspect
+    monkeypatch.setattr(language, "_inspect", lambda *args: packed.append(args[2]) or inspect(*args))
     completions = ["3" * length for length in (9, 1, 4, 4, 2, 3, 5, 6, 7, 8)]
     yes, no = (np.array([probability(text, word) for text in completions]) for word in ("Yes", "No"))
     score = scoring(CLEAR, judge=str(folder))
@@ -267,7 +267,8 @@ def test_a_local_judge_agrees_with_transformers(scoring, tmp_path, monkeypatch, 
     np.testing.assert_allclose(rewards, yes / (yes + no), rtol=1e-3)
     assert score.metrics["confidence/clear"] == pytest.approx(np.abs(yes - no).mean(), rel=1e-3, abs=0)
     assert overlong is None and score.metrics["failed_judgements"] == 1
-    assert [shape[:3] for shape in shapes] == [(1, 8, 2)] * 2  # one prompt for both answers, and one shape
+    # Eight cases at a time, in one shape, and each prompt of about 75 tokens once for both answers.
+    assert len(packed) == 2 and packed[0].tokens.shape == packed[1].tokens.shape and packed[0].source.max() < 8 * 100
 
 
 def test_a_completion_cannot_write_the_judges_turn(write):
