@@ -26,7 +26,7 @@ from jaxpo.models.attention.cached import Progress, attend_cached, empty_ring
 from jaxpo.models.attention.sight import NO_WINDOW, KeyValue, Reach, Scoring
 from jaxpo.models.config import DecoderConfig
 from jaxpo.models.lora import Lora, factor_names, is_factor, new_factors
-from jaxpo.models.precision import KEPT, linear
+from jaxpo.models.precision import KEPT, linear, rounded
 from jaxpo.models.rotary import rotate
 from jaxpo.platform import CPU_MEMORY
 
@@ -288,8 +288,8 @@ class Decoder(nnx.Module):
     def empty_cache(self, blocks: int, width: int, room: int) -> list[KeyValue]:
         config, dtype = self.architecture.config, self.architecture.dtype
         ring = empty_ring(blocks, config.num_key_value_heads, width, room, config.head_dim, dtype)
-        ring = constrain(ring, self.architecture.mesh, None, "batch", "heads")
-        return [KeyValue(ring, ring)] * config.num_hidden_layers
+        ring = KeyValue(*(constrain(part, self.architecture.mesh, None, "batch", "heads") for part in ring))
+        return [ring] * config.num_hidden_layers
 
     def decode(
         self,
@@ -345,8 +345,7 @@ class Decoder(nnx.Module):
     def _embed(self, tokens: Int[Array, "B S"], positions: Int[Array, "B S"]) -> tuple[Float[Array, "B S D"], Rotaries]:
         config = self.architecture.config
         # Rounded, so that the float32 masters give the same result as `for_inference` weights.
-        bits = jnp.finfo(self.architecture.dtype)
-        x = jax.lax.reduce_precision(self.embedding[...][tokens].astype(jnp.float32), bits.nexp, bits.nmant)
+        x = rounded(self.embedding[...][tokens], self.architecture.dtype)
         full = config.rotary.table(positions, config.head_dim)
         sliding = None if config.sliding_rotary is None else config.sliding_rotary.table(positions, config.head_dim)
         rotaries = jax.lax.optimization_barrier(Rotaries(full, sliding))  # or the sines are taken again for each head

@@ -17,7 +17,14 @@ KEPT = "product"
 
 # Up to this many rows, a CPU spends longer repacking the right operand than multiplying by it.
 _FEW_ROWS = 64
+_ROWS_WORTH_REPACKING = 32  # in bfloat16, fewer than these are slower as the right operand
 _LINEAR = "mi,oi->mo"
+
+
+def rounded(x: Float[Array, "..."], dtype: str) -> Float[Array, "..."]:
+    """Float32 numbers that `dtype` holds exactly. XLA may drop a conversion there and back."""
+    bits = jnp.finfo(dtype)
+    return jax.lax.reduce_precision(x.astype(jnp.float32), bits.nexp, bits.nmant)
 
 
 def _einsum(spec: str, dtype: str, left: Array, right: Array) -> Array:
@@ -80,9 +87,14 @@ def linear(x: Float[Array, "*rows I"], weight: Float[Array, "O I"], dtype: str) 
         columns = jax.lax.optimization_barrier(rows.T)
         return jax.lax.optimization_barrier(einsum("oi,im->om", dtype, weight, columns)).T
 
+    def rows_repacked(rows: Float[Array, "M I"]) -> Float[Array, "M O"]:
+        return jax.lax.optimization_barrier(einsum("oi,mi->om", dtype, weight, rows)).T
+
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     if dtype == "float32" and len(rows) <= _FEW_ROWS:
         product = jax.lax.platform_dependent(rows, cpu=weight_first, default=plain)
+    elif _ROWS_WORTH_REPACKING <= len(rows) <= _FEW_ROWS:
+        product = jax.lax.platform_dependent(rows, cpu=rows_repacked, default=plain)
     else:
         product = plain(rows)
     return product.reshape(*x.shape[:-1], len(weight))

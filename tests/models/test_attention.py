@@ -10,6 +10,7 @@ from scipy import special
 
 from jaxpo.models import attention
 from jaxpo.models.attention import blocked, splash, triton
+from jaxpo.models.attention.cached import Progress, attend_cached, empty_ring
 from jaxpo.models.attention.sight import NO_WINDOW, KeyValue, Reach, Scoring, visible_tiles, whole_mask
 
 HEADS, REPEATS, WIDTH = 2, 2, 32
@@ -115,3 +116,29 @@ def test_each_platform_gets_its_kernel_where_that_suits():
     cases = [("tpu", "bfloat16", 96), ("gpu", "bfloat16", 128), ("gpu", "bfloat16", 96), ("tpu", "float32", 128)]
     assert [attention.kernel_for(*case) for case in cases] == ["splash", "triton", "blocked", "blocked"]
     assert attention.kernel_for("cpu", "bfloat16", 128) == "blocked"
+
+
+@pytest.mark.parametrize("branch", ["cpu", "default"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.03)])
+def test_decoding_from_the_ring_is_attention_on_every_platform(monkeypatch, branch, dtype, tolerance):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *given, **branches: branches[branch](*given))
+    rng, steps = np.random.default_rng(0), 70
+    queries, (keys, values) = rng.normal(size=(steps, 1, 2, 3, 2, 8)) / 3, rng.normal(size=(2, steps, 1, 2, 3, 8))
+    prompt = KeyValue(*rng.normal(size=(2, 1, 2, 5, 8)))
+
+    def step(ring, given):
+        clock, query, new = given
+        progress = Progress(clock, clock[None], jnp.array([4]))
+        return attend_cached(Scoring(dtype, None), progress, prompt, ring, query, new, NO_WINDOW)[::-1]
+
+    _, found = jax.lax.scan(
+        step, empty_ring(1, 2, 3, steps, 8, dtype), (np.arange(steps), queries, KeyValue(keys, values))
+    )
+    for clock, head, sequence in np.ndindex(steps, 2, 3):
+        key, value = (
+            np.concatenate([shared[0, head, :4], own[: clock + 1, 0, head, sequence]])
+            for shared, own in zip(prompt, (keys, values), strict=True)
+        )
+        weights = np.exp(queries[clock, 0, head, sequence] @ key.T)
+        expected = weights / weights.sum(-1, keepdims=True) @ value
+        np.testing.assert_allclose(np.asarray(found)[clock, 0, head, sequence], expected, atol=tolerance)

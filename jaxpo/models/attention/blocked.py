@@ -48,7 +48,9 @@ def _forward(scoring: Scoring, query: Array, new: KeyValue, reach: Reach, window
         def with_keys(number: Array, partial: Partial) -> Partial:
             other = order[tile, number]
             scores, visible = scoring.scores("kqrh,kph->kqrp", queries, keys[other]), _mask(reach, window, tile, other)
-            return partial.extended(scores, visible, "kqrp,kph->kqrh", scoring.dtype, values[other])
+            return partial.extended(
+                scores, visible, lambda weights: einsum("kqrp,kph->kqrh", scoring.dtype, weights, values[other])
+            )
 
         peak, total, weighted = jax.lax.fori_loop(0, count[tile], with_keys, Partial.empty(queries))
         return weighted / total, peak + jnp.log(total)

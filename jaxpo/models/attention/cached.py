@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxpo.models.attention.sight import KeyValue, Partial, Scoring
+from jaxpo.models.attention.sight import KeyValue, Partial, Scoring, soft_cap
+from jaxpo.models.precision import einsum, rounded
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int
@@ -25,13 +26,29 @@ class Progress(NamedTuple):
     prompt_length: Int[Array, " B"]
 
 
-def empty_ring(blocks: int, heads: int, width: int, room: int, head_width: int, dtype: str) -> Int[Array, "..."]:
-    """`[chunks B K W T/chunks H]`. It is read a chunk at a time, and only as far as it has been filled.
+def empty_ring(blocks: int, heads: int, width: int, room: int, head_width: int, dtype: str) -> KeyValue:
+    """Keys `[chunks B K W H U]` and values `[chunks B K W U H]`, read a chunk at a time and only as far as filled.
 
     It holds the numbers' bits as integers, because a CPU would convert a whole bfloat16 array to change one entry.
     """
     chunks = min(-(-room // _LEAST_CHUNK), _MOST_CHUNKS)
-    return jnp.zeros((chunks, blocks, heads, width, -(-room // chunks), head_width), f"uint{jnp.finfo(dtype).bits}")
+    values = jnp.zeros((chunks, blocks, heads, width, -(-room // chunks), head_width), f"uint{jnp.finfo(dtype).bits}")
+    return KeyValue(values.mT, values)
+
+
+def _times_held(
+    dtype: str, rows: Float[Array, "B K W R I"], bits: Int[Array, "B K W I O"]
+) -> Float[Array, "B K W R O"]:
+    """Each sequence has a matrix of its own and only R rows for it, too few for a CPU's matrix routine to pay."""
+
+    def plain(rows: Array, bits: Array) -> Array:
+        return einsum("bkwri,bkwio->bkwro", dtype, rows, bits.view(dtype))
+
+    def elementwise(rows: Array, bits: Array) -> Array:
+        held = (bits.astype(jnp.uint32) << 32 - jnp.finfo(dtype).bits).view(jnp.float32)
+        return (rounded(rows, dtype)[..., None] * held[:, :, :, None]).sum(-2)
+
+    return jax.lax.platform_dependent(rows, bits, cpu=elementwise, default=plain)
 
 
 def attend_cached(
@@ -44,26 +61,28 @@ def attend_cached(
     window: Int[Array, ""],
 ) -> tuple[Float[Array, "B K W R H"], KeyValue]:
     """The result, and the ring with the new keys and values `[B K W H]` in it. The prompt's are `[B K P H]`."""
-    chunks, size = ring.key.shape[0], ring.key.shape[4]
+    chunks, size = ring.value.shape[0], ring.value.shape[4]
     clock, (index, prompt_length) = progress.clock, (part.reshape(-1, 1, 1, 1, 1) for part in progress[1:])
-    place = (clock // size % chunks, 0, 0, 0, clock % size, 0)
 
-    def written(held: Array, part: Array) -> Array:
-        bits = part.astype(scoring.dtype).view(held.dtype)
-        return jax.lax.dynamic_update_slice(held, bits[None, :, :, :, None], place)
+    def written(held: Array, part: Array, axis: int) -> Array:
+        bits = jnp.expand_dims(part.astype(scoring.dtype).view(held.dtype), (0, axis))
+        place = [clock // size % chunks, *(clock % size if other == axis else 0 for other in range(1, held.ndim))]
+        return jax.lax.dynamic_update_slice(held, bits, place)
 
-    ring = jax.tree.map(written, ring, new)
+    ring = KeyValue(written(ring.key, new.key, 5), written(ring.value, new.value, 4))
     ring = jax.lax.optimization_barrier(ring)  # or XLA repeats the write for each reader, on a copy of the ring
 
     to_end = prompt_length - jnp.arange(prompt.key.shape[2])
     scores, visible = scoring.scores("bkwrh,bkph->bkwrp", query, prompt.key), (to_end > 0) & (to_end + index < window)
-    partial = Partial.empty(query).extended(scores, visible, "bkwrp,bkph->bkwrh", scoring.dtype, prompt.value)
+    partial = Partial.empty(query).extended(
+        scores, visible, lambda weights: einsum("bkwrp,bkph->bkwrh", scoring.dtype, weights, prompt.value)
+    )
 
     def with_chunk(chunk: Int[Array, ""] | int, partial: Partial) -> Partial:
         age = (clock - chunk * size - jnp.arange(size)) % (chunks * size)
-        key, value = (held[chunk].view(scoring.dtype) for held in ring)
-        scores, visible = scoring.scores("bkwrh,bkwuh->bkwru", query, key), (age <= index) & (age < window)
-        return partial.extended(scores, visible, "bkwru,bkwuh->bkwrh", scoring.dtype, value)
+        scores = soft_cap(_times_held(scoring.dtype, query, ring.key[chunk]), scoring.cap)
+        visible = (age <= index) & (age < window)
+        return partial.extended(scores, visible, lambda weights: _times_held(scoring.dtype, weights, ring.value[chunk]))
 
     if chunks == 1:
         partial = with_chunk(0, partial)

@@ -7,6 +7,7 @@ head width.
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
@@ -93,9 +94,9 @@ class Partial(NamedTuple):
         zeros = jnp.zeros_like(query, jnp.float32)
         return Partial(zeros[..., :1] + MASKED / 2, zeros[..., :1], zeros)
 
-    def extended(self, scores: Array, visible: Array, spec: str, dtype: str, value: Array) -> Partial:
+    def extended(self, scores: Array, visible: Array, times_values: Callable[[Array], Array]) -> Partial:
         scores = jnp.where(visible, scores, MASKED)
         peak = jnp.maximum(self.peak, scores.max(-1, keepdims=True))
         weights, fading = jnp.exp(scores - peak), jnp.exp(self.peak - peak)
         total = fading * self.total + weights.sum(-1, keepdims=True)
-        return Partial(peak, total, fading * self.weighted + einsum(spec, dtype, weights, value))
+        return Partial(peak, total, fading * self.weighted + times_values(weights))
