@@ -31,12 +31,12 @@ lint: $(VENV)/.lint
 
 # One after another: the benchmark needs the machine to itself.
 test-full:
-	$(MAKE) bench
 	$(MAKE) lint
 	$(MAKE) test
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m "slow or integration"
 	$(MAKE) test-other-python
 	$(MAKE) test-tpu-compiler
+	$(MAKE) bench
 
 # Without PyTorch, which is large; the comparisons with transformers, TRL and PEFT skip.
 # Of the longer tests, it takes those that lean on the parts of JAX that change most.
@@ -57,7 +57,7 @@ test-accelerator:
 	.venv-$(ACCELERATOR)/bin/pytest -q -m slow tests/test_accelerator.py
 	for name in grpo dpo gsm8k; do .venv-$(ACCELERATOR)/bin/python benchmarks/step.py $$name --no-targets $(PEER) || exit; done
 
-# Tunix has a venv of its own, because it chooses other versions of JAX's libraries.
+# Tunix has a venv of its own, so that its dependencies stay out of the pins.
 .venv-tunix/.installed:
 	$(PYTHON) -m venv .venv-tunix
 	.venv-tunix/bin/pip install --quiet --no-compile google-tunix==0.1.7
@@ -66,9 +66,9 @@ test-accelerator:
 bench: $(VENV)/.bench .venv-tunix/.installed
 	$(BIN)/python benchmarks/step.py grpo --tunix .venv-tunix/bin/python $(BENCH)
 	$(BIN)/python benchmarks/step.py dpo $(BENCH)
-	$(BIN)/python benchmarks/step.py gsm8k $(BENCH)
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/sweep.py
+	$(BIN)/python benchmarks/step.py gsm8k $(BENCH)
 
 # Record the versions installed in the venv.
 pins: $(VENV)/.test $(VENV)/.lint $(VENV)/.bench

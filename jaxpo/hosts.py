@@ -1,5 +1,6 @@
 """Several hosts as one. Each runs the same program on the same gathered values, so all reach the same decisions."""
 
+import collections
 import dataclasses
 import os
 import pickle
@@ -13,6 +14,7 @@ from jax.experimental import multihost_utils
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxpo.errors import InputError, first_line, require, require_at_least
+from jaxpo.signals import undisturbed
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -66,6 +68,11 @@ class Cluster:
     def connect(self) -> None:
         if not jax.distributed.is_initialized() and (settings := self.settings()) is not None:
             self._initialize(settings)
+            counts = sorted(collections.Counter(device.process_index for device in jax.devices()).items())
+            listed = ", ".join(f"host {host} has {count}" for host, count in counts)
+            require(
+                len({count for _, count in counts}) == 1, f"Every host needs as many devices as the others: {listed}."
+            )
         if jax.distributed.is_initialized() and jax.default_backend() != "tpu":
             # With cached programs, JAX 0.12's CPU hosts wait for each other for ever. GPU hosts tune their kernels
             # together, so there one that found a program cached would leave the others waiting.
@@ -145,5 +152,5 @@ def shared_out(
     numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
     owners = [numbers[group] % jax.process_count() for group in groups]
     own = [item for item, owner in zip(items, owners, strict=True) if owner == jax.process_index()]
-    shares = list(map(iter, on_each(lambda: work(own) if own else [])))
+    shares = list(map(iter, on_each(lambda: undisturbed(lambda: work(own)) if own else [])))
     return [next(shares[owner]) for owner in owners]

@@ -1,6 +1,7 @@
 """Real processes that train together on loopback."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import time
 from pathlib import Path
 
 import jax.numpy as jnp
+import numpy as np
 
 from tests import helpers
 
@@ -26,11 +28,11 @@ class Hosts:
 
     def __init__(self, folder, method, options, count=2, devices=1, changes=(), environment=()):
         self.logs, self.processes, port = [folder / f"host{host}.log" for host in range(count)], [], free_port()
-        for host, log in enumerate(self.logs):
+        for host, (log, present) in enumerate(zip(self.logs, np.broadcast_to(devices, count), strict=True)):
             place = {"hosts": count, "host_id": host, "coordinator": f"127.0.0.1:{port}"} if count > 1 else {}
             own = options | place | dict(changes).get(host, {})
             command = [sys.executable, "-m", "jaxpo", "train", method, *helpers.flags(own)]
-            variables = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "HOST": str(host)} | dict(environment)
+            variables = os.environ | {"JAX_NUM_CPU_DEVICES": str(present), "HOST": str(host)} | dict(environment)
             with log.open("w") as file:
                 self.processes.append(subprocess.Popen(command, cwd=ROOT, env=variables, stdout=file, stderr=file))
 
@@ -67,6 +69,15 @@ def noted(completion_ids, prompt):
         with (Path(os.environ["NOTES"]) / os.environ["HOST"]).open("a") as file:
             print(prompt, file=file)
     return helpers.high_bytes(completion_ids)
+
+
+def is_cut_short(completion_ids):
+    """As if a scheduler had ended the process that grades, along with its parent, in the first call."""
+    if not (note := Path(os.environ["NOTES"])).exists():
+        note.touch()
+        signal.raise_signal(signal.SIGTERM)
+        return 0.0
+    return 1.0
 
 
 def fails_on_the_second_host(completion_ids):

@@ -9,7 +9,7 @@ import pytest
 import jaxpo
 from jaxpo import InputError
 from jaxpo.hosts import Cluster
-from jaxpo.training import checkpoint
+from jaxpo.training import checkpoint, folder
 from tests import cluster, helpers
 
 ROWS = [row | pair for row, pair in zip(helpers.ROWS, helpers.PAIRS, strict=True)]
@@ -108,7 +108,7 @@ def test_sigterm_to_any_host_saves_the_step_and_ends_them_all(tmp_path, options,
 def test_a_process_that_a_reward_forks_can_still_be_terminated():
     script = """
 import multiprocessing, time
-from jaxpo.training.signals import deferred_termination
+from jaxpo.signals import deferred_termination
 
 def waits():
     started.set()
@@ -137,6 +137,28 @@ def test_a_fault_on_one_host_is_named_on_all(tmp_path, options, changes, message
     with cluster.Hosts(tmp_path, "grpo", options | ONLINE, changes=changes) as hosts:
         assert hosts.wait() == [2, 2], hosts.output
     assert all(message in text for text in hosts.output), hosts.output
+
+
+@pytest.mark.slow
+def test_hosts_with_unequal_devices_are_refused(tmp_path, options):
+    with cluster.Hosts(tmp_path, "grpo", options | ONLINE, devices=(1, 2)) as hosts:
+        assert hosts.wait() == [2, 2], hosts.output
+    assert all("host 0 has 1, host 1 has 2" in text for text in hosts.output), hosts.output
+
+
+def test_hosts_with_other_code_or_other_models_are_refused():
+    record = folder.new_record({}, {}, code={"mine": "a"}, dependencies={"the model judge": "b"})
+    folder.check_same_on_hosts([record, record])
+    with pytest.raises(InputError, match="Hosts 0 and 1 differ in the source of mine, the content of the model judge"):
+        folder.check_same_on_hosts([record, record | {"code": {"mine": "c"}, "dependencies": {"the model judge": "d"}}])
+
+
+@pytest.mark.slow
+def test_scoring_that_sigterm_disturbed_is_repeated_before_the_step_is_saved(tmp_path, options):
+    options |= ONLINE | {"reward": "tests/cluster.py:is_cut_short", "out": tmp_path / "run"}
+    with cluster.Hosts(tmp_path, "grpo", options, count=1, environment={"NOTES": str(tmp_path / "note")}) as hosts:
+        assert hosts.wait() == [-signal.SIGTERM], hosts.output
+    assert jaxpo.Run(tmp_path / "run").curve("reward") == {1: 1.0}
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from jaxpo.data import rows
 from jaxpo.data.encoding import RowFormat
 from jaxpo.data.sources import Task
 from jaxpo.errors import require
+from jaxpo.methods.reward_models import with_models
 from jaxpo.methods.slots import rewards
 from jaxpo.rewards.scoring import RewardSpec, check_rewards, resolve_rewards
 from jaxpo.rollout.episodes import Episode, Turn
@@ -59,7 +60,7 @@ def watched(method: Method, reward: RewardSpec | None, max_new_tokens: int) -> M
             with rows.located(task):
                 rows.check_prompt(task.row)
         check_rewards(functions, held_out)
-        ctx.resources.calls_rewards = True
+        ctx.resources.calls_rewards |= any(one.takes_threads for one in with_models(functions, ctx))
         return method.init(ctx)
 
     def evaluate(state: State, tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Metrics]:

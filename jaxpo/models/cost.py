@@ -74,7 +74,13 @@ def decoding_bytes(architecture: Architecture, tokens: int, sequences: int) -> i
     """On one device, for the keys and values of this many tokens, and the logits of this many sequences."""
     config, itemsize = architecture.config, jnp.dtype(architecture.dtype).itemsize
     cached = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * itemsize
-    return (tokens * cached + sequences * 8 * config.vocab_size) // architecture.mesh.shape["tensor"]
+    return tokens * cached // architecture.mesh.shape["tensor"] + sequences * 8 * vocabulary_part(architecture)
+
+
+def vocabulary_part(architecture: Architecture) -> int:
+    """How much of it a device has: all, if `tensor` does not divide it."""
+    part, rest = divmod(architecture.config.vocab_size, architecture.mesh.shape["tensor"])
+    return architecture.config.vocab_size if rest else part
 
 
 def _product_bytes(architecture: Architecture) -> int:

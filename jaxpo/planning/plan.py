@@ -17,6 +17,7 @@ from jaxpo.models.decoder import Architecture
 from jaxpo.models.families import read_config, text_settings
 from jaxpo.planning.programs import Memory, Programs, Workload
 from jaxpo.planning.topology import Topology
+from jaxpo.rollout.layout import bucket
 from jaxpo.training import folder
 from jaxpo.training.settings import Training
 
@@ -150,6 +151,7 @@ def _has_margin(programs: Programs) -> bool:
 def _sequences_at_once(programs: Programs) -> int:
     """The largest --micro-batch-size whose strips are no longer than these."""
     (_, tokens), (_, group, prompt, length, *_) = programs.micro_batches, programs.workload
+    prompt = bucket(prompt - 1)  # as the flag is read
     groups, rest = divmod(tokens, prompt + group * length)
     return max(groups * group + max(rest - prompt, 0) // length, 1)
 

@@ -109,7 +109,11 @@ class Programs:
         architecture, config = self.architecture, self.architecture.config
         parts, itemsize = architecture.mesh.shape["tensor"], jnp.dtype(architecture.dtype).itemsize
         gathered = sum(leaf.size for leaf in jax.tree.leaves(self._policy)) * itemsize // parts
-        head = config.vocab_size * config.hidden_size // parts
+        vocabulary = cost.vocabulary_part(architecture)
+        head = vocabulary * config.hidden_size
+        gathered += (
+            (head - config.vocab_size * config.hidden_size // parts) * itemsize * (2 - config.tie_word_embeddings)
+        )
 
         (prompts, prompt), room = self.layout.prompts.tokens.shape[1:], self.workload.max_new_tokens
         copies = self.layout.at_once if self.layout.at_once < self.layout.rows.shape[1] else 0
@@ -119,7 +123,6 @@ class Programs:
         gradients = _bytes(self._state[0]) * (1 + (count > 1))
         rounded = 0 if architecture.lora else _bytes(self._state[0]) * itemsize // 4
         in_head = head * (itemsize if architecture.lora else itemsize + 8)
-        vocabulary = config.vocab_size // parts
         in_head += 4 * 4 * vocabulary * min(cost.head_chunk(architecture, vocabulary), tokens)
         layers = sum(leaf.size for leaf in jax.tree.leaves(self._policy["layers"]))
         in_layer = layers // config.num_hidden_layers // parts * (itemsize + 8)  # gathered, rounded, and its gradient

@@ -16,6 +16,7 @@ import filelock
 from jaxpo import api
 from jaxpo.errors import InputError, Unavailable, missing_extra, require
 from jaxpo.mesh import parse_mesh
+from jaxpo.signals import TERMINATED
 from jaxpo.sweeps import record
 from jaxpo.sweeps.identity import content_of
 from jaxpo.training import folder
@@ -95,6 +96,8 @@ def execute(job: Job) -> None:
                     require(content_of(name) == digest, f"{name} has changed since this sweep began. Run it again.")
                 api.train(job.method, **{"quiet": True} | job.options | _ALONE, out=str(job.sweep / job.name))
         except (Exception, SystemExit) as error:
+            if isinstance(error, SystemExit) and error.code == TERMINATED:
+                raise
             message = in_sweep_terms(str(error)) if isinstance(error, InputError) else describe_failure(error)
             record.write_error(job.sweep, job.name, message, traceback.format_exc())
     gc.collect()  # the next run needs the devices' memory

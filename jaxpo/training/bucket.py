@@ -19,13 +19,14 @@ _uploaded: dict[Path, tuple[int, int]] = {}  # each file's time and size when it
 
 
 def is_address(name: str) -> bool:
-    return re.match(r"\w+://", name) is not None
+    """Also with one slash, as `pathlib` leaves it, so that it is refused and not taken for a local folder."""
+    return re.match(r"\w+://|gs:/", name) is not None
 
 
 def copy_of(address: str) -> Path:
     match = re.fullmatch(r"gs://([\w.-]+/.*[^/])/*", address)
     is_valid = match is not None and not {"", ".", ".."} & set(match[1].split("/"))
-    require(is_valid, f"{address} is not gs://BUCKET/FOLDER. Mount any other storage as a folder.")
+    require(is_valid, f"{address} is not gs://BUCKET/FOLDER, as text. Mount any other storage as a folder.")
     return _copies() / address.removeprefix("gs://")
 
 

@@ -174,6 +174,8 @@ def check_same_on_hosts(records: Sequence[Mapping[str, Any]]) -> None:
     def compared(record: Mapping[str, Any]) -> dict[str, Any]:
         contents = {name: record["fingerprints"].get(role) for name, role in _FINGERPRINTED.items()}
         own = {flag(name): value for name, value in (record["arguments"] | contents).items() if name not in _PER_HOST}
+        own |= {f"the source of {name}": digest for name, digest in record.get("code", {}).items()}
+        own |= {f"the content of {label}": digest for label, digest in record.get("dependencies", {}).items()}
         return own | {f"the version of {name}": record["versions"][name] for name in ("jaxpo", "jax")}
 
     first = compared(records[0])

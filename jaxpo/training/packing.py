@@ -105,7 +105,8 @@ def pack(
     needed = sum(len(batch.prompts[block[0]]) - 1 + int(lengths[block].sum()) for block in blocks)
     for size, micro_batches in _candidates(divide_up(needed, shards), padded, longest):
         limit = batch.max_new_tokens if (batch.max_new_tokens or 0) >= length else None
-        width = length if tight_view else min(limit or size, size)
+        limit = limit or (length if count > _VIEW_PER_TOKEN * shards else size)  # or they would not all have a place
+        width = length if tight_view else min(limit, size)
         places = min(power_of_two(count), _VIEW_PER_TOKEN * size // width // 2 * 2)
         if strips := _fill(batch, lengths, blocks, micro_batches * shards, size, places):
             break

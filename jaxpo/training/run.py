@@ -12,12 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxpo import hosts
 from jaxpo.data import sources
 from jaxpo.errors import require
 from jaxpo.models.weights import write_weights
 from jaxpo.rollout.episodes import Episode
+from jaxpo.signals import deferred_termination
 from jaxpo.training import bucket, checkpoint, codec, dashboard, folder, speed
 from jaxpo.training.context import Context
 from jaxpo.training.logs import Logs, NoLogs, read_lines
@@ -26,7 +28,6 @@ from jaxpo.training.progress import Display
 from jaxpo.training.report import write_report
 from jaxpo.training.resources import Resources
 from jaxpo.training.settings import Output
-from jaxpo.training.signals import deferred_termination
 
 _LOGGED_EPISODES = 8  # of each training step
 _LOGGED_HELD_OUT_EPISODES = 256
@@ -84,6 +85,7 @@ def run(
         ctx.record_set_up({"set_up_seconds": time.perf_counter() - started, "sampled_tokens": resources.sampled_tokens})
     codec.encode(state.slots)
     record = _record(resources, arguments, code)
+    folder.check_same_on_hosts(hosts.gather(record))
 
     with deferred_termination() as terminated, contextlib.ExitStack() as held:
         saved = hosts.on_first(lambda: _claim(path, record, held))
@@ -254,7 +256,7 @@ def _describe(path: Path, record: Mapping[str, Any], resources: Resources, is_ne
     """Keep the model's config and tokenizer too, so that the run can be exported and loaded without its source."""
     # An adapter is useless without its base, and an earlier run may replace its checkpoints.
     keeps_base = is_new and resources.architecture.lora and resources.origin.weights.address is None
-    base = hosts.fetch(resources.load_params()) if keeps_base else None
+    base = jax.tree.map(_on_first_host, resources.load_params()) if keeps_base else None
 
     def write() -> None:
         folder.write_atomically(path / folder.CONFIG, json.dumps(record, indent=2))
@@ -269,6 +271,15 @@ def _describe(path: Path, record: Mapping[str, Any], resources: Resources, is_ne
 
     hosts.on_first(write)
     hosts.on_each(lambda: folder.require_shared(path))
+
+
+def _on_first_host(weight: jax.Array) -> np.ndarray | None:
+    """A layer at a time, because gathering puts all of an array on every device."""
+    is_stacked = weight.ndim == 3
+    whole = (
+        np.stack([hosts.fetch(weight[layer]) for layer in range(len(weight))]) if is_stacked else hosts.fetch(weight)
+    )
+    return whole if hosts.is_first() else None
 
 
 def _summary(record: Mapping[str, Any], saved: int | None) -> str:

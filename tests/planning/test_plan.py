@@ -74,3 +74,21 @@ def test_the_step_and_the_sampler_lower_with_the_platforms_kernel(machine, platf
     programs = programs_for(question, Topology.parse(machine), config, {"data": 1, "fsdp": 4, "tensor": 2})
     assert programs.lowered_step(platform).as_text().count(kernel) >= 3  # forward, and two backward
     assert kernel in programs.lowered_sampler(platform).as_text()
+
+
+def test_a_head_that_tensor_does_not_divide_counts_whole(capsys, tmp_path):
+    settings = json.loads(QWEN.read_text())
+    (odd := tmp_path / "odd.json").write_text(json.dumps(settings | {"vocab_size": settings["vocab_size"] - 1}))
+    options = {"topology": "h100:8", "mesh": "fsdp=2,tensor=4", "micro_batch_size": 1}
+    texts = [plan(capsys, model=model, **options)[1] for model in (QWEN, odd)]
+    split, whole = (gib(text, "Peak in the update") - gib(text, "Weights") for text in texts)
+    # Rounded, and two gradients.
+    assert whole - split > 0.75 * settings["vocab_size"] * settings["hidden_size"] * 10 / 2**30
+
+
+def test_the_suggested_micro_batch_size_is_no_larger_than_what_was_measured(capsys):
+    question = {"model": "tiny", "topology": "h100:1", "prompt_tokens": 1100, "max_new_tokens": 64}
+    suggested = plan(capsys, **question)[1]
+    taken = plan(capsys, **question, micro_batch_size=re.search(r"--micro-batch-size (\d+)", suggested)[1])[1]
+    before, after = (int(re.search(r"x ([\d,]+) tokens", text)[1].replace(",", "")) for text in (suggested, taken))
+    assert after <= before

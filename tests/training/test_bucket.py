@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -16,7 +17,7 @@ from tests.training.bucket_server import Server
 OUT = "gs://lab/study/run"
 
 
-@pytest.mark.parametrize("out", ["s3://lab/run", "gs://lab", "gs://lab/", "gs://lab/../run"])
+@pytest.mark.parametrize("out", ["s3://lab/run", "gs://lab", "gs://lab/", "gs://lab/../run", Path(OUT)])
 def test_other_addresses_are_refused(rows_file, out, no_loading):
     with pytest.raises(InputError, match="is not gs://BUCKET/FOLDER"):
         helpers.train("sft", rows_file, out)

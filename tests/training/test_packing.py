@@ -66,3 +66,7 @@ def test_steps_of_uneven_lengths_take_few_shapes(shards, tokens):
 
 def test_a_micro_batch_size_bounds_the_strip():
     assert packed(batch_of([16, 16], [[32] * 4] * 2), micro_batch_size=2).place.shape == (4, 1, 16 + 2 * 32)
+
+
+def test_many_short_rows_fill_one_strip():
+    assert packed(batch_of([8] * 300, [[3]] * 300)).place.shape == (1, 1, 3072)

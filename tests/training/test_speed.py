@@ -51,6 +51,8 @@ def test_reward_threads_run_at_once_and_change_nothing(tmp_path, rows_file):
     helpers.assert_same_run(threaded, helpers.train("grpo", rows_file, tmp_path / "plain", steps=2))
     with pytest.raises(InputError, match="--reward-threads needs a --reward that is a function of your own"):
         helpers.train("grpo", rows_file, tmp_path / "built-in", reward="final_number", reward_threads=2)
+    with pytest.raises(InputError, match="--reward-threads needs a --reward that is a function of your own"):
+        helpers.train("sft", rows_file, tmp_path / "sft", eval_data=rows_file, reward="final_number", reward_threads=2)
 
 
 def test_prompts_of_nearby_lengths_share_the_samplers_shape_and_an_outlier_pads_no_other(tmp_path, monkeypatch):

@@ -5,13 +5,34 @@ import functools
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import jax
+
+Result = TypeVar("Result")
+TERMINATED = 128 + signal.SIGTERM  # as an exit status
 
 
 def _note(asked: threading.Event, *_: object) -> None:
     asked.set()
+
+
+def _is_asked() -> bool:
+    handler = signal.getsignal(signal.SIGTERM)
+    return isinstance(handler, functools.partial) and handler.func is _note and handler.args[0].is_set()
+
+
+def undisturbed(work: Callable[[], Result]) -> Result:
+    """Work that the signal interrupted is done again: a scheduler also sends it to the work's own processes."""
+    if _is_asked():
+        return work()
+    try:
+        result = work()
+    except Exception:
+        if not _is_asked():
+            raise
+    return work() if _is_asked() else result
 
 
 def _restore_in_child() -> None:
@@ -45,4 +66,4 @@ def deferred_termination() -> Iterator[threading.Event]:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if asked.is_set():
         signal.raise_signal(signal.SIGTERM)
-        raise SystemExit(128 + signal.SIGTERM)  # the first process of a container is immune to the signal
+        raise SystemExit(TERMINATED)  # the first process of a container is immune to the signal
