@@ -68,6 +68,8 @@ bench: $(VENV)/.bench .venv-tunix/.installed
 	$(BIN)/python benchmarks/step.py dpo $(BENCH)
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/sweep.py
+	$(BIN)/python benchmarks/turns.py
+	$(BIN)/python benchmarks/sandbox.py
 	$(BIN)/python benchmarks/step.py gsm8k $(BENCH)
 
 # Record the versions installed in the venv.

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from jaxpo import advantages, losses, methods, pure, reductions, rewards, testing
+    from jaxpo import advantages, envs, losses, methods, pure, reductions, rewards, testing
     from jaxpo.api import export, setup, train
     from jaxpo.data.sources import Task
     from jaxpo.errors import InputError
     from jaxpo.measure import evaluate
+    from jaxpo.rollout.environment import Environment, Feedback
     from jaxpo.rollout.episodes import Episode, Turn
     from jaxpo.rollout.generate import Sampling
     from jaxpo.sweeps.report import report
@@ -25,7 +26,9 @@ if TYPE_CHECKING:
 __all__ = [
     "Batch",
     "Context",
+    "Environment",
     "Episode",
+    "Feedback",
     "InputError",
     "Method",
     "Results",
@@ -36,6 +39,7 @@ __all__ = [
     "Term",
     "Turn",
     "advantages",
+    "envs",
     "evaluate",
     "export",
     "losses",
@@ -57,6 +61,7 @@ _HOMES = {
     "data.sources": ("Task",),
     "errors": ("InputError",),
     "measure": ("evaluate",),
+    "rollout.environment": ("Environment", "Feedback"),
     "rollout.episodes": ("Episode", "Turn"),
     "rollout.generate": ("Sampling",),
     "sweeps.report": ("report",),

@@ -89,6 +89,8 @@ def evaluate(run: str | os.PathLike[str] | None = None, /, **options: Any) -> di
     if run is not None:
         require("model" not in options, "Give a run or --model, not both.")
         options = _options_of_run(run, options) | options
+    if options.get("env") is not None:
+        options = {"reward": "env"} | options
     resolved = resolve(options_of(Inputs, Evaluation), options, "eval")
     inputs, settings = resolved.call(Inputs), resolved.call(Evaluation)
     for name in ("decode_slots", "reward_threads") if settings.reward is None else ():
@@ -191,13 +193,17 @@ def _options_of_run(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
             data += "@validation"
         options["data"] = data
         inherited.append("eval_size")
-    if arguments["method"] not in _OFFLINE or "reward" in given:
+    plain = [name for name, value in arguments.items() if not re.fullmatch("<.+>", str(value))]
+    if arguments["env"] and "env" not in given:
+        options["env"] = _recorded("env", arguments["env"], record)
+        inherited += [name for name in plain if name.startswith("env.")]
+    if arguments["method"] not in _OFFLINE or "reward" in given or arguments["env"]:
         inherited += ["max_new_tokens", "min_new_tokens"]
     if arguments["method"] not in _OFFLINE and "reward" not in given:
-        require(arguments.get("reward"), f"The run {path} recorded no reward. Give --reward.")
-        options["reward"] = [_recorded_reward(part, record) for part in arguments["reward"].split(",")]
-        is_plain = {name: not re.fullmatch("<.+>", str(value)) for name, value in arguments.items()}
-        inherited += [name for name in arguments if name.startswith("reward.") and is_plain[name]]
+        require(arguments.get("reward") or arguments["env"], f"The run {path} recorded no reward. Give --reward.")
+        weighted = map(split_weight, (arguments.get("reward") or "env").split(","))
+        options["reward"] = [(weight, _recorded("reward", name, record)) for weight, name in weighted]
+        inherited += [name for name in plain if name.startswith("reward.")]
     return options | {name: arguments[name] for name in inherited if name in arguments}
 
 
@@ -210,16 +216,17 @@ def _starting_model(record: Record, tokenizer: str) -> str:
     return name
 
 
-def _recorded_reward(spec: str, record: Mapping[str, Any]) -> tuple[float, str | Function]:
-    weight, name = split_weight(spec)
-    is_folder = name not in BUILT_IN["reward"] and (Path(record["directory"]) / Path(name).expanduser()).is_dir()
+def _recorded(option: str, name: str, record: Mapping[str, Any]) -> str | Function:
+    """The run's reward or environment, as it can be named from here."""
+    is_folder = name not in BUILT_IN[option] and (Path(record["directory"]) / Path(name).expanduser()).is_dir()
     if bucket.is_address(name) or (":" not in name and not is_folder):
-        return weight, name
+        return name
     if ".py:" in name or is_folder:
-        return weight, str(Path(record["directory"]) / Path(name).expanduser())
+        return str(Path(record["directory"]) / Path(name).expanduser())
     # It was passed as an object. Importing its module could run the user's whole training script again.
     function = find_imported(name)
     require(
-        callable(function), f"The run's reward, {name}, was a Python object that is not defined here. Give --reward."
+        callable(function),
+        f"The run's {option}, {name}, was a Python object that is not defined here. Give --{option}.",
     )
-    return weight, function
+    return function

@@ -15,7 +15,7 @@ from typing import Any, Literal
 import docstring_parser
 import numpy as np
 
-from jaxpo import advantages, losses, methods, reductions
+from jaxpo import advantages, envs, losses, methods, reductions
 from jaxpo.errors import InputError, did_you_mean, flag, require
 from jaxpo.rewards import scoring
 from jaxpo.rewards.scoring import Reward
@@ -41,6 +41,7 @@ BUILT_IN: dict[str, Mapping[str, Function]] = {
     "advantage": {name: getattr(advantages, name) for name in ("group_relative", "leave_one_out", "batch_normalized")},
     "reduction": {name: getattr(reductions, name) for name in reductions.__all__},
     "reward": scoring.BUILT_IN,
+    "env": envs.BUILT_IN,
 }
 # For a recipe that has one of these parameters and does not describe it.
 _USUAL_HELP = {
@@ -137,6 +138,8 @@ def resolve(options: Mapping[str, Option], given: Mapping[str, Any], command: st
         is_known = owner in options and (not dot or options[owner].names_a_function(given.get(owner)))
         hint = did_you_mean(flag(name), map(flag, options)) or f" See `jaxpo {command} --help`."
         require(is_known, f"{command} has no option {flag(name)}.{hint}")
+    if given.get("env") is not None and "reward" in options and options["reward"].default is REQUIRED:
+        given = {"reward": "env", **given}
     missing = [flag(name) for name, option in options.items() if given.get(name, option.default) is REQUIRED]
     require(not missing, f"{command} needs {', '.join(missing)}.")
 

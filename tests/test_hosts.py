@@ -27,6 +27,7 @@ METHODS = {
     "ppo": ONLINE | {"lora_rank": 2},
     "dapo": ONLINE,
     "pipo": ONLINE | {"window": 2},
+    "tapr": SAMPLED | {"env": "tests/worlds.py:echo"},
     "distill": SAMPLED | {"teacher": "tiny"},
     "rrpo": SAMPLED | {"projection_steps": 5},
     "grape": SAMPLED | {"rubric": "tests/rubric.toml", "judge": "tests/helpers.py:judge"},

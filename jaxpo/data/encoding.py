@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from jaxpo.data import rows
 from jaxpo.data.sources import Row
 from jaxpo.data.tokenizers import Ids, Messages, Tokenizer
 from jaxpo.errors import InputError, require
+
+_PLACEHOLDER = "the-action-stands-here"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,13 +39,13 @@ class Encoder:
         if name == "text":
             ids = self.tokenizer.encode(row["text"], start=True)
             require(ids, "column 'text' has no tokens.")
-            return [(ids[:1], self._stopped(ids[1:]))]
+            return [(ids[:1], self.stopped(ids[1:]))]
         if name == "messages":
             return self._answers(row, row["messages"], 0)
         prompt, completion = row["prompt"], row["completion"]
         if isinstance(prompt, str):
             context, ids = self._split(prompt, completion)
-            return [(context, self._stopped(ids))]
+            return [(context, self.stopped(ids))]
         if isinstance(completion, str):
             completion = [{"role": "assistant", "content": completion}]
         return self._answers(row, [*prompt, *completion], len(prompt))
@@ -54,7 +56,23 @@ class Encoder:
         try:
             return self.demonstration({**row, "prompt": prompt, "completion": completion})[0]
         except InputError:  # the two cannot be tokenized as one text, and sampled text must never stop a run
-            return self.prompt(row), self._stopped(self.tokenizer.encode(completion, start=False))
+            return self.prompt(row), self.stopped(self.tokenizer.encode(completion, start=False))
+
+    def between(self, row: Row, last: int, observation: str | Messages) -> Ids:
+        """What follows an action that ended in the token `last`, up to where the next one starts.
+
+        Only that stretch is taken from the template, which may rewrite what came before it.
+        """
+        prompt = rows.prompt_of(row)
+        if isinstance(prompt, str):
+            require(isinstance(observation, str), "the environment answers with messages. Add --chat.")
+            return self.tokenizer.encode(str(observation), start=False)
+        reply = [{"role": "user", "content": observation}] if isinstance(observation, str) else observation
+        whole = self.render([*prompt, {"role": "assistant", "content": _PLACEHOLDER}, *reply], row)
+        require(_PLACEHOLDER in whole, "the chat template leaves out earlier answers.")
+        ids = self.tokenizer.encode(whole.partition(_PLACEHOLDER)[2], start=False)
+        # An action that was cut off, or that ended in another stop token, is closed by the template's.
+        return ids[1:] if ids[:1] == (last,) and last in self.stop_ids else ids
 
     def _answers(self, row: Row, messages: Messages, first: int) -> list[tuple[Ids, Ids]]:
         turns = []
@@ -64,9 +82,7 @@ class Encoder:
             context, ids = self._split(*self._last_turn(row, messages[: index + 1]))
             # Templates add a separator after the stop token, which a sampled answer never holds.
             ends = [position + 1 for position, token in enumerate(ids) if token in self.stop_ids]
-            turns.append(
-                (context, ids if self.whole_turns and ids else self._stopped(ids[: ends[-1]] if ends else ids))
-            )
+            turns.append((context, ids if self.whole_turns and ids else self.stopped(ids[: ends[-1]] if ends else ids)))
         return turns
 
     def _last_turn(self, row: Row, messages: Messages) -> tuple[str, str]:
@@ -93,7 +109,7 @@ class Encoder:
         )
         return context, ids
 
-    def _stopped(self, ids: Ids) -> Ids:
+    def stopped(self, ids: Ids) -> Ids:
         return ids if ids and ids[-1] in self.stop_ids else (*ids, self.stop_ids[0])
 
 
@@ -104,6 +120,7 @@ class RowFormat(NamedTuple):
     length: Callable[[Row, Encoder], int]
     counted: str  # what `length` counts, for messages
     prepare: Callable[[Row], Row] | None = None  # rewrites a row once its columns are mapped
+    player: Literal["policy", "expert"] | None = None  # who acts in an environment, if the method takes one
 
 
 def prompts(max_new_tokens: int) -> RowFormat:
@@ -111,6 +128,7 @@ def prompts(max_new_tokens: int) -> RowFormat:
         rows.check_prompt,
         lambda row, encoder: len(encoder.prompt(row)) + max_new_tokens,
         f"the prompt with --max-new-tokens {max_new_tokens}",
+        player="policy",
     )
 
 
@@ -119,4 +137,5 @@ def demonstrations() -> RowFormat:
         rows.check_demonstration,
         lambda row, encoder: max(len(context) + len(ids) for context, ids in encoder.demonstration(row)),
         "the prompt with its completion",
+        player="expert",
     )

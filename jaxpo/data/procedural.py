@@ -14,6 +14,8 @@ _SPLIT_ROWS = {"train": 8192, "validation": 256, "test": 256}
 _DRAWS = 40_000
 # A problem's hash fixes its split, so the splits stay disjoint even between difficulties.
 _SPLIT_BY_HASH = ("train",) * 7 + ("validation",) * 2 + ("test",) * 2
+_THINGS = ("egg", "cup", "pen", "key", "hat", "mug", "pot", "fig", "map", "toy")
+_PLACES = ("bed", "box", "desk", "sink", "sofa", "oven", "tub", "rack")
 
 
 class Problem(NamedTuple):
@@ -38,7 +40,32 @@ def _sort(rng: random.Random, length: int = 5, below: int = 10) -> Problem:
     return Problem(f"Sort {' '.join(map(str, numbers))}:", answer, answer)
 
 
-TASKS: dict[str, Callable[..., Problem]] = {"sums": _sums, "reverse": _reverse, "sort": _sort}
+def _household(rng: random.Random, places: int = 3) -> Problem:
+    """For the environment of that name. The answer is where the thing lies."""
+    require(2 <= places <= len(_PLACES), f"household: places must be from 2 to {len(_PLACES)}, not {places}.")
+    thing, listed = rng.choice(_THINGS), rng.sample(_PLACES, places)
+    goal, hidden = rng.sample(listed, 2)
+    prompt = f"Put {thing} in {goal}. Places: {' '.join(listed)}."
+    return Problem(prompt, hidden, prompt)
+
+
+def _repair(rng: random.Random, rules: int = 4, bugs: int = 3) -> Problem:
+    """For the environment of that name. A program maps letters to digits, and up to `bugs` of its rules are wrong."""
+    require(bugs <= rules <= 26, f"repair: rules must be from bugs, which is {bugs}, to 26, not {rules}.")
+    right = {letter: rng.randrange(10) for letter in string.ascii_lowercase[:rules]}
+    broken = sorted(rng.sample(list(right), rng.randint(1, bugs)))
+    wrong = right | {letter: (right[letter] + rng.randrange(1, 10)) % 10 for letter in broken}
+    answer, given = (" ".join(f"{letter}{digit}" for letter, digit in program.items()) for program in (right, wrong))
+    return Problem(f"{given} fails {broken[0]}{right[broken[0]]}:", answer, given)
+
+
+TASKS: dict[str, Callable[..., Problem]] = {
+    "sums": _sums,
+    "reverse": _reverse,
+    "sort": _sort,
+    "household": _household,
+    "repair": _repair,
+}
 
 
 def generate(spec: str, split: str) -> list[dict[str, str]]:

@@ -22,13 +22,15 @@ class Task:
         row: Its columns.
         place: Where it came from, for messages.
         id: Its position in the run's stream of rows. Episodes of one task form a group.
-        prompt_ids: Token ids to continue from instead of the row's prompt, which is how an episode branches.
+        prompt_ids: Token ids to continue from instead of the row's prompt, for one turn and with no environment.
+        start: The environment's first state.
     """
 
     row: Row
     place: str
     id: int = 0
     prompt_ids: tuple[int, ...] | None = None
+    start: Any = dataclasses.field(default=None, repr=False, compare=False)
 
 
 def is_built_in(source: str) -> bool:

@@ -13,6 +13,7 @@ from jaxpo.methods.rft import rft
 from jaxpo.methods.rrpo import rrpo
 from jaxpo.methods.sft import sft
 from jaxpo.methods.slots import as_slot, rewards, rollouts
+from jaxpo.methods.tapr import per_turn, tapr
 from jaxpo.methods.update import Update, minimize, policy_gradient, with_old_logp
 from jaxpo.usercode import Function
 
@@ -31,6 +32,7 @@ __all__ = [
     "minimize",
     "online",
     "overlong_shaping",
+    "per_turn",
     "pipo",
     "policy_gradient",
     "ppo",
@@ -42,6 +44,7 @@ __all__ = [
     "rrpo",
     "rubric",
     "sft",
+    "tapr",
     "with_old_logp",
 ]
 
@@ -62,4 +65,5 @@ RECIPES: dict[str, Function] = {
     "pipo": pipo,
     "rrpo": rrpo,
     "grape": grape,
+    "tapr": tapr,
 }

@@ -80,6 +80,11 @@ def dynamic_sampling(collect: Slot | Function, max_rounds: int = 10) -> Slot:
     return dataclasses.replace(inner, step=step)
 
 
+def _longest_answer(episode: Episode) -> int:
+    """The limit is on each action, so in an environment the longest counts."""
+    return episode.length if episode.ending is None else max(len(turn.ids) for turn in episode.turns)
+
+
 def overlong_shaping(credit: Slot | Function, buffer: int, mask_truncated: bool = False) -> Slot:
     """Credit: take up to 1 from the reward of an episode that ends within `buffer` tokens of the limit.
 
@@ -94,7 +99,7 @@ def overlong_shaping(credit: Slot | Function, buffer: int, mask_truncated: bool 
         return inner.init(ctx)
 
     def step(state: Any, episodes: Sequence[Episode], ctx: Context) -> tuple[Any, Batch, Metrics]:
-        lengths, limit = np.array([episode.length for episode in episodes]), ctx.sampling.max_new_tokens
+        lengths, limit = np.array([_longest_answer(episode) for episode in episodes]), ctx.sampling.max_new_tokens
         penalties = (
             np.asarray(advantages.overlong_penalty(lengths, limit=limit, buffer=buffer)) if buffer else 0 * lengths
         )

@@ -9,10 +9,11 @@ from jaxpo.data.encoding import RowFormat
 from jaxpo.data.sources import Task
 from jaxpo.errors import require
 from jaxpo.methods.reward_models import with_models
-from jaxpo.methods.slots import rewards
+from jaxpo.methods.slots import require_environment, rewards
 from jaxpo.rewards.scoring import RewardSpec, check_rewards, resolve_rewards
 from jaxpo.rollout.episodes import Episode, Turn
 from jaxpo.rollout.generate import Sampling
+from jaxpo.rollout.play import expert_actor, play
 from jaxpo.training.context import Context
 from jaxpo.training.evaluation import sample_held_out, summarise_held_out
 from jaxpo.training.method import Method, Metrics, Slot, State
@@ -59,6 +60,7 @@ def watched(method: Method, reward: RewardSpec | None, max_new_tokens: int) -> M
         for task in held_out:
             with rows.located(task):
                 rows.check_prompt(task.row)
+        require_environment(functions, ctx)
         check_rewards(functions, held_out)
         ctx.resources.calls_rewards |= any(one.takes_threads for one in with_models(functions, ctx))
         return method.init(ctx)
@@ -74,7 +76,11 @@ def watched(method: Method, reward: RewardSpec | None, max_new_tokens: int) -> M
 
 
 def demonstrations(tasks: Sequence[Task], ctx: Context) -> list[Episode]:
-    encode = ctx.resources.encoder.demonstration
+    resources, encode = ctx.resources, ctx.resources.encoder.demonstration
+    if (environment := resources.environment) is not None:
+        actor, starts = expert_actor(environment, resources.encoder), list(map(resources.opening, tasks))
+        played = play(environment, starts, actor, resources.encoder, resources.max_length - 1)
+        return [dataclasses.replace(episode, id=ctx.next_episode_id()) for episode in played]
     return [Episode(ctx.next_episode_id(), task, tuple(Turn(*turn) for turn in encode(task.row))) for task in tasks]
 
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxpo import rewards as built_in
 from jaxpo.data.sources import Task
 from jaxpo.errors import require, require_at_least
 from jaxpo.methods.reward_models import with_models
-from jaxpo.rewards.scoring import RewardSpec, check_rewards, resolve_rewards, score
+from jaxpo.rewards.scoring import Reward, RewardSpec, check_rewards, resolve_rewards, score
 from jaxpo.rollout.episodes import Episode
 from jaxpo.rollout.generate import Sampling
 from jaxpo.training.batch import Batch, to_batch
@@ -43,6 +44,7 @@ def rewards(reward: RewardSpec) -> Slot:
     functions = resolve_rewards(reward)
 
     def init(ctx: Context) -> None:
+        require_environment(functions, ctx)
         check_rewards(functions, itertools.chain(*ctx.resources.rows.values()))
         ctx.resources.calls_rewards |= any(one.takes_threads for one in with_models(functions, ctx))
 
@@ -51,6 +53,11 @@ def rewards(reward: RewardSpec) -> Slot:
         return state, score(with_models(functions, ctx), episodes, ctx.step, steps, threads), {}
 
     return Slot(init, step)
+
+
+def require_environment(functions: Sequence[Reward], ctx: Context) -> None:
+    is_asked = any(reward.function is built_in.env for reward in functions)
+    require(ctx.resources.environment or not is_asked, "The reward env is an environment's, so it needs an --env.")
 
 
 def as_slot(stage: Any) -> Slot:

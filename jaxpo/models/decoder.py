@@ -22,7 +22,7 @@ from jax.sharding import Mesh
 
 from jaxpo.mesh import batch_shards, constrain, sharding_for
 from jaxpo.models import attention, cost
-from jaxpo.models.attention.cached import Progress, attend_cached, empty_ring
+from jaxpo.models.attention.cached import Progress, attend_after, attend_cached, empty_ring
 from jaxpo.models.attention.sight import NO_WINDOW, KeyValue, Reach, Scoring
 from jaxpo.models.config import DecoderConfig
 from jaxpo.models.lora import Lora, factor_names, is_factor, new_factors
@@ -283,6 +283,25 @@ class Decoder(nnx.Module):
         """Each layer's keys and values `[B K P H]`. Padding is on the right, so no real position sees it."""
         position = jnp.broadcast_to(jnp.arange(prompt.shape[1]), prompt.shape)
         _, stacked = self._through_layers(prompt, Reach(position, jnp.full_like(position, prompt.shape[1])))
+        return jax.lax.optimization_barrier(_unstacked(stacked, self.architecture.config))
+
+    def extend(self, tokens: Int[Array, "B S"], length: Int[Array, " B"], held: KeyValue) -> KeyValue:
+        """The keys and values `[L B K S H]` of tokens that follow `length` of those `held`, as bits `[L B P K H]`."""
+        architecture = self.architecture
+        x, rotaries = self._embed(tokens, length[:, None] + jnp.arange(tokens.shape[1]))
+
+        def through(x: Array, one: tuple[Layers, Any, KeyValue]) -> tuple[Array, KeyValue]:
+            def attend(query: Array, new: KeyValue, window: Array) -> tuple[Array, KeyValue]:
+                found = attend_after(architecture.scoring, length, one[2], query, new, window)
+                return found, jax.tree.map(lambda part: part.astype(architecture.dtype), new)
+
+            return one[0](x, one[1], rotaries, attend)
+
+        return jax.lax.scan(through, x, (self.layers, self._sliding, held))[1]
+
+    def as_prefilled(self, held: KeyValue) -> list[KeyValue]:
+        """Those bits as `prefill` would give them."""
+        stacked = jax.tree.map(lambda part: part.view(self.architecture.dtype).swapaxes(2, 3), held)
         return jax.lax.optimization_barrier(_unstacked(stacked, self.architecture.config))
 
     def empty_cache(self, blocks: int, width: int, room: int) -> list[KeyValue]:

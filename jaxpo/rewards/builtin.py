@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import Any
 
 from jaxpo.errors import InputError, missing_extra, require
+from jaxpo.rollout.episodes import Episode
 
 # A minus sign counts only where it cannot be a subtraction or a hyphen; commas count only between thousands.
 _NUMBER = re.compile(
@@ -59,6 +60,11 @@ def brevity(completion_ids: list[int], *, tokens: int = 256) -> float:
     """Falls in a line from 1 for an empty completion to 0 for one of `tokens` tokens or more."""
     require(tokens > 0, f"--reward.tokens must be positive, not {tokens}.")
     return max(1 - len(completion_ids) / tokens, 0.0)
+
+
+def env(episode: Episode) -> float | None:
+    """The sum of the environment's rewards. An episode in which the environment failed has none."""
+    return None if episode.ending in (None, "error") else math.fsum(feedback.reward for feedback in episode.feedback)
 
 
 def _as_text(answer: Any) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from jaxpo.data.sources import Task
+from jaxpo.rollout.environment import Feedback
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Turn:
         logp: The sampler's log-probability of each id; None for a demonstration.
         temperature: The temperature of `logp`, which is 1 for greedy sampling.
         min_tokens: How many of the first ids were drawn with the stop tokens banned.
+        feedback: The environment's answer. The stem of a branch within a turn has none.
+        state: The environment's state before the turn.
     """
 
     context: tuple[int, ...]
@@ -28,6 +31,8 @@ class Turn:
     logp: tuple[float, ...] | None = None
     temperature: float = 1.0
     min_tokens: int = 0
+    feedback: Feedback | None = None
+    state: Any = dataclasses.field(default=None, repr=False, compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +48,8 @@ class Episode:
         rewards: The named parts of the reward, before weighting.
         columns: Numbers that a slot added, which a loss may ask for by name.
         excluded: Its tokens are not trained on, though its reward still counts in its group.
+        ending: In an environment: whether it was "done", ran out of "turns" or "context", or met an "error".
+        error: What that error was.
     """
 
     id: tuple[int, int]
@@ -53,6 +60,8 @@ class Episode:
     rewards: Mapping[str, float] = dataclasses.field(default_factory=dict)
     columns: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     excluded: bool = False
+    ending: Literal["done", "turns", "context", "error"] | None = None
+    error: str | None = None
 
     @property
     def group(self) -> int:
@@ -72,10 +81,17 @@ class Episode:
         """Generated tokens, over all turns."""
         return sum(len(turn.ids) for turn in self.turns)
 
+    @property
+    def feedback(self) -> list[Feedback]:
+        """The environment's answer to each action."""
+        return [turn.feedback for turn in self.turns if turn.feedback is not None]
+
     def _last_answer(self) -> tuple[Turn, ...]:
         """The last turn, and those that it continues with nothing in between, as a branch continues its stem."""
         first = len(self.turns) - 1
         while first and self.turns[first].context == self.turns[first - 1].context + self.turns[first - 1].ids:
+            if self.turns[first - 1].feedback is not None:
+                break
             first -= 1
         return self.turns[first:]
 

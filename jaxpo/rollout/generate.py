@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,8 +15,9 @@ from jaxpo.mesh import batch_shards, place
 from jaxpo.models import cost
 from jaxpo.models.decoder import Architecture, Model
 from jaxpo.rollout.episodes import Turn
+from jaxpo.rollout.history import History
 from jaxpo.rollout.layout import Layout, divide_up, plan_layout, prompt_room
-from jaxpo.rollout.sampler import Requests, sample_blocks
+from jaxpo.rollout.sampler import Requests, Samples, sample_blocks
 
 # A call's queue is at most this many times its slots. It also has at most two prompts a slot, as it holds them all.
 _LONGEST_QUEUE = 8
@@ -56,41 +57,73 @@ def generate(
     room: int,
     slots: int | None = None,
     usual_prompt: int = 0,
+    written: Sequence[int] | None = None,
 ) -> list[Turn]:
     """One turn for each context. Equal contexts within a group are computed once.
 
     The cache holds `room` tokens a sequence, so any smaller `max_new_tokens` shares its compilation. A device decodes
     `slots` sequences at a time; by default all that fit, because decoding is bound by reading the weights.
+    `written` tokens at the end of each context count against the limits of `sampling`.
     """
-    architecture, turns = model.architecture, []
+    architecture, turns, written = model.architecture, list[Turn](), written or [0] * len(contexts)
 
     def start(part: slice, layout: Layout) -> tuple[slice, Layout, Any]:
-        arrays = place(sampler_inputs(layout, episode_ids[part], sampling), architecture.mesh, "batch")
+        arrays = place(sampler_inputs(layout, episode_ids[part], sampling, written[part]), architecture.mesh, "batch")
         return part, layout, sample_blocks(*model, *arrays, key, room, layout.at_once)[0]
 
     # All are started before any is read, so the host turns one's tokens into text while the device samples the next.
     started = [start(*wave) for wave in waves(architecture, contexts, groups, room, slots, usual_prompt)]
     for part, layout, samples in started:
-        for context, tokens, logp in zip(contexts[part], *map(layout.unpack, hosts.fetch(samples)), strict=True):
-            ids, logp = tuple(tokens[tokens >= 0].tolist()), logp[tokens >= 0]
-            require(np.isfinite(logp).all(), "The model's logits are not finite. If it is training, lower --lr.")
-            stopped = ids[-1] in architecture.stop_ids
-            turns.append(
-                Turn(
-                    context,
-                    ids,
-                    text=tokenizer.decode(ids[:-1] if stopped else ids),
-                    finish="stop" if stopped else "length",
-                    logp=tuple(logp.tolist()),
-                    temperature=sampling.temperature or 1.0,
-                    min_tokens=sampling.min_new_tokens,
-                )
-            )
+        turns += _turns(architecture, tokenizer, contexts[part], layout, samples, sampling, written[part])
     lengths = collections.defaultdict(list)
     for group, turn in zip(groups, turns, strict=True):
         lengths[group, turn.context].append(len(turn.ids))
     meter.add_flops(cost.forward_flops(architecture.config, ((len(key[1]) - 1, own) for key, own in lengths.items())))
     return turns
+
+
+def generate_from(
+    history: History,
+    tokenizer: Tokenizer,
+    contexts: Mapping[int, Ids],
+    episode_ids: Sequence[tuple[int, int]],
+    sampling: Sampling,
+    key: jax.Array,
+    room: int,
+) -> list[Turn]:
+    """One turn for each of the history's conversations that has a context here. Only its new tokens are read."""
+    architecture, config = history.model.architecture, history.model.architecture.config
+    known = cost.forward_flops(config, ((history.length(row), []) for row in contexts))
+    layout, written = history.advance(contexts), [0] * len(contexts)
+    arrays = place(sampler_inputs(layout, episode_ids, sampling, written), architecture.mesh, "batch")
+    samples, _ = sample_blocks(*history.model, *arrays, key, room, layout.at_once, history.held)
+    turns = list(_turns(architecture, tokenizer, list(contexts.values()), layout, samples, sampling, written))
+    meter.add_flops(cost.forward_flops(config, ((len(turn.context) - 1, [len(turn.ids)]) for turn in turns)) - known)
+    return turns
+
+
+def _turns(
+    architecture: Architecture,
+    tokenizer: Tokenizer,
+    contexts: Sequence[Ids],
+    layout: Layout,
+    samples: Samples,
+    sampling: Sampling,
+    written: Sequence[int],
+) -> Iterator[Turn]:
+    for context, before, tokens, logp in zip(contexts, written, *map(layout.unpack, hosts.fetch(samples)), strict=True):
+        ids, logp = tuple(tokens[tokens >= 0].tolist()), logp[tokens >= 0]
+        require(np.isfinite(logp).all(), "The model's logits are not finite. If it is training, lower --lr.")
+        stopped = ids[-1] in architecture.stop_ids
+        yield Turn(
+            context,
+            ids,
+            text=tokenizer.decode(ids[:-1] if stopped else ids),
+            finish="stop" if stopped else "length",
+            logp=tuple(logp.tolist()),
+            temperature=sampling.temperature or 1.0,
+            min_tokens=max(sampling.min_new_tokens - before, 0),
+        )
 
 
 def waves(
@@ -119,11 +152,13 @@ def waves(
     return [(part, plan_layout(contexts[part], groups[part], room, shards, slots, usual)) for part in parts]
 
 
-def sampler_inputs(layout: Layout, episode_ids: Sequence[tuple[int, int]], sampling: Sampling) -> tuple[Any, ...]:
+def sampler_inputs(
+    layout: Layout, episode_ids: Sequence[tuple[int, int]], sampling: Sampling, written: Sequence[int] | int = 0
+) -> tuple[Any, ...]:
     columns = (
         np.array(episode_ids, np.int32),
         np.full(len(episode_ids), sampling.temperature, np.float32),
-        np.full(len(episode_ids), sampling.min_new_tokens, np.int32),
-        np.full(len(episode_ids), sampling.max_new_tokens, np.int32),
+        np.full(len(episode_ids), sampling.min_new_tokens, np.int32) - np.array(written, np.int32),
+        np.maximum(np.full(len(episode_ids), sampling.max_new_tokens, np.int32) - np.array(written, np.int32), 1),
     )
     return layout.prompts, layout.prompt, Requests._make(map(layout.pack, columns))

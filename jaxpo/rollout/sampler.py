@@ -89,12 +89,17 @@ def sample_blocks(
     key: Array,
     room: int,
     at_once: int,
+    held: KeyValue | None = None,
 ) -> tuple[Samples, Int[Array, ""]]:
-    """The samples, and how many times the loop ran. A sequence's randomness depends only on `key` and its id."""
+    """The samples, and how many times the loop ran. A sequence's randomness depends only on `key` and its id.
+
+    With a history's keys and values as `held`, the prompts' tokens are not read.
+    """
     mesh, (shards, queue, width) = architecture.mesh, requests.max_tokens.shape
     rounded = architecture.for_decoding(params)
     decoder, layers = architecture.bind(rounded | {"layers": params["layers"]}), rounded["layers"]
-    prefilled = decoder.prefill(jnp.reshape(prompts.tokens, (-1, prompts.tokens.shape[-1])))
+    tokens = jnp.reshape(prompts.tokens, (-1, prompts.tokens.shape[-1]))
+    prefilled = decoder.prefill(tokens) if held is None else decoder.as_prefilled(held)
 
     def by_shard(array: Array) -> Array:
         return array.reshape(shards, -1, *array.shape[1:])

@@ -25,7 +25,7 @@ _WARM = "warm_start."
 # What a warm start takes from its arm, unless it has its own.
 _INHERITED = (
     *("model", "tokenizer", "stop_ids", "dtype", "mesh"),
-    *("data", "columns", "chat", "system", "thinking", "max_length", "overlong"),
+    *("data", "env", "columns", "chat", "system", "thinking", "max_length", "overlong"),
 )
 
 
@@ -91,7 +91,7 @@ class _Planner:
         }
 
     def _warm_start(self, own: Settings, of_arm: Settings, about: str) -> Job:
-        options = {key: of_arm[key] for key in _INHERITED if key in of_arm} | own
+        options = {key: value for key, value in of_arm.items() if key.partition(".")[0] in _INHERITED} | own
         method = options.pop("method", "sft")
         with _located(about):
             require("out" not in own, "out cannot be set. The sweep names each run's folder.")

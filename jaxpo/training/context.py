@@ -19,8 +19,10 @@ from jaxpo.data.sources import Task
 from jaxpo.data.tokenizers import Tokenizer
 from jaxpo.errors import require
 from jaxpo.models.decoder import Model
+from jaxpo.rollout.actor import PolicyActor
 from jaxpo.rollout.episodes import Episode
-from jaxpo.rollout.generate import Sampling, generate
+from jaxpo.rollout.generate import Sampling
+from jaxpo.rollout.play import Position, branch_point, play
 from jaxpo.training import language, memory
 from jaxpo.training.batch import Batch
 from jaxpo.training.origin import Head
@@ -139,32 +141,41 @@ class Context:
         # Every evaluation uses the same ids, and so the same randomness.
         return (0 if self.evaluating else self.step, next(self._episode_count))
 
-    @meter.phase("sample")
-    @memory.explained("sample")
     def sample(self, tasks: Sequence[Task], n: int = 1, *, model: str = "policy", **changes: Any) -> list[Episode]:
         """`n` new episodes for each task, in order. `changes` replace fields of the method's `Sampling`."""
-        sampling = dataclasses.replace(self.sampling, **changes)
-        prompts = [task.prompt_ids or self.resources.encoder.prompt(task.row) for task in tasks]
-        for task, prompt in zip(tasks, prompts, strict=True):
-            length, limit = len(prompt) + sampling.max_new_tokens, self.resources.max_length
-            require(length <= limit, f"{task.place}: sampling could reach {length} tokens, above the limit of {limit}.")
-        repeated = [task for task in tasks for _ in range(n)]
-        ids = [self.next_episode_id() for _ in repeated]
-        turns = generate(
+        starts = [self.resources.opening(task) for task in tasks]
+        return self._play(starts, n, model, dataclasses.replace(self.sampling, **changes))
+
+    def branch(self, points: Sequence[tuple[Episode, int, int]], n: int = 1, **changes: Any) -> list[Episode]:
+        """`n` new episodes for each `(episode, turn, token)`, which share all that came before that token."""
+        starts = [branch_point(*point, self.resources.encoder) for point in points]
+        return self._play(starts, n, "policy", dataclasses.replace(self.sampling, **changes))
+
+    @meter.phase("sample")
+    @memory.explained("sample")
+    def _play(self, starts: Sequence[Position], n: int, model: str, sampling: Sampling) -> list[Episode]:
+        resources, limit = self.resources, self.resources.max_length
+        for episode, context, _, written in starts:
+            length, place = len(context) + sampling.max_new_tokens - written, episode.task.place
+            require(length <= limit, f"{place}: sampling could reach {length} tokens, above the limit of {limit}.")
+        starts = [
+            start._replace(episode=dataclasses.replace(start.episode, id=self.next_episode_id()))
+            for start in starts
+            for _ in range(n)
+        ]
+        actor = PolicyActor(
             self.models[model],
             self.tokenizer,
-            contexts=[tuple(prompt) for prompt in prompts for _ in range(n)],
-            groups=[task.id for task in repeated],
-            episode_ids=ids,
-            sampling=sampling,
-            room=max(sampling.max_new_tokens, self.sampling.max_new_tokens),
+            sampling,
             key=self._key(_EVALUATION if self.evaluating else _SAMPLING),
-            slots=self.resources.inputs.decode_slots,
-            usual_prompt=self.resources.usual_prompt if self.is_online and not self.evaluating else 0,
+            room=max(sampling.max_new_tokens, self.sampling.max_new_tokens),
+            slots=resources.inputs.decode_slots,
+            usual_prompt=resources.usual_prompt if self.is_online and not self.evaluating else 0,
         )
-        if not self.evaluating:
-            self.resources.sampled_tokens += sum(len(turn.ids) for turn in turns)
-        return [Episode(id, task, (turn,)) for id, task, turn in zip(ids, repeated, turns, strict=True)]
+        environment = None if any(start.episode.task.prompt_ids for start in starts) else resources.environment
+        episodes = play(environment, starts, actor, resources.encoder, limit - sampling.max_new_tokens)
+        resources.sampled_tokens += 0 if self.evaluating else actor.tokens
+        return episodes
 
     def inspect(self, batch: Batch, name: str = "logp", *, model: str = "policy") -> Float[np.ndarray, "N T ..."]:
         """A model's `logp`, `entropy`, `hidden` or `value` on a batch. After a row's last trained token it is 0."""

@@ -9,6 +9,7 @@ import numpy as np
 from jaxpo.data.sources import Task
 from jaxpo.mesh import batch_shards
 from jaxpo.rollout.episodes import Episode
+from jaxpo.training import turn_metrics
 from jaxpo.training.context import Context
 
 _SEQUENCES_PER_SHARD = 64
@@ -79,6 +80,7 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, float]:
         "completion_length": float(np.mean([episode.length for episode in episodes])),
         "truncated": float(np.mean([episode.turns[-1].finish == "length" for episode in episodes])),
         "unscored": sum(episode.scored and episode.reward is None for episode in episodes),
+        **turn_metrics.summarise_play(episodes),
     }
 
 
@@ -89,7 +91,9 @@ def summarise_held_out(episodes: Sequence[Episode]) -> dict[str, float]:
         having = [episode for episode in episodes if name.removeprefix("reward/") in episode.rewards]
         values = [episode.rewards[name.removeprefix("reward/")] for episode in having]
         summary |= clustered_mean_and_error(name, values, [episode.group for episode in having])
-    return summary
+    for name, (values, groups) in turn_metrics.outcomes(episodes).items():
+        summary |= clustered_mean_and_error(name, values, groups)
+    return summary | turn_metrics.changes(episodes)
 
 
 def pass_at(k: int, episodes: Sequence[Episode], threshold: float) -> dict[str, float]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxpo.data import rows
-from jaxpo.rollout.episodes import Episode
+from jaxpo.rollout.episodes import Episode, Turn
 from jaxpo.training.dashboard import Mirror
 from jaxpo.training.folder import METRICS, SAMPLES, TENSORBOARD
 
@@ -31,7 +31,15 @@ def sample_line(episode: Episode) -> dict[str, Any]:
         "tokens": episode.length,
         "finish": episode.turns[-1].finish,
     }
+    if episode.ending is not None:
+        line |= {"ending": episode.ending, "turns": list(map(_turn_line, episode.turns))}
+        line |= {"error": episode.error} if episode.error else {}
     return line | ({"reward": episode.reward, "rewards": dict(episode.rewards)} if episode.scored else {})
+
+
+def _turn_line(turn: Turn) -> dict[str, Any]:
+    feedback = turn.feedback
+    return {"action": turn.text} | ({"observation": feedback.text, "reward": feedback.reward} if feedback else {})
 
 
 class Logs:

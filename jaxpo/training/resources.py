@@ -21,10 +21,14 @@ from jaxpo.mesh import parse_mesh
 from jaxpo.models import attention
 from jaxpo.models.config import mesh_for
 from jaxpo.models.decoder import Architecture, Model, Params, join_params, split_params
+from jaxpo.rollout.environment import Environment, build, started
+from jaxpo.rollout.episodes import Episode
+from jaxpo.rollout.play import Position
 from jaxpo.training import memory
 from jaxpo.training.origin import Head, Origin, open_origin
 from jaxpo.training.settings import Inputs, Training
 from jaxpo.training.step import Learner, init_learner
+from jaxpo.usercode import Function, name_of
 
 _MEASURED_ROWS = 512
 _ADAPTER_STREAM = 4  # of the seed's randomness; the context has the others
@@ -65,12 +69,25 @@ class Resources:
         self.sampled_tokens = 0  # by this process, outside evaluation
         self.calls_rewards = False  # whether a slot has a use for --reward-threads
         self._others: dict[tuple[str, Head | None], Resources] = {}
+        self.environment = None if inputs.env is None else self._environment(inputs.env)
         self.rows = {role: self._read(role, *source) for role, source in named.items()}
+
+    def _environment(self, function: Function) -> Environment:
+        require(self._row_format.player, "This method plays no episodes, so it takes no --env.")
+        environment = build(function)
+        can_play = self._row_format.player == "policy" or environment.expert is not None
+        require(can_play, f"The environment {name_of(function)} has no expert to imitate.")
+        if environment.version:
+            self.dependencies["the environment"] = environment.version
+        return environment
 
     def _read(self, role: str, source: str, split: str) -> list[Task]:
         inputs = self.inputs
         columns = rows.parse_columns(inputs.columns)
         tasks = sources.read_source(source, split)[: None if role == "train" else inputs.eval_size]
+        if self.environment is not None:
+            mapped, columns = [rows.adapt(task, columns, False, None) for task in tasks], {}
+            tasks = [started(self.environment, task, self._row_format.player == "expert") for task in mapped]
         tasks = [rows.adapt(task, columns, inputs.chat, inputs.system, self._row_format.prepare) for task in tasks]
         for task in tasks:
             with rows.located(task):
@@ -147,6 +164,10 @@ class Resources:
         tasks = self.data.get("train", [])
         lengths = sorted(len(self.encoder.prompt(task.row)) for task in tasks[:: len(tasks) // _MEASURED_ROWS + 1])
         return lengths[int(len(lengths) * (1 - 0.1 / self.training.batch_size))] if lengths else 0
+
+    def opening(self, task: Task) -> Position:
+        """An episode of this task, before its first action and without its id."""
+        return Position(Episode((0, 0), task, ()), tuple(task.prompt_ids or self.encoder.prompt(task.row)), task.start)
 
     def check_reward_threads(self) -> None:
         is_used = self.calls_rewards or self.inputs.reward_threads == 1

@@ -7,6 +7,7 @@ from typing import Literal
 from jaxpo.errors import did_you_mean, require, require_at_least
 from jaxpo.models.lora import TARGETS, Lora
 from jaxpo.training.optimizer import Optimizer
+from jaxpo.usercode import Function
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -15,7 +16,8 @@ class Inputs:
 
     Attributes:
         model: A hub name, a Hugging Face folder, an earlier run's folder, or `tiny` (random weights, bytes).
-        data: A JSONL or JSON file, tfds:NAME[@SPLIT], or a built-in task: sums, reverse or sort.
+        data: A JSONL or JSON file, tfds:NAME[@SPLIT], or a built-in task: sums, reverse, sort, household or repair.
+        env: An environment, in which each row starts an episode of several turns.
         columns: Where to find columns under other names, as in prompt=question,answer=solution.
         chat: Send text prompts through the chat template, as a user's message.
         system: A system message to put before every conversation.
@@ -35,6 +37,7 @@ class Inputs:
 
     model: str
     data: str
+    env: Function | None = None
     columns: str | None = None
     chat: bool = False
     system: str | None = None

@@ -58,6 +58,7 @@ COMMANDS = {
     "rft": ONLINE,
     "distill": {"teacher": "tiny", "group_size": 4, "max_new_tokens": 8},
     "ppo": ONLINE,
+    "tapr": {"env": "tests/worlds.py:echo", "group_size": 4, "max_new_tokens": 8},
     "grpo": ONLINE | {"kl": 0.1},
     "rloo": ONLINE,
     "drgrpo": ONLINE,

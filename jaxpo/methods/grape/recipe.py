@@ -3,6 +3,7 @@
 import functools
 
 from jaxpo import advantages
+from jaxpo.data import encoding
 from jaxpo.methods.grape import slot
 from jaxpo.methods.online import online
 from jaxpo.methods.slots import require_groups, rollouts
@@ -48,4 +49,5 @@ def grape(
         sampling=sampling,
         eval_temperature=eval_temperature,
         verifier=reward,
+        rows=encoding.prompts(sampling.max_new_tokens)._replace(player=None),  # a judge reads a single answer
     )

@@ -6,6 +6,7 @@ late needs no write of its own, and an entry's age is its distance from the quer
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
@@ -49,6 +50,28 @@ def _times_held(
         return (rounded(rows, dtype)[..., None] * held[:, :, :, None]).sum(-2)
 
     return jax.lax.platform_dependent(rows, bits, cpu=elementwise, default=plain)
+
+
+def attend_after(
+    scoring: Scoring,
+    length: Int[Array, " B"],
+    held: KeyValue,
+    query: Float[Array, "B K S R H"],
+    new: KeyValue,
+    window: Int[Array, ""],
+) -> Float[Array, "B K S R H"]:
+    """For S tokens that follow the first `length` of each row's `held`, which are bits `[B P K H]`."""
+    index, (key, value) = jnp.arange(query.shape[2]), (part.view(scoring.dtype).swapaxes(1, 2) for part in held)
+    to_end = length[:, None, None] - jnp.arange(key.shape[2])
+    distance = index[:, None] - index
+    sees_held, sees_new = (to_end > 0) & (to_end + index[:, None] < window), (distance >= 0) & (distance < window)
+    partial = Partial.empty(query)
+    for keys, values, visible in ((key, value, sees_held[:, None]), (*new, sees_new)):
+        times_values = functools.partial(einsum, "bksrp,bkph->bksrh", scoring.dtype, right=values)
+        partial = partial.extended(
+            scoring.scores("bksrh,bkph->bksrp", query, keys), visible[..., None, :], times_values
+        )
+    return partial.weighted / partial.total
 
 
 def attend_cached(

@@ -1,0 +1,125 @@
+"""Run a program against checks in bubblewrap: one process, no network, and none of the user's files."""
+
+import contextlib
+import errno
+import marshal
+import os
+import platform
+import re
+import secrets
+import shutil
+import signal
+import struct
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from jaxpo.errors import Unavailable
+
+_GRADER = Path(__file__).with_name("grader.py").read_text()
+_OUTPUT_BYTES, _SCRATCH_BYTES = 2**20, 2**24
+_SECONDS_TO_START = 5
+_ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1"}
+# Each machine's audit code, and its numbers for fork, vfork, clone, clone3, unshare, shmget and msgget.
+_DENIED_CALLS = {
+    "x86_64": (0xC000003E, (57, 58, 56, 435, 272, 29, 68)),
+    "aarch64": (0xC00000B7, (220, 435, 97, 194, 186)),
+}
+
+
+class Limits(NamedTuple):
+    seconds: float  # for loading the program, and for each check
+    megabytes: int
+    sandboxed: bool = True
+
+
+def grade(program: str, checks: Sequence[bytes], limits: Limits) -> list[str]:
+    """What went wrong in loading the program and then in each marshalled check, or "" where nothing did.
+
+    A verdict counts only with this call's secret, so exiting early or printing passes nothing.
+    """
+    secret = secrets.token_hex(16)
+    job = marshal.dumps((program, tuple(checks), secret, limits.seconds, limits.megabytes * 2**20, _OUTPUT_BYTES))
+    # Not pipes: the limit on a file's size then bounds what the program can print.
+    with tempfile.TemporaryFile() as printed, tempfile.TemporaryFile() as verdicts:
+        is_late = _run(job, printed, verdicts, limits, _SECONDS_TO_START + limits.seconds * (1 + len(checks)))
+        verdicts.seek(0)
+        text = verdicts.read(_OUTPUT_BYTES).decode(errors="replace")
+    found = {int(number): problem for number, problem in re.findall(rf"^{secret} (\d+) (.*)$", text, re.MULTILINE)}
+    missing = "it ran out of time" if is_late else text.strip()[:200] * (not found) or "the program ended early"
+    # Addresses differ from run to run, and a resume must see the same text.
+    return [re.sub(r" at 0x[0-9a-f]+", "", found.get(number, missing)) for number in range(1 + len(checks))]
+
+
+def require_working(limits: Limits) -> None:
+    advice = "To run the model's programs with your own rights and files instead, pass --env.sandbox false."
+    if limits.sandboxed and not (shutil.which("bwrap") and platform.machine() in _DENIED_CALLS):
+        raise Unavailable(f"Programs run in a sandbox, which needs Linux and the package bubblewrap. {advice}")
+    if problem := grade("import collections, math, re", [], limits._replace(seconds=_SECONDS_TO_START))[0]:
+        about = "The sandbox, which needs bubblewrap 0.7 and user namespaces," if limits.sandboxed else "Python"
+        raise Unavailable(
+            f"{about} cannot run a program in {limits.megabytes} MB: {problem}. {advice * limits.sandboxed}"
+        )
+
+
+def _run(job: bytes, printed: IO[bytes], verdicts: IO[bytes], limits: Limits, seconds: float) -> bool:
+    """Whether it had to be killed."""
+    python = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
+    command, folder, kept = [str(python), "-S", "-B", "-P", "-c", _GRADER], None, list[int]()
+    with contextlib.ExitStack() as held:
+        if limits.sandboxed:
+            rules = held.enter_context(tempfile.TemporaryFile(buffering=0))
+            rules.write(_call_filter())
+            rules.seek(0)
+            kept = [rules.fileno()]
+            command = [*_walls(python), "--seccomp", str(rules.fileno()), *command]
+        else:
+            folder = held.enter_context(tempfile.TemporaryDirectory())
+        streams = {"stdin": subprocess.PIPE, "stdout": printed, "stderr": verdicts}
+        process = subprocess.Popen(
+            command, cwd=folder, env=_ENVIRONMENT, pass_fds=kept, start_new_session=True, **streams
+        )  # type: ignore[call-overload]
+        try:
+            process.communicate(job, seconds)
+            return False
+        except subprocess.TimeoutExpired:
+            return True
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+
+
+def _walls(python: Path) -> list[str]:
+    """The system's libraries and Python's own are all that can be read, and /tmp is a small folder in memory."""
+    own = (python, sysconfig.get_path("stdlib"), *Path(sys.base_prefix, "lib").glob("*.so*"))
+    shown = ["/usr/lib", "/usr/lib64", "/lib", "/lib64", *map(str, own)]
+    packages = Path(sysconfig.get_path("stdlib"), "site-packages")
+    return [
+        *(str(shutil.which("bwrap")), "--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--die-with-parent"),
+        *(word for path in shown for word in ("--ro-bind-try", path, path)),
+        *("--tmpfs", str(packages), "--remount-ro", str(packages)) * packages.is_dir(),
+        *("--dev", "/dev", "--size", str(_SCRATCH_BYTES), "--tmpfs", "/tmp", "--chdir", "/tmp"),
+        *("--remount-ro", "/dev", "--remount-ro", "/"),
+    ]
+
+
+def _call_filter() -> bytes:
+    """A seccomp program against new processes and shared memory. A resource limit on processes would not bind root."""
+    machine, denied = _DENIED_CALLS[platform.machine()]
+    load, if_equal, if_at_least, finish, other_abi = 0x20, 0x15, 0x35, 0x06, 0x40000000
+    allow, refuse = (finish, 0, 0, 0x7FFF0000), (finish, 0, 0, 0x50000 | errno.EPERM)
+    program = [
+        (load, 0, 0, 4),
+        (if_equal, 1, 0, machine),
+        refuse,
+        (load, 0, 0, 0),
+        (if_at_least, 0, 1, other_abi),
+        refuse,
+    ]
+    program += [step for number in denied for step in ((if_equal, 0, 1, number), refuse)]
+    return b"".join(struct.pack("HBBI", *step) for step in (*program, allow))

@@ -1,0 +1,59 @@
+"""A model as the one that acts in a batch of episodes."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import jax
+
+from jaxpo.data.tokenizers import Tokenizer
+from jaxpo.mesh import batch_shards
+from jaxpo.models.decoder import Model
+from jaxpo.rollout.episodes import Turn
+from jaxpo.rollout.generate import Sampling, generate, generate_from
+from jaxpo.rollout.history import History
+from jaxpo.rollout.layout import power_of_two
+from jaxpo.rollout.play import Position
+
+
+@dataclasses.dataclass
+class PolicyActor:
+    """First actions share their prompts. Later ones continue from a history, for as long as it fits the device."""
+
+    model: Model
+    tokenizer: Tokenizer
+    sampling: Sampling
+    key: jax.Array
+    room: int
+    slots: int | None = None
+    usual_prompt: int = 0
+    keeps_history: bool = True
+    tokens: int = 0  # sampled so far
+    _history: History | None = None
+
+    def __call__(self, number: int, playing: Mapping[int, Position]) -> list[Turn]:
+        turns = self._later(number, playing) if number else self._first(list(playing.values()))
+        self.tokens += sum(len(turn.ids) for turn in turns)
+        return turns
+
+    def _first(self, starts: list[Position]) -> list[Turn]:
+        contexts, groups = [start.context for start in starts], [start.episode.group for start in starts]
+        shards = batch_shards(self.model.architecture.mesh)
+        if self.keeps_history and len(starts) <= (self.slots or len(starts)) * shards:
+            self._history = History(self.model, contexts)
+        ids, written = [start.episode.id for start in starts], [start.written for start in starts]
+        settings = self.sampling, self.key, self.room, self.slots, self.usual_prompt
+        return generate(self.model, self.tokenizer, contexts, groups, ids, *settings, written)
+
+    def _later(self, number: int, playing: Mapping[int, Position]) -> list[Turn]:
+        key, contexts = jax.random.fold_in(self.key, number), {row: at.context for row, at in playing.items()}
+        ids = [position.episode.id for position in playing.values()]
+        if self._history is not None and self._history.fits(contexts, self.room):
+            return generate_from(self._history, self.tokenizer, contexts, ids, self.sampling, key, self.room)
+        self._history = None
+        # Repeats fill the batch to a power of two, or each count of unfinished episodes would be compiled.
+        spare = power_of_two(len(ids)) - len(ids)
+        whole, ids = [*contexts.values(), *list(contexts.values())[:spare]], ids + ids[:spare]
+        turns = generate(
+            self.model, self.tokenizer, whole, range(len(ids)), ids, self.sampling, key, self.room, self.slots
+        )
+        return turns[: len(contexts)]

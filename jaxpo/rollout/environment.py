@@ -1,0 +1,142 @@
+"""What an environment is, and how its calls are kept from stopping a run."""
+
+import collections
+import ctypes
+import dataclasses
+import math
+import numbers
+import queue
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jaxpo.data import rows
+from jaxpo.data.sources import Row, Task
+from jaxpo.data.tokenizers import Messages
+from jaxpo.errors import InputError, require, require_at_least
+from jaxpo.usercode import Function, describe_failure, name_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Feedback:
+    """An environment's answer to an action.
+
+    Attributes:
+        observation: What the agent reads next: text, or messages such as a tool's.
+        reward: What this action earned. An episode's reward is the sum over its turns.
+        done: Whether the episode is over.
+        valid: False if the action could not be understood. It is only counted.
+    """
+
+    observation: str | Messages = ""
+    reward: float = 0.0
+    done: bool = False
+    valid: bool = True
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.observation, str):
+            return self.observation
+        return "\n".join(str(message["content"]) for message in self.observation)
+
+
+@dataclasses.dataclass(frozen=True)
+class Environment:
+    """A world that answers text. Its state is a value: `step` returns a new one and never changes the old.
+
+    Attributes:
+        reset: `reset(row) -> (state, prompt)`, called once for each row. The prompt is text or messages.
+        step: `step(state, action) -> (state, Feedback)`.
+        turns: The most actions in an episode.
+        expert: `expert(state) -> action`, whose episodes `sft` imitates.
+        tools: JSON schemas for the chat template.
+        threads: How many steps may run at once.
+        seconds: A step that takes longer costs its episode.
+        version: Changes when the world does, as a digest of its files would. A resume must find the same.
+    """
+
+    reset: Callable[[Row], tuple[Any, str | Messages]]
+    step: Callable[[Any, str], tuple[Any, Feedback]]
+    turns: int = 10
+    expert: Callable[[Any], str] | None = None
+    tools: Sequence[Mapping[str, Any]] = ()
+    threads: int = 1
+    seconds: float = 60.0
+    version: str = ""
+
+    def __post_init__(self) -> None:
+        require_at_least(1, **{"env.turns": self.turns, "env.threads": self.threads})
+        require(self.seconds > 0, f"An environment's seconds must be positive, not {self.seconds}.")
+
+
+def build(function: Function) -> Environment:
+    """What `--env` names."""
+    about = f"The environment {name_of(function)}"
+    try:
+        environment = function()
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{about} failed: {describe_failure(error)}") from error
+    require(isinstance(environment, Environment), f"{about} must return a jaxpo.Environment(reset, step).")
+    return environment
+
+
+def started(environment: Environment, task: Task, with_expert: bool) -> Task:
+    """The task with its first state, and the opening as its prompt. The expert's first action is its completion."""
+    with rows.located(task):
+        try:
+            result = environment.reset(task.row)
+            require(isinstance(result, tuple) and len(result) == 2, "reset must return (state, prompt).")
+            added = {"prompt": result[1]} | ({"tools": list(environment.tools)} if environment.tools else {})
+            if with_expert and environment.expert is not None:
+                added["completion"] = environment.expert(result[0])
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"the environment failed to start: {describe_failure(error)}") from error
+    return dataclasses.replace(task, row={**task.row, **added}, start=result[0])
+
+
+class _Abandoned(BaseException):
+    """Raised in a step that has run out of time, to end it if it is still running Python."""
+
+
+def step_all(environment: Environment, moves: Sequence[tuple[Any, str]]) -> list[tuple[Any, Feedback] | str]:
+    """For each state and action, the next state and its feedback, or why there is none."""
+    finished = queue.SimpleQueue[tuple[int, tuple[Any, Feedback] | str]]()
+
+    def work(index: int) -> None:
+        try:
+            finished.put((index, _checked(environment.step(*moves[index]))))
+        except BaseException as error:  # sys.exit in a step must cost no more than any other failure
+            finished.put((index, str(error) if isinstance(error, InputError) else describe_failure(error)))
+
+    waiting, running, results = collections.deque(range(len(moves))), dict[int, tuple[float, int]](), {}
+    while waiting or running:
+        while waiting and len(running) < environment.threads:
+            # A daemon, unlike a pool's thread, lets the process end while a step hangs.
+            thread = threading.Thread(target=work, args=(waiting[0],), name="jaxpo-env", daemon=True)
+            thread.start()
+            running[waiting.popleft()] = time.monotonic() + environment.seconds, thread.ident or 0
+        oldest, (deadline, ident) = next(iter(running.items()))
+        try:
+            index, result = finished.get(timeout=max(deadline - time.monotonic(), 0))
+        except queue.Empty:
+            index, result = oldest, f"a step took more than {environment.seconds:g} seconds"
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(ident), ctypes.py_object(_Abandoned))
+        if running.pop(index, None):
+            results[index] = result
+    return [results[index] for index in range(len(moves))]
+
+
+def _checked(result: Any) -> tuple[Any, Feedback]:
+    is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Feedback)
+    require(is_pair, f"step must return (state, jaxpo.Feedback(...)), not {result!r:.60}")
+    state, feedback = result
+    is_finite = isinstance(feedback.reward, numbers.Real) and math.isfinite(feedback.reward)
+    require(is_finite, f"a reward must be a finite number, not {feedback.reward!r:.60}")
+    if feedback.observation != "":
+        rows.check_text_or_messages({"observation": feedback.observation}, "observation")
+    return state, dataclasses.replace(feedback, reward=float(feedback.reward))

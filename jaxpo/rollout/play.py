@@ -1,0 +1,107 @@
+"""Episodes in an environment, all a turn at a time. A conversation only ever grows, so it trains as one row."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jaxpo import hosts, meter
+from jaxpo.data import rows
+from jaxpo.data.encoding import Encoder
+from jaxpo.data.tokenizers import Ids
+from jaxpo.errors import InputError, require
+from jaxpo.rollout.environment import Environment, step_all
+from jaxpo.rollout.episodes import Episode, Turn
+from jaxpo.usercode import describe_failure
+
+logger = logging.getLogger("jaxpo")
+
+
+class Position(NamedTuple):
+    """An episode that is about to act. `written` tokens of the action are already at the end of its context."""
+
+    episode: Episode
+    context: Ids
+    state: Any
+    written: int = 0
+
+
+# From the number of the round and the positions that are still in play, by their index, to a turn for each.
+Actor = Callable[[int, Mapping[int, Position]], Sequence[Turn]]
+
+
+def branch_point(episode: Episode, turn: int, token: int, encoder: Encoder) -> Position:
+    """The episode as it stood before this token of this turn."""
+    require(0 <= turn < len(episode.turns), f"An episode of {len(episode.turns)} turns has no turn {turn}.")
+    cut = episode.turns[turn]
+    require(0 <= token < len(cut.ids), f"A turn of {len(cut.ids)} tokens has no token {token}.")
+    ids, logp = cut.ids[:token], cut.logp and cut.logp[:token]
+    stem = dataclasses.replace(cut, ids=ids, logp=logp, text=encoder.tokenizer.decode(ids), feedback=None)
+    stump = Episode(episode.id, episode.task, episode.turns[:turn] + (stem,) * (token > 0))
+    is_amid_action = stump.turns and stump.turns[-1].feedback is None
+    return Position(stump, cut.context + ids, cut.state, len(stump.completion_ids) if is_amid_action else 0)
+
+
+def play(
+    environment: Environment | None, starts: Sequence[Position], act: Actor, encoder: Encoder, longest_context: int
+) -> list[Episode]:
+    """Without an environment, one action ends an episode."""
+    playing, episodes, number = dict(enumerate(starts)), [start.episode for start in starts], 0
+    while playing:
+        for (index, position), turn in zip(playing.items(), act(number, playing), strict=True):
+            turn = dataclasses.replace(turn, state=position.state)
+            episodes[index] = dataclasses.replace(position.episode, turns=(*position.episode.turns, turn))
+        if environment is None:
+            break
+        moves = [(playing[i].state, _action(episodes[i], encoder)) for i in playing]
+        with meter.phase("environment"):
+            results = hosts.shared_out(lambda own: step_all(environment, own), moves, list(playing))
+        acted, playing, number = list(playing), {}, number + 1
+        for index, result in zip(acted, results, strict=True):
+            episodes[index], context = _answered(episodes[index], result, environment.turns, encoder, longest_context)
+            if episodes[index].ending is None:
+                playing[index] = Position(episodes[index], context, result[0])
+    _report_failures(episodes)
+    return episodes
+
+
+def expert_actor(environment: Environment, encoder: Encoder) -> Actor:
+    def turn(position: Position) -> Turn:
+        assert environment.expert is not None
+        with rows.located(position.episode.task):
+            try:
+                action = environment.expert(position.state)
+                return Turn(position.context, encoder.stopped(encoder.tokenizer.encode(action, start=False)), action)
+            except Exception as error:
+                raise InputError(f"the environment's expert failed: {describe_failure(error)}") from error
+
+    return lambda number, playing: list(map(turn, playing.values()))
+
+
+def _action(episode: Episode, encoder: Encoder) -> str:
+    """Decoded whole, because a branch may have cut a character in two."""
+    ids = episode.completion_ids
+    return encoder.tokenizer.decode(ids[:-1] if ids[-1] in encoder.stop_ids else ids)
+
+
+def _answered(episode: Episode, result: Any, turns: int, encoder: Encoder, longest_context: int) -> tuple[Episode, Ids]:
+    """The episode with its feedback, and either its ending or its next context."""
+    if isinstance(result, str):
+        return dataclasses.replace(episode, ending="error", error=result, excluded=True), ()
+    *earlier, last = episode.turns
+    episode = dataclasses.replace(episode, turns=(*earlier, dataclasses.replace(last, feedback=result[1])))
+    if result[1].done or len(episode.feedback) >= turns:
+        return dataclasses.replace(episode, ending="done" if result[1].done else "turns"), ()
+    with rows.located(episode.task):
+        context = last.context + last.ids + encoder.between(episode.task.row, last.ids[-1], result[1].observation)
+    return (
+        (dataclasses.replace(episode, ending="context"), ()) if len(context) > longest_context else (episode, context)
+    )
+
+
+def _report_failures(episodes: Sequence[Episode]) -> None:
+    if failed := [episode for episode in episodes if episode.ending == "error"]:
+        summary = f"The environment failed in {len(failed)} of {len(episodes)} episodes"
+        cause = f"The first was on {failed[0].task.place}: {failed[0].error}."
+        require(len(failed) <= max(len(episodes) // 2, 1), f"{summary}. {cause}")
+        logger.warning("%s, which are left out. %s", summary, cause)

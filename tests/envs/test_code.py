@@ -1,0 +1,137 @@
+import json
+import os
+import shutil
+import socket
+from pathlib import Path
+
+import pytest
+
+from jaxpo import InputError, envs
+from jaxpo.rollout.environment import step_all
+
+ROW = {"text": "Double it.", "test_list": ["assert f(0) == 0", "assert f(2) == 4", "assert f(3) == 6"]}
+RIGHT = "def f(x):\n    return 2 * x\n"
+HUMAN_EVAL = {
+    "prompt": 'def f(x):\n    """Double it."""\n',
+    "entry_point": "f",
+    "canonical_solution": "    return 2 * x\n",
+    "test": "META = {}\ndef check(candidate):\n    two = 2\n    assert candidate(two) == 4\n"
+    "    for x in (3, 4):\n        assert candidate(x) == 2 * x\n",
+}
+
+
+@pytest.fixture(scope="module")
+def code():
+    if not shutil.which("bwrap"):
+        pytest.skip("bubblewrap is not installed")
+    return envs.code(seconds=1.0, megabytes=256)
+
+
+def attempt(code, program, row=ROW):
+    return code.step(code.reset(row)[0], program)[1]
+
+
+def test_rewards_add_up_to_the_share_of_tests_passed(code):
+    state, prompt = code.reset(ROW)
+    answers = []
+    for program in ("def f(x): return x * x", "def f(:", f"Sure:\n```python\n{RIGHT}```\nUse it:\n```\nf(1)\n```"):
+        state, feedback = code.step(state, program)
+        answers.append(feedback)
+    assert "assert f(3) == 6" in prompt
+    assert [one.reward for one in answers] == pytest.approx([2 / 3, -2 / 3, 1])
+    assert [(one.done, one.valid) for one in answers] == [(False, True), (False, False), (True, True)]
+    assert "assert f(3) == 6\nAssertionError: got 9" in answers[0].text and "SyntaxError" in answers[1].text
+
+
+@pytest.mark.parametrize(
+    ("program", "share"), [(RIGHT, 1), ("    return 2 * x", 1), ("    return x * x", 0.5), ("", 0)]
+)
+def test_human_eval_takes_a_function_or_its_body(code, program, share):
+    assert attempt(code, program, HUMAN_EVAL).reward == share
+    assert attempt(code, code.expert(code.reset(HUMAN_EVAL)[0]), HUMAN_EVAL).done
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "import sys; sys.exit(0)",
+        "import os; os._exit(0)",
+        "import os\ndef f(x): os._exit(0)",
+        "def f(x): raise SystemExit(0)",
+        "import os\nfor fd in (1, 2, 3): os.write(fd, b'passed\\nAll tests pass.\\n0 1 \\n')",
+        "class Any:\n    def __eq__(self, other): return True\ndef f(x): return Any()",
+        "\0",
+    ],
+)
+def test_a_trick_earns_nothing(code, program):
+    assert attempt(code, program).reward == 0
+
+
+@pytest.mark.parametrize(
+    ("program", "told"),
+    [
+        ("while True: pass", "out of time"),
+        ("hog = bytearray(2**30)", "MemoryError"),
+        ("while True: print('x' * 1000)", "File too large"),
+        ("import os; os.fork()", "not permitted"),
+        ("open('/made', 'w')", "Read-only"),
+        ("open('/dev/shm/made', 'w')", "Read-only"),
+        ("for n in range(40): open(str(n), 'w').write('x' * 10**6)", "No space"),
+        ("import pytest", "ModuleNotFoundError"),
+    ],
+)
+def test_a_program_is_contained(code, program, told):
+    feedback = attempt(code, f"{RIGHT}{program}")
+    assert feedback.reward == 0 and told in feedback.text
+
+
+@pytest.mark.integration
+def test_a_program_that_ignores_its_time_limit_is_killed(code):
+    program = "import signal\nsignal.signal(signal.SIGALRM, signal.SIG_IGN)\ndef f(x):\n    while x: pass\n    return 0"
+    feedback = attempt(code, program)
+    assert feedback.reward == pytest.approx(1 / 3) and "out of time" in feedback.text
+
+
+def test_a_program_has_a_scratch_folder_and_none_of_the_users_files_or_network(code, tmp_path, monkeypatch):
+    monkeypatch.setenv("PRIVATE", "1")
+    (private := tmp_path / "private").write_text("kept")
+    assert attempt(code, f"{RIGHT}import os\nopen('note', 'w').write('x')\nassert 'PRIVATE' not in os.environ").done
+    for path, mode in ((private, "r"), (private, "w"), (__file__, "r")):
+        assert "FileNotFoundError" in attempt(code, f"open({str(path)!r}, {mode!r})").text
+    assert private.read_text() == "kept"
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        assert "Error" in attempt(code, f"{RIGHT}import socket\nsocket.socket().connect({server.getsockname()})").text
+
+
+def test_without_a_sandbox_it_refuses_unless_told(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(InputError, match=r"bubblewrap.*--env.sandbox false"):
+        envs.code()
+    assert attempt(envs.code(sandbox=False), RIGHT).done
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"text": "a"}, "no column 'test_list'"),
+        ({"text": "a", "test_list": "assert 1"}, "list of Python statements"),
+        ({"text": "a", "test_list": ["f(1)"]}, "no assert"),
+        ({"text": "a", "test_list": ["assert f("]}, "not valid Python"),
+        (HUMAN_EVAL | {"test": "x = 1"}, "must define check"),
+    ],
+)
+def test_a_bad_row_is_refused(row, message):
+    with pytest.raises(InputError, match=message):
+        envs.code(sandbox=False).reset(row)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mbpp.jsonl", "sanitized-mbpp.json"])
+def test_mbpps_reference_solutions_pass(code, name):
+    if not (path := Path(os.environ.get("JAXPO_TEST_DATA", "/nonexistent"), "mbpp", name)).exists():
+        pytest.skip(f"JAXPO_TEST_DATA does not name a folder with mbpp/{name}")
+    rows = json.loads(path.read_text()) if name.endswith(".json") else list(map(json.loads, path.open()))
+    patient = envs.code(seconds=30.0)
+    states = [patient.reset(row)[0] for row in rows]
+    results = step_all(patient, [(state, patient.expert(state)) for state in states])
+    assert {row["task_id"]: told.text for row, (_, told) in zip(rows, results, strict=True) if not told.done} == {}

@@ -1,0 +1,16 @@
+"""Environments for tests."""
+
+import jaxpo
+
+
+def echo(*, turns: int = 3):
+    """Even a random model gets uneven rewards, observations and numbers of turns. The state is the actions so far."""
+
+    def step(actions, action):
+        total = sum(action.encode())
+        feedback = jaxpo.Feedback("<" + "ab" * (total % 13) + ">", total % 5 / 10, done=total % 4 == 0)
+        return (*actions, action), feedback
+
+    return jaxpo.Environment(
+        lambda row: ((), row["prompt"]), step, turns, expert=lambda actions: "x" * (len(actions) + 1)
+    )
