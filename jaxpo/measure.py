@@ -194,17 +194,21 @@ def _options_of_run(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
         options["data"] = data
         inherited.append("eval_size")
     plain = [name for name, value in arguments.items() if not re.fullmatch("<.+>", str(value))]
-    if arguments["env"] and "env" not in given:
+    if arguments.get("env") and "env" not in given:
         options["env"] = _recorded("env", arguments["env"], record)
-        inherited += [name for name in plain if name.startswith("env.")]
-    if arguments["method"] not in _OFFLINE or "reward" in given or arguments["env"]:
+        # Only whoever runs this command can do without the sandbox.
+        inherited += [name for name in plain if name.startswith("env.") and name != "env.sandbox"]
+    if arguments["method"] not in _OFFLINE or "reward" in given or arguments.get("env"):
         inherited += ["max_new_tokens", "min_new_tokens"]
     if arguments["method"] not in _OFFLINE and "reward" not in given:
-        require(arguments.get("reward") or arguments["env"], f"The run {path} recorded no reward. Give --reward.")
+        require(arguments.get("reward") or arguments.get("env"), f"The run {path} recorded no reward. Give --reward.")
         weighted = map(split_weight, (arguments.get("reward") or "env").split(","))
         options["reward"] = [(weight, _recorded("reward", name, record)) for weight, name in weighted]
         inherited += [name for name in plain if name.startswith("reward.")]
-    return options | {name: arguments[name] for name in inherited if name in arguments}
+    options |= {name: arguments[name] for name in inherited if name in arguments}
+    texts = {name: value for name, value in options.items() if name.startswith("env.") and isinstance(value, str)}
+    files = {name: Path(record["directory"], text) for name, text in texts.items()}
+    return options | {name: str(file) for name, file in files.items() if os.path.isfile(file)}  # noqa: PTH113
 
 
 def _starting_model(record: Record, tokenizer: str) -> str:

@@ -138,8 +138,7 @@ def resolve(options: Mapping[str, Option], given: Mapping[str, Any], command: st
         is_known = owner in options and (not dot or options[owner].names_a_function(given.get(owner)))
         hint = did_you_mean(flag(name), map(flag, options)) or f" See `jaxpo {command} --help`."
         require(is_known, f"{command} has no option {flag(name)}.{hint}")
-    if given.get("env") is not None and "reward" in options and options["reward"].default is REQUIRED:
-        given = {"reward": "env", **given}
+    given = with_implied_reward(options, given)
     missing = [flag(name) for name, option in options.items() if given.get(name, option.default) is REQUIRED]
     require(not missing, f"{command} needs {', '.join(missing)}.")
 
@@ -156,6 +155,12 @@ def resolve(options: Mapping[str, Option], given: Mapping[str, Any], command: st
             resolved.values[name] = _convert(option, value) if name in given else value
             resolved.arguments[name] = _as_json(resolved.values[name])
     return resolved
+
+
+def with_implied_reward(options: Mapping[str, Option], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A method that needs a reward takes its environment's."""
+    is_implied = given.get("env") is not None and "reward" in options and options["reward"].default is REQUIRED
+    return {"reward": "env", **given} if is_implied else dict(given)
 
 
 def _resolve_recipe(resolved: Resolved, name: str, value: Any) -> None:

@@ -107,7 +107,7 @@ def overlong_shaping(credit: Slot | Function, buffer: int, mask_truncated: bool 
             dataclasses.replace(
                 episode,
                 reward=None if episode.reward is None else episode.reward + penalty,
-                excluded=episode.excluded or (mask_truncated and episode.turns[-1].finish == "length"),
+                excluded=episode.excluded or (mask_truncated and episode.is_truncated),
             )
             for episode, penalty in zip(episodes, penalties.tolist(), strict=True)
         ]

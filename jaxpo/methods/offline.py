@@ -80,6 +80,12 @@ def demonstrations(tasks: Sequence[Task], ctx: Context) -> list[Episode]:
     if (environment := resources.environment) is not None:
         actor, starts = expert_actor(environment, resources.encoder), list(map(resources.opening, tasks))
         played = play(environment, starts, actor, resources.encoder, resources.max_length - 1)
+        for episode in played:
+            fits = (
+                episode.ending != "context"
+                and len(episode.turns[-1].context + episode.turns[-1].ids) <= resources.max_length
+            )
+            require(fits, f"{episode.task.place}: the expert's episode takes more than {resources.max_length} tokens.")
         return [dataclasses.replace(episode, id=ctx.next_episode_id()) for episode in played]
     return [Episode(ctx.next_episode_id(), task, tuple(Turn(*turn) for turn in encode(task.row))) for task in tasks]
 

@@ -46,7 +46,7 @@ def tapr(
     )
 
 
-def per_turn(mode: Mode = "delta", advantage: Function = advantages.group_relative) -> Slot:
+def per_turn(mode: Mode = "ratio", advantage: Function = advantages.group_relative) -> Slot:
     """Credit: compare each turn's return within its group and turn. Episodes that have ended stay in the comparison."""
     require(mode in ("ratio", "delta", "outcome"), f"--mode must be ratio, delta or outcome, not {mode!r}.")
     names = inputs_of(advantage)
@@ -82,8 +82,9 @@ def _returns(episode: Episode, turns: int, mode: Mode) -> np.ndarray:
         returns = reached[::-1].cumsum()[::-1] / np.arange(turns, 0, -1)
     else:
         returns = reached[-1] - np.append(0, reached[:-1]) if mode == "delta" else np.full(turns, reached[-1] >= SOLVED)
+    returns = returns + (episode.reward - reached[-1])  # what other rewards, or a penalty, gave the whole episode
     # Sums of differences leave rounding errors, which standardising a tied group would blow up.
-    return returns.astype(float).round(9).astype(np.float32)
+    return returns.round(8).astype(np.float32)
 
 
 def _action_of_each_token(episode: Episode) -> np.ndarray:

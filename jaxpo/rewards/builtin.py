@@ -64,7 +64,8 @@ def brevity(completion_ids: list[int], *, tokens: int = 256) -> float:
 
 def env(episode: Episode) -> float | None:
     """The sum of the environment's rewards. An episode in which the environment failed has none."""
-    return None if episode.ending in (None, "error") else math.fsum(feedback.reward for feedback in episode.feedback)
+    total = math.fsum(feedback.reward for feedback in episode.feedback)
+    return None if episode.ending in (None, "error") else round(total, 9)  # changes that add up to 0 or 1 must do so
 
 
 def _as_text(answer: Any) -> str:

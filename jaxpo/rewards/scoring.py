@@ -131,7 +131,8 @@ def score(
     shared = hosts.shared_out(lambda own: _call(on_host, own, state, threads), episodes, [e.group for e in episodes])
     scored = []
     for episode, *found in zip(episodes, shared, _call(on_mesh, episodes, state, 1), strict=True):
-        remaining, parts, total, is_unscored = list(map(iter, found)), dict[str, float](), 0.0, False
+        remaining, parts, total = list(map(iter, found)), dict[str, float](), 0.0
+        is_unscored = episode.ending == "error"
         for index, reward in enumerate(rewards):
             for name, number in next(remaining[reward.uses_mesh]).items():
                 if number is not None:

@@ -15,7 +15,7 @@ class Turn:
     Attributes:
         context: Exactly the ids that the model saw before the turn.
         ids: The ids it produced, with the stop token if there is one.
-        text: Those ids as text, without special tokens.
+        text: Those ids as text, without special tokens. A stem has none; the turn that ends its answer has it all.
         finish: "stop" if it produced a stop token, "length" if it was cut off.
         logp: The sampler's log-probability of each id; None for a demonstration.
         temperature: The temperature of `logp`, which is 1 for greedy sampling.
@@ -80,6 +80,12 @@ class Episode:
     def length(self) -> int:
         """Generated tokens, over all turns."""
         return sum(len(turn.ids) for turn in self.turns)
+
+    @property
+    def is_truncated(self) -> bool:
+        """Whether any of its answers was cut off."""
+        ends = [turn for turn in self.turns[:-1] if turn.feedback is not None]
+        return any(turn.finish == "length" for turn in (*ends, self.turns[-1]))
 
     @property
     def feedback(self) -> list[Feedback]:

@@ -30,13 +30,13 @@ class Position(NamedTuple):
 Actor = Callable[[int, Mapping[int, Position]], Sequence[Turn]]
 
 
-def branch_point(episode: Episode, turn: int, token: int, encoder: Encoder) -> Position:
+def branch_point(episode: Episode, turn: int, token: int) -> Position:
     """The episode as it stood before this token of this turn."""
     require(0 <= turn < len(episode.turns), f"An episode of {len(episode.turns)} turns has no turn {turn}.")
     cut = episode.turns[turn]
     require(0 <= token < len(cut.ids), f"A turn of {len(cut.ids)} tokens has no token {token}.")
     ids, logp = cut.ids[:token], cut.logp and cut.logp[:token]
-    stem = dataclasses.replace(cut, ids=ids, logp=logp, text=encoder.tokenizer.decode(ids), feedback=None)
+    stem = dataclasses.replace(cut, ids=ids, logp=logp, text="", feedback=None)
     stump = Episode(episode.id, episode.task, episode.turns[:turn] + (stem,) * (token > 0))
     is_amid_action = stump.turns and stump.turns[-1].feedback is None
     return Position(stump, cut.context + ids, cut.state, len(stump.completion_ids) if is_amid_action else 0)
@@ -50,10 +50,15 @@ def play(
     while playing:
         for (index, position), turn in zip(playing.items(), act(number, playing), strict=True):
             turn = dataclasses.replace(turn, state=position.state)
+            if position.written:  # decoded whole, because the branch may have cut a character or lost a space
+                ids = position.context[-position.written :] + turn.ids
+                turn = dataclasses.replace(
+                    turn, text=encoder.tokenizer.decode(ids[: -1 if turn.finish == "stop" else None])
+                )
             episodes[index] = dataclasses.replace(position.episode, turns=(*position.episode.turns, turn))
         if environment is None:
             break
-        moves = [(playing[i].state, _action(episodes[i], encoder)) for i in playing]
+        moves = [(playing[i].state, episodes[i].completion) for i in playing]
         with meter.phase("environment"):
             results = hosts.shared_out(lambda own: step_all(environment, own), moves, list(playing))
         acted, playing, number = list(playing), {}, number + 1
@@ -76,12 +81,6 @@ def expert_actor(environment: Environment, encoder: Encoder) -> Actor:
                 raise InputError(f"the environment's expert failed: {describe_failure(error)}") from error
 
     return lambda number, playing: list(map(turn, playing.values()))
-
-
-def _action(episode: Episode, encoder: Encoder) -> str:
-    """Decoded whole, because a branch may have cut a character in two."""
-    ids = episode.completion_ids
-    return encoder.tokenizer.decode(ids[:-1] if ids[-1] in encoder.stop_ids else ids)
 
 
 def _answered(episode: Episode, result: Any, turns: int, encoder: Encoder, longest_context: int) -> tuple[Episode, Ids]:

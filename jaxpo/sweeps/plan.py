@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from jaxpo import api
 from jaxpo.errors import InputError, did_you_mean, require
 from jaxpo.hosts import Cluster
-from jaxpo.options import REQUIRED, resolve
+from jaxpo.options import REQUIRED, resolve, with_implied_reward
 from jaxpo.sweeps import record
 from jaxpo.sweeps.arms import ARM_KEYS, Arm, Settings, describe, plain
 from jaxpo.sweeps.identity import contents_of, object_digest
@@ -25,7 +25,7 @@ _WARM = "warm_start."
 # What a warm start takes from its arm, unless it has its own.
 _INHERITED = (
     *("model", "tokenizer", "stop_ids", "dtype", "mesh"),
-    *("data", "env", "columns", "chat", "system", "thinking", "max_length", "overlong"),
+    *("data", "columns", "chat", "system", "thinking", "max_length", "overlong"),
 )
 
 
@@ -91,7 +91,8 @@ class _Planner:
         }
 
     def _warm_start(self, own: Settings, of_arm: Settings, about: str) -> Job:
-        options = {key: value for key, value in of_arm.items() if key.partition(".")[0] in _INHERITED} | own
+        inherited = _INHERITED if own.keys() & {"data", "env"} else (*_INHERITED, "env")
+        options = {key: value for key, value in of_arm.items() if key.partition(".")[0] in inherited} | own
         method = options.pop("method", "sft")
         with _located(about):
             require("out" not in own, "out cannot be set. The sweep names each run's folder.")
@@ -118,6 +119,7 @@ def _name(method: Any, options: Settings) -> _Named:
         if key in KEYS:
             hint = f" {key} is " + (f"a table of its own, [{key}]." if key in TABLES else "set above the first table.")
         raise InputError(f"its method has no option {key!r}.{hint}")
+    options = with_implied_reward(known, options)
     arguments = api.request(method, options).arguments
 
     # Only what differs from the defaults counts, so an option that a later release adds renames nothing.

@@ -148,7 +148,7 @@ class Context:
 
     def branch(self, points: Sequence[tuple[Episode, int, int]], n: int = 1, **changes: Any) -> list[Episode]:
         """`n` new episodes for each `(episode, turn, token)`, which share all that came before that token."""
-        starts = [branch_point(*point, self.resources.encoder) for point in points]
+        starts = [branch_point(*point) for point in points]
         return self._play(starts, n, "policy", dataclasses.replace(self.sampling, **changes))
 
     @meter.phase("sample")
@@ -172,7 +172,12 @@ class Context:
             slots=resources.inputs.decode_slots,
             usual_prompt=resources.usual_prompt if self.is_online and not self.evaluating else 0,
         )
-        environment = None if any(start.episode.task.prompt_ids for start in starts) else resources.environment
+        continued = {bool(start.episode.task.prompt_ids) for start in starts}
+        is_mixed = resources.environment and len(continued) > 1
+        require(
+            not is_mixed, "Tasks with prompt_ids are not played in the --env, so sample them in a call of their own."
+        )
+        environment = None if True in continued else resources.environment
         episodes = play(environment, starts, actor, resources.encoder, limit - sampling.max_new_tokens)
         resources.sampled_tokens += 0 if self.evaluating else actor.tokens
         return episodes

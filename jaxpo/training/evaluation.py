@@ -78,7 +78,7 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, float]:
         parts.popitem()  # the only part is the whole
     return {name: float(np.mean(values)) for name, values in parts.items()} | {
         "completion_length": float(np.mean([episode.length for episode in episodes])),
-        "truncated": float(np.mean([episode.turns[-1].finish == "length" for episode in episodes])),
+        "truncated": float(np.mean([episode.is_truncated for episode in episodes])),
         "unscored": sum(episode.scored and episode.reward is None for episode in episodes),
         **turn_metrics.summarise_play(episodes),
     }

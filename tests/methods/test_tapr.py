@@ -1,5 +1,6 @@
 """Credit and metrics for each turn, and environments through the commands."""
 
+import dataclasses
 import itertools
 import types
 
@@ -8,6 +9,8 @@ import pytest
 
 import jaxpo
 from jaxpo import Feedback, InputError, Turn
+from jaxpo.sweeps.plan import make_plan
+from jaxpo.sweeps.spec import read_spec
 from jaxpo.training.evaluation import summarise_held_out
 from tests import helpers, worlds
 
@@ -117,3 +120,35 @@ def test_eval_plays_the_runs_environment(rows_file, tmp_path):
     found = jaxpo.evaluate(run, mesh="data=1", temperature=1.0)
     assert found["reward"] == run.curve("eval/reward")[0] and 1 < found["turns"] <= 2
     assert jaxpo.evaluate(run, mesh="data=1", **{"env.turns": 1})["turns"] == 1
+
+
+@pytest.mark.parametrize(("shares", "total"), [([0.2, 0.8, 0], 0), ([0.9, 0.3, 1], 1)])
+def test_changes_add_up_without_residue(shares, total):
+    assert jaxpo.rewards.env(episode(shares)) == total
+
+
+def test_another_reward_reaches_every_turn():
+    penalised = dataclasses.replace(episode([0.5, 1]), reward=0.75)
+    batch = jaxpo.methods.per_turn("delta", lambda reward: reward).step(None, [penalised], CTX)[1]
+    assert batch.columns["advantage"][batch.mask].tolist() == [0.75, 0.75, 0.25, 0.25]
+
+
+def test_an_experts_episode_is_never_cut_short(rows_file):
+    with pytest.raises(InputError, match="the expert's episode takes more than 12 tokens"):
+        helpers.drive(
+            jaxpo.methods.sft(),
+            rows_file,
+            env=lambda: dataclasses.replace(worlds.echo(), expert=lambda state: "y"),
+            max_length=12,
+        )
+
+
+def test_a_sweep_implies_the_reward_and_hands_its_warm_start_the_environment(tmp_path):
+    (file := tmp_path / "study.toml").write_text(
+        'method = "grpo"\nseeds = [0, 1]\nwarm_start.steps = 1\narms.grpo = {}\narms.tapr.method = "tapr"\n'
+        'args = { model = "tiny", data = "repair", env = "repair", max_new_tokens = 12 }'
+    )
+    jobs = make_plan(read_spec(file), tmp_path / "out").jobs.values()
+    assert sorted((job.method, job.options["env"]) for job in jobs) == [
+        (name, "repair") for name in ("grpo", "grpo", "sft", "tapr", "tapr")
+    ]

@@ -13,6 +13,7 @@ import jaxpo
 from jaxpo import Environment, Feedback, InputError
 from jaxpo.data.encoding import Encoder
 from jaxpo.data.tokenizers import ByteTokenizer, HubTokenizer
+from jaxpo.rewards.scoring import resolve_rewards, score
 from jaxpo.rollout import actor as acting
 from jaxpo.rollout.environment import step_all
 from jaxpo.rollout.play import Position, branch_point, play
@@ -100,7 +101,7 @@ def test_a_context_is_the_last_one_with_its_action_and_observation(episodes):
 def test_a_branch_shares_its_past_and_no_more(model, episodes):
     parent = max(episodes, key=lambda episode: len(episode.turns))
     points = [(1, 0)] * 3 + [(2, 1)] * 3
-    positions = [branch_point(parent, *point, ENCODER) for point in points]
+    positions = [branch_point(parent, *point) for point in points]
     positions = [p._replace(episode=dataclasses.replace(p.episode, id=(2, n))) for n, p in enumerate(positions)]
     branches = played(model, positions=positions)
     assert_trainer_agrees(model, branches)
@@ -115,11 +116,11 @@ def test_a_branch_shares_its_past_and_no_more(model, episodes):
             assert branch.turns[4].state == (*stem.state, ENCODER.tokenizer.decode(whole))
     assert len({branch.turns[1].ids for branch in branches[:3]}) == 3
     with pytest.raises(InputError, match="has no turn 9"):
-        branch_point(parent, 9, 0, ENCODER)
+        branch_point(parent, 9, 0)
 
 
 def scripted(number, playing):
-    return [jaxpo.Turn(position.context, (65 + index, 2)) for index, position in playing.items()]
+    return [jaxpo.Turn(position.context, (65 + index, 2), chr(65 + index)) for index, position in playing.items()]
 
 
 def test_a_conversation_that_outgrows_the_context_says_so():
@@ -151,6 +152,7 @@ def test_a_failing_step_costs_its_episode_alone(fault, cause, caplog):
 
     episodes = play(Environment(None, step, seconds=0.5), starts(2), scripted, ENCODER, 1000)
     assert [jaxpo.rewards.env(episode) for episode in episodes] == [1, None, 1, 1]
+    assert score(resolve_rewards("env,brevity"), episodes, 1, 1)[1].reward is None
     assert episodes[1].excluded and cause in episodes[1].error and "1 of 4 episodes" in caplog.text
 
 
