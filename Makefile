@@ -10,7 +10,7 @@ OFFLINE = $(shell unshare -rn true 2> /dev/null && echo unshare -rn)
 # Packages are installed without bytecode, which is quicker, so the modules that are used must be able to write theirs.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-integration lint test-full test-other-python test-tpu-compiler test-accelerator bench pins
+.PHONY: demo test test-integration lint test-full test-other-python test-tpu-compiler test-alfworld test-accelerator bench pins
 
 demo: $(VENV)/.core
 	$(BIN)/jaxpo train grpo --model HuggingFaceTB/SmolLM2-135M-Instruct \
@@ -36,6 +36,7 @@ test-full:
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m "slow or integration"
 	$(MAKE) test-other-python
 	$(MAKE) test-tpu-compiler
+	$(MAKE) test-alfworld
 	$(MAKE) bench
 
 # Without PyTorch, which is large; the comparisons with transformers, TRL and PEFT skip.
@@ -48,6 +49,11 @@ test-other-python:
 test-tpu-compiler:
 	$(MAKE) VENV=.venv-tpu .venv-tpu/.test-tpu
 	$(OFFLINE) .venv-tpu/bin/pytest -q -m slow tests/planning/test_tpu_compiler.py
+
+# ALFWorld has a venv of its own, because it compiles a planner and brings many packages.
+test-alfworld:
+	$(MAKE) VENV=.venv-alfworld .venv-alfworld/.test-alfworld
+	.venv-alfworld/bin/pytest -q -m slow tests/envs/test_alfworld.py
 
 # On a machine with a GPU, or with ACCELERATOR=tpu. Naming the platform makes a missing device an error.
 test-accelerator: export JAX_PLATFORMS = $(if $(filter tpu,$(ACCELERATOR)),tpu,cuda),cpu

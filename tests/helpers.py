@@ -150,6 +150,7 @@ def untimed(run):
 def assert_same_run(left, right):
     assert untimed(left) == untimed(right)
     assert left.samples == right.samples
+    assert (left.path / "events.jsonl").read_text() == (right.path / "events.jsonl").read_text()
     jax.tree.map(np.testing.assert_array_equal, weights_of(left), weights_of(right))
 
 

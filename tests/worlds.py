@@ -1,5 +1,7 @@
 """Environments for tests."""
 
+import dataclasses
+
 import jaxpo
 
 
@@ -14,3 +16,14 @@ def echo(*, turns: int = 3):
     return jaxpo.Environment(
         lambda row: ((), row["prompt"]), step, turns, expert=lambda actions: "x" * (len(actions) + 1)
     )
+
+
+def fussy():
+    """`echo`, in which half of all actions are invalid, so that PATS has something to write about."""
+    world = echo()
+
+    def step(actions, action):
+        actions, feedback = world.step(actions, action)
+        return actions, dataclasses.replace(feedback, valid=sum(action.encode()) % 2 == 0)
+
+    return dataclasses.replace(world, step=step)

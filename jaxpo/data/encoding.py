@@ -109,6 +109,12 @@ class Encoder:
         )
         return context, ids
 
+    def plain(self, text: str) -> str:
+        """Without the special tokens that it spells out, with which a policy could write another speaker's turn."""
+        while len(shorter := self.tokenizer.decode(self.tokenizer.encode(text, start=False))) < len(text):
+            text = shorter
+        return text
+
     def stopped(self, ids: Ids) -> Ids:
         return ids if ids and ids[-1] in self.stop_ids else (*ids, self.stop_ids[0])
 

@@ -22,6 +22,7 @@ class Problem(NamedTuple):
     prompt: str
     answer: str
     identity: str  # problems that give each other away share it, and so their split
+    task_type: str | None = None
 
 
 def _sums(rng: random.Random, below: int = 100, terms: int = 2) -> Problem:
@@ -46,7 +47,7 @@ def _household(rng: random.Random, places: int = 3) -> Problem:
     thing, listed = rng.choice(_THINGS), rng.sample(_PLACES, places)
     goal, hidden = rng.sample(listed, 2)
     prompt = f"Put {thing} in {goal}. Places: {' '.join(listed)}."
-    return Problem(prompt, hidden, prompt)
+    return Problem(prompt, hidden, prompt, thing)
 
 
 def _repair(rng: random.Random, rules: int = 4, bugs: int = 3) -> Problem:
@@ -84,21 +85,24 @@ def generate(spec: str, split: str) -> list[dict[str, str]]:
     problems = _problems(name, split, **difficulty)
     require(problems, f"{spec} has too few distinct problems to fill its {split} split. Make it harder.")
     if "pairs" in settings:
-        return [{"prompt": p, "chosen": a, "rejected": _near_miss(p, a), "answer": a} for p, a in problems]
-    return [{"prompt": prompt, "completion": answer, "answer": answer} for prompt, answer in problems]
+        return [{"prompt": p, "chosen": a, "rejected": _near_miss(p, a), "answer": a} for p, a, *_ in problems]
+    return [
+        {"prompt": prompt, "completion": answer, "answer": answer} | ({"task_type": kind} if kind else {})
+        for prompt, answer, _, kind in problems
+    ]
 
 
 @functools.lru_cache(maxsize=16)
-def _problems(name: str, split: str, **difficulty: int) -> tuple[tuple[str, str], ...]:
+def _problems(name: str, split: str, **difficulty: int) -> tuple[Problem, ...]:
     rng = random.Random(0)
-    answers: dict[str, str] = {}
+    problems: dict[str, Problem] = {}
     for _ in range(_DRAWS):
-        prompt, answer, identity = TASKS[name](rng, **difficulty)
-        if _SPLIT_BY_HASH[zlib.crc32(identity.encode()) % len(_SPLIT_BY_HASH)] == split:
-            answers[prompt] = answer
-        if len(answers) == _SPLIT_ROWS[split]:
+        problem = TASKS[name](rng, **difficulty)
+        if _SPLIT_BY_HASH[zlib.crc32(problem.identity.encode()) % len(_SPLIT_BY_HASH)] == split:
+            problems[problem.prompt] = problem
+        if len(problems) == _SPLIT_ROWS[split]:
             break
-    return tuple(answers.items())
+    return tuple(problems.values())
 
 
 def _near_miss(prompt: str, answer: str) -> str:

@@ -101,6 +101,16 @@ def prompt_of(row: Row) -> str | list[dict[str, Any]]:
     return messages[:-1] if messages[-1]["role"] == "assistant" else messages
 
 
+def prefaced(row: Row, preface: str) -> Row:
+    """The row with this text before its prompt, which in a conversation is before the last user message."""
+    prompt = prompt_of(row)
+    if isinstance(prompt, str):
+        return {**row, "prompt": preface + prompt}
+    at = max((index for index, message in enumerate(prompt) if message["role"] == "user"), default=len(prompt) - 1)
+    changed = {**prompt[at], "content": preface + (prompt[at].get("content") or "")}
+    return {**row, "prompt": [*prompt[:at], changed, *prompt[at + 1 :]]}
+
+
 def prompt_text(row: Row) -> str:
     """The prompt as a person wrote it: the text itself, or the last user message."""
     prompt = prompt_of(row)

@@ -1,4 +1,4 @@
-"""Read rows from a JSONL or JSON file, a TFDS data set or a built-in task."""
+"""Read rows from a JSONL or JSON file, a TFDS data set, a built-in task or a folder of ALFWorld games."""
 
 import dataclasses
 import hashlib
@@ -12,6 +12,8 @@ from jaxpo.data import procedural, tfds
 from jaxpo.errors import InputError, Unavailable, did_you_mean, require
 
 Row = Mapping[str, Any]
+
+_GAME = "game.tw-pddl"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +48,8 @@ def read_source(source: str, default_split: str = "train") -> list[Task]:
         rows = _numbered(source, tfds.read(name.removeprefix("tfds:"), split or default_split))
     elif is_built_in(source):
         rows = _numbered(f"{name}@{split or default_split}", procedural.generate(name, split or default_split))
+    elif Path(source).expanduser().is_dir():
+        rows = _read_games(source)
     else:
         rows = _read_file(source)
     tasks: list[Task] = []
@@ -65,6 +69,15 @@ def fingerprint(tasks: Iterable[Task]) -> str:
 
 def _numbered(source: str, rows: Iterable[Any]) -> Iterator[tuple[str, Any]]:
     return ((f"{source}, row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _read_games(source: str) -> Iterator[tuple[str, Any]]:
+    """ALFWorld keeps a game in `TYPE-OBJECTS/TRIAL/`."""
+    games = sorted(Path(source).expanduser().resolve().rglob(_GAME))
+    require(games, f"{source} is a folder with no ALFWorld games ({_GAME}). For other data, name the file.")
+    for game in games:
+        kind, digest = game.parent.parent.name.partition("-")[0], hashlib.sha256(game.read_bytes()).hexdigest()[:16]
+        yield str(game), {"game": str(game), "task_type": kind, "digest": digest}
 
 
 def _read_file(source: str) -> Iterator[tuple[str, Any]]:

@@ -1,5 +1,6 @@
 """Built-in environments. Each is a function that returns an `Environment`; its keywords are `--env.NAME` flags."""
 
+from jaxpo.envs.alfred import alfworld
 from jaxpo.envs.calling import tools
 from jaxpo.envs.corpus import search
 from jaxpo.envs.database import sql
@@ -7,6 +8,8 @@ from jaxpo.envs.programs import code
 from jaxpo.envs.toys import household, repair
 from jaxpo.usercode import Function
 
-__all__ = ["code", "household", "repair", "search", "sql", "tools"]
+__all__ = ["alfworld", "code", "household", "repair", "search", "sql", "tools"]
 
-BUILT_IN: dict[str, Function] = {"code": code, "search": search, "sql": sql, "household": household, "repair": repair}
+BUILT_IN: dict[str, Function] = {
+    function.__name__: function for function in (code, alfworld, search, sql, household, repair)
+}

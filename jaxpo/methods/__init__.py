@@ -6,9 +6,11 @@ from jaxpo.methods.grape import grape, rubric
 from jaxpo.methods.grpo import drgrpo, grpo, gspo, rloo
 from jaxpo.methods.kto import kto
 from jaxpo.methods.online import online
+from jaxpo.methods.pats import pats, pats_sft
 from jaxpo.methods.pipo import pipo
 from jaxpo.methods.ppo import ppo
 from jaxpo.methods.preference import dpo, reward_model
+from jaxpo.methods.rail import Branching, rail
 from jaxpo.methods.rft import rft
 from jaxpo.methods.rrpo import rrpo
 from jaxpo.methods.sft import sft
@@ -18,6 +20,7 @@ from jaxpo.methods.update import Update, minimize, policy_gradient, with_old_log
 from jaxpo.usercode import Function
 
 __all__ = [
+    "Branching",
     "Update",
     "as_slot",
     "dapo",
@@ -32,10 +35,13 @@ __all__ = [
     "minimize",
     "online",
     "overlong_shaping",
+    "pats",
+    "pats_sft",
     "per_turn",
     "pipo",
     "policy_gradient",
     "ppo",
+    "rail",
     "reward_model",
     "rewards",
     "rft",
@@ -66,4 +72,7 @@ RECIPES: dict[str, Function] = {
     "rrpo": rrpo,
     "grape": grape,
     "tapr": tapr,
+    "rail": rail,
+    "pats": pats,
+    "pats_sft": pats_sft,
 }

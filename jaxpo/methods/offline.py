@@ -30,6 +30,8 @@ def offline(prepare: Slot, update: Slot, evaluate: Evaluate, row_format: RowForm
     """`prepare` gives episodes and their batch. Its `init` sees the starting learner."""
 
     def init(ctx: Context) -> State:
+        budget = ctx.resources.training.max_sampled_tokens
+        require(budget is None, "This method samples nothing to train on, so it takes no --max-sampled-tokens.")
         update_state = update.init(ctx.replace(columns=prepare.columns))
         learner = ctx.resources.new_learner()
         return State(learner, {"prepare": prepare.init(ctx.replace(learner=learner)), "update": update_state})
@@ -78,7 +80,8 @@ def watched(method: Method, reward: RewardSpec | None, max_new_tokens: int) -> M
 def demonstrations(tasks: Sequence[Task], ctx: Context) -> list[Episode]:
     resources, encode = ctx.resources, ctx.resources.encoder.demonstration
     if (environment := resources.environment) is not None:
-        actor, starts = expert_actor(environment, resources.encoder), list(map(resources.opening, tasks))
+        actor = expert_actor(environment, resources.encoder)
+        starts = [resources.opening(task, ctx.preface(task)) for task in tasks]
         played = play(environment, starts, actor, resources.encoder, resources.max_length - 1)
         for episode in played:
             fits = (

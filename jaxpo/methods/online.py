@@ -78,9 +78,10 @@ def online(
         learner = step.run("update", batch)
         require(isinstance(learner, Learner), f"The update slot must give a Learner, not a {type(learner).__name__}.")
         step.observe(episodes, learner)
-        # All that was sampled and scored, so that neither a filter nor added episodes bias the logged reward.
-        attempts = as_logged(list(step.attempts.values()) or episodes, ctx)
-        added = [episode for episode in episodes if step.attempts and episode.id not in step.attempts]
+        # All that was sampled and scored, so that no filter, branch or added episode biases the logged reward.
+        attempts = as_logged(list(step.from_the_start) or episodes, ctx)
+        logged = {episode.id for episode in attempts}
+        added = [episode for episode in episodes if episode.id not in logged]
         metrics = summarise(attempts) | _agreement(attempts, verify) | step.metrics
         return State(learner, step.states), attempts + added, metrics
 
@@ -125,12 +126,15 @@ class _Step:
     attempts: dict[tuple[int, int], Episode] = dataclasses.field(default_factory=dict)  # without added episodes
     score_calls: int = 0
 
+    @property
+    def from_the_start(self) -> tuple[Episode, ...]:
+        """The attempts that are not branches, unless all are."""
+        return tuple(e for e in self.attempts.values() if not e.lineage) or tuple(self.attempts.values())
+
     def context(self, name: str) -> Context:
         if name == "score":  # it may run several times in a step, each with a key of its own
             return self.ctx.replace(slot=len(self.slots) + self.score_calls)
-        return self.ctx.replace(
-            slot=list(self.slots).index(name), score=self.score, scored=tuple(self.attempts.values())
-        )
+        return self.ctx.replace(slot=list(self.slots).index(name), score=self.score, scored=self.from_the_start)
 
     def run(self, name: str, x: Any) -> Any:
         result = self.slots[name].step(self.states[name], x, self.context(name))

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from jaxpo import advantages
-from jaxpo.errors import InputError, flag, require, require_at_least
+from jaxpo.errors import flag, require, require_at_least
 from jaxpo.methods.grpo import grpo
-from jaxpo.methods.slots import as_slot
+from jaxpo.methods.slots import as_slot, nested, with_wrapped
 from jaxpo.methods.update import with_old_logp
-from jaxpo.rollout.episodes import Episode
 from jaxpo.training.batch import Batch
 from jaxpo.training.context import Context
 from jaxpo.training.method import Method, Metrics, Slot
@@ -49,12 +48,8 @@ def pipo(
     for name, is_set in {"damping": damping != _DAMPING, "signal_cap": signal_cap is not None}.items():
         require(constant_weight is None or not is_set, f"{flag(name)} does nothing beside --constant-weight.")
     if isinstance(base, Method):
-        if base.with_slots is None or "score" not in base.slots:
-            raise InputError("PIPO follows the reward of fresh samples, so --base must be an online method with one.")
-        update = base.slots["update"]
-        return base.with_slots(
-            update=pipo(update, window=window, damping=damping, signal_cap=signal_cap, constant_weight=constant_weight)
-        )
+        settings: dict[str, Any] = {"damping": damping, "signal_cap": signal_cap, "constant_weight": constant_weight}
+        return with_wrapped(base, "update", lambda slot: pipo(slot, window=window, **settings), "PIPO")
     inner = as_slot(base)
     has_advantage = inner.main_inputs is None or "advantage" in inner.main_inputs
     require(has_advantage, "PIPO weights its replay through the advantage, which this method's loss does not ask for.")
@@ -92,11 +87,7 @@ def pipo(
             fresh | metrics,
         )
 
-    def observe(state: PipoState, episodes: Sequence[Episode], ctx: Context) -> tuple[PipoState, Metrics]:
-        inner_state, metrics = inner.observe(state["inner"], episodes, ctx) if inner.observe else (state["inner"], {})
-        return state | {"inner": inner_state}, metrics
-
-    return dataclasses.replace(inner, init=init, step=step, observe=observe)
+    return dataclasses.replace(inner, init=init, step=step, observe=nested(inner))
 
 
 def _attribution(batch: Batch) -> np.ndarray:

@@ -1,14 +1,14 @@
 """The standard collect, score and credit slots."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxpo import rewards as built_in
 from jaxpo.data.sources import Task
-from jaxpo.errors import require, require_at_least
+from jaxpo.errors import InputError, require, require_at_least
 from jaxpo.methods.reward_models import with_models
 from jaxpo.rewards.scoring import Reward, RewardSpec, check_rewards, resolve_rewards, score
 from jaxpo.rollout.episodes import Episode
@@ -16,7 +16,7 @@ from jaxpo.rollout.generate import Sampling
 from jaxpo.training.batch import Batch, to_batch
 from jaxpo.training.context import Context
 from jaxpo.training.evaluation import rewards_by_group
-from jaxpo.training.method import Metrics, Slot
+from jaxpo.training.method import Method, Metrics, Slot
 from jaxpo.usercode import Function, inputs_of, name_of
 
 
@@ -72,6 +72,23 @@ def as_slot(stage: Any) -> Slot:
         return _credit(stage)
     require(len(names) in (1, 2), f"{name_of(stage)} must take (x) or (x, ctx) to serve as a slot.")
     return Slot(lambda ctx: None, lambda state, x, ctx: (state, stage(*(x, ctx)[: len(names)]), {}))
+
+
+def with_wrapped(base: Method, name: str, wrap: Callable[[Slot], Slot], wrapper: str) -> Method:
+    """The method with its slot of this name wrapped."""
+    if base.with_slots is None or "score" not in base.slots:
+        raise InputError(f"{wrapper} follows the reward of fresh samples, so --base must be an online method with one.")
+    return base.with_slots(**{name: wrap(base.slots[name])})
+
+
+def nested(inner: Slot) -> Callable[[dict[str, Any], Sequence[Episode], Context], tuple[dict[str, Any], Metrics]]:
+    """The `observe` of a wrapper that keeps this slot's state under the key `inner`."""
+
+    def observe(state: dict[str, Any], episodes: Sequence[Episode], ctx: Context) -> tuple[dict[str, Any], Metrics]:
+        inner_state, metrics = inner.observe(state["inner"], episodes, ctx) if inner.observe else (state["inner"], {})
+        return state | {"inner": inner_state}, metrics
+
+    return observe
 
 
 def _credit(estimator: Function) -> Slot:

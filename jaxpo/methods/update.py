@@ -115,7 +115,7 @@ def minimize(
             "This batch did not come from the credit slot, so the policy that made it is unknown. Give it an old_logp: "
             "with_old_logp(batch, ctx) if the policy has not been updated since, or else its sampler_logp.",
         )
-        is_stale = batch.fresh_at != learner.updates
+        batch, is_stale = batch.without_copies(), batch.fresh_at != learner.updates
         if wants_old and (epochs * minibatches > 1 or is_stale):
             batch = with_old_logp(batch, ctx)
         batch = with_ref_logp(batch, active, ctx)

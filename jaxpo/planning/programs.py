@@ -74,7 +74,7 @@ class Programs:
     def lowered_sampler(self, platform: str) -> Any:
         room, layout = self.workload.max_new_tokens, self.layout
         ids = [(0, 0)] * int((layout.rows >= 0).sum())
-        arrays = self._abstract(sampler_inputs(layout, ids, Sampling(room)), "batch")
+        arrays = self._abstract(sampler_inputs(layout, ids, [Sampling(room)] * len(ids)), "batch")
         key = jax.eval_shape(jax.random.key, 0)
         traced = sample_blocks.trace(self.architecture, self._policy, *arrays, key, room, layout.at_once)
         return traced.lower(lowering_platforms=(platform,))

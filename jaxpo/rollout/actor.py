@@ -1,7 +1,7 @@
 """A model as the one that acts in a batch of episodes."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax
 
@@ -21,7 +21,7 @@ class PolicyActor:
 
     model: Model
     tokenizer: Tokenizer
-    sampling: Sampling
+    sampling: Sampling | Sequence[Sampling]  # for all episodes, or for each
     key: jax.Array
     room: int
     slots: int | None = None
@@ -38,22 +38,27 @@ class PolicyActor:
     def _first(self, starts: list[Position]) -> list[Turn]:
         contexts, groups = [start.context for start in starts], [start.episode.group for start in starts]
         shards = batch_shards(self.model.architecture.mesh)
-        if self.keeps_history and len(starts) <= (self.slots or len(starts)) * shards:
-            self._history = History(self.model, contexts)
-        ids, written = [start.episode.id for start in starts], [start.written for start in starts]
-        settings = self.sampling, self.key, self.room, self.slots, self.usual_prompt
-        return generate(self.model, self.tokenizer, contexts, groups, ids, *settings, written)
+        ragged = any(start.episode.lineage for start in starts)  # how many branch differs from call to call
+        rows = power_of_two(len(starts)) if ragged else len(starts)
+        if self.keeps_history and rows <= (self.slots or rows) * shards:
+            self._history = History(self.model, contexts, rows)
+        ids = [start.episode.id for start in starts]
+        samplings = [self._sampling(row).after(start.written) for row, start in enumerate(starts)]
+        settings = self.key, self.room, self.slots, self.usual_prompt, ragged
+        return generate(self.model, self.tokenizer, contexts, groups, ids, samplings, *settings)
 
     def _later(self, number: int, playing: Mapping[int, Position]) -> list[Turn]:
         key, contexts = jax.random.fold_in(self.key, number), {row: at.context for row, at in playing.items()}
-        ids = [position.episode.id for position in playing.values()]
+        ids, samplings = [at.episode.id for at in playing.values()], list(map(self._sampling, playing))
         if self._history is not None and self._history.fits(contexts, self.room):
-            return generate_from(self._history, self.tokenizer, contexts, ids, self.sampling, key, self.room)
+            return generate_from(self._history, self.tokenizer, contexts, ids, samplings, key, self.room)
         self._history = None
         # Repeats fill the batch to a power of two, or each count of unfinished episodes would be compiled.
         spare = power_of_two(len(ids)) - len(ids)
         whole, ids = [*contexts.values(), *list(contexts.values())[:spare]], ids + ids[:spare]
-        turns = generate(
-            self.model, self.tokenizer, whole, range(len(ids)), ids, self.sampling, key, self.room, self.slots
-        )
+        samplings += samplings[:spare]
+        turns = generate(self.model, self.tokenizer, whole, range(len(ids)), ids, samplings, key, self.room, self.slots)
         return turns[: len(contexts)]
+
+    def _sampling(self, row: int) -> Sampling:
+        return self.sampling if isinstance(self.sampling, Sampling) else self.sampling[row]

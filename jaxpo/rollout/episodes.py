@@ -50,6 +50,8 @@ class Episode:
         excluded: Its tokens are not trained on, though its reward still counts in its group.
         ending: In an environment: whether it was "done", ran out of "turns" or "context", or met an "error".
         error: What that error was.
+        preface: Text that the policy was shown before the prompt.
+        lineage: For a branch, the id of each ancestor, oldest first, and up to which generated token it is theirs.
     """
 
     id: tuple[int, int]
@@ -62,6 +64,8 @@ class Episode:
     excluded: bool = False
     ending: Literal["done", "turns", "context", "error"] | None = None
     error: str | None = None
+    preface: str = ""
+    lineage: tuple[tuple[tuple[int, int], int], ...] = ()
 
     @property
     def group(self) -> int:
@@ -80,6 +84,11 @@ class Episode:
     def length(self) -> int:
         """Generated tokens, over all turns."""
         return sum(len(turn.ids) for turn in self.turns)
+
+    @property
+    def inherited(self) -> int:
+        """How many of those an ancestor generated."""
+        return self.lineage[-1][1] if self.lineage else 0
 
     @property
     def is_truncated(self) -> bool:

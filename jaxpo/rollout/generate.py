@@ -45,6 +45,10 @@ class Sampling:
             f"--min-new-tokens {self.min_new_tokens} is above --max-new-tokens {self.max_new_tokens}.",
         )
 
+    def after(self, written: int) -> "Sampling":
+        """For the rest of a completion that has this many tokens already."""
+        return Sampling(max(self.max_new_tokens - written, 1), max(self.min_new_tokens - written, 0), self.temperature)
+
 
 def generate(
     model: Model,
@@ -52,29 +56,29 @@ def generate(
     contexts: Sequence[Ids],
     groups: Sequence[int],
     episode_ids: Sequence[tuple[int, int]],
-    sampling: Sampling,
+    sampling: Sampling | Sequence[Sampling],
     key: jax.Array,
     room: int,
     slots: int | None = None,
     usual_prompt: int = 0,
-    written: Sequence[int] | None = None,
+    ragged: bool = False,
 ) -> list[Turn]:
     """One turn for each context. Equal contexts within a group are computed once.
 
     The cache holds `room` tokens a sequence, so any smaller `max_new_tokens` shares its compilation. A device decodes
     `slots` sequences at a time; by default all that fit, because decoding is bound by reading the weights.
-    `written` tokens at the end of each context count against the limits of `sampling`.
     """
-    architecture, turns, written = model.architecture, list[Turn](), written or [0] * len(contexts)
+    architecture, turns = model.architecture, list[Turn]()
+    samplings = [sampling] * len(contexts) if isinstance(sampling, Sampling) else sampling
 
     def start(part: slice, layout: Layout) -> tuple[slice, Layout, Any]:
-        arrays = place(sampler_inputs(layout, episode_ids[part], sampling, written[part]), architecture.mesh, "batch")
+        arrays = place(sampler_inputs(layout, episode_ids[part], samplings[part]), architecture.mesh, "batch")
         return part, layout, sample_blocks(*model, *arrays, key, room, layout.at_once)[0]
 
     # All are started before any is read, so the host turns one's tokens into text while the device samples the next.
-    started = [start(*wave) for wave in waves(architecture, contexts, groups, room, slots, usual_prompt)]
+    started = [start(*wave) for wave in waves(architecture, contexts, groups, room, slots, usual_prompt, ragged)]
     for part, layout, samples in started:
-        turns += _turns(architecture, tokenizer, contexts[part], layout, samples, sampling, written[part])
+        turns += _turns(architecture, tokenizer, contexts[part], layout, samples, samplings[part])
     lengths = collections.defaultdict(list)
     for group, turn in zip(groups, turns, strict=True):
         lengths[group, turn.context].append(len(turn.ids))
@@ -87,17 +91,17 @@ def generate_from(
     tokenizer: Tokenizer,
     contexts: Mapping[int, Ids],
     episode_ids: Sequence[tuple[int, int]],
-    sampling: Sampling,
+    samplings: Sequence[Sampling],
     key: jax.Array,
     room: int,
 ) -> list[Turn]:
     """One turn for each of the history's conversations that has a context here. Only its new tokens are read."""
     architecture, config = history.model.architecture, history.model.architecture.config
     known = cost.forward_flops(config, ((history.length(row), []) for row in contexts))
-    layout, written = history.advance(contexts), [0] * len(contexts)
-    arrays = place(sampler_inputs(layout, episode_ids, sampling, written), architecture.mesh, "batch")
+    layout = history.advance(contexts)
+    arrays = place(sampler_inputs(layout, episode_ids, samplings), architecture.mesh, "batch")
     samples, _ = sample_blocks(*history.model, *arrays, key, room, layout.at_once, history.held)
-    turns = list(_turns(architecture, tokenizer, list(contexts.values()), layout, samples, sampling, written))
+    turns = list(_turns(architecture, tokenizer, list(contexts.values()), layout, samples, samplings))
     meter.add_flops(cost.forward_flops(config, ((len(turn.context) - 1, [len(turn.ids)]) for turn in turns)) - known)
     return turns
 
@@ -108,10 +112,10 @@ def _turns(
     contexts: Sequence[Ids],
     layout: Layout,
     samples: Samples,
-    sampling: Sampling,
-    written: Sequence[int],
+    samplings: Sequence[Sampling],
 ) -> Iterator[Turn]:
-    for context, before, tokens, logp in zip(contexts, written, *map(layout.unpack, hosts.fetch(samples)), strict=True):
+    drawn = map(layout.unpack, hosts.fetch(samples))
+    for context, sampling, tokens, logp in zip(contexts, samplings, *drawn, strict=True):
         ids, logp = tuple(tokens[tokens >= 0].tolist()), logp[tokens >= 0]
         require(np.isfinite(logp).all(), "The model's logits are not finite. If it is training, lower --lr.")
         stopped = ids[-1] in architecture.stop_ids
@@ -122,7 +126,7 @@ def _turns(
             finish="stop" if stopped else "length",
             logp=tuple(logp.tolist()),
             temperature=sampling.temperature or 1.0,
-            min_tokens=max(sampling.min_new_tokens - before, 0),
+            min_tokens=sampling.min_new_tokens,
         )
 
 
@@ -133,6 +137,7 @@ def waves(
     room: int,
     slots: int | None,
     usual: int = 0,
+    ragged: bool = False,
 ) -> list[tuple[slice, Layout]]:
     """The calls of the sampler that cover these contexts."""
     if not contexts:
@@ -140,7 +145,8 @@ def waves(
     shards, prompt = batch_shards(architecture.mesh), prompt_room(contexts, usual)
     sharing = min(max(collections.Counter(zip(groups, contexts, strict=True)).values()), _LONGEST_QUEUE)
     if slots is None:
-        whole, spare = plan_layout(contexts, groups, room, shards, None, usual), cost.working_bytes(architecture)
+        whole = plan_layout(contexts, groups, room, shards, None, usual, ragged)
+        spare = cost.working_bytes(architecture)
         _, blocks, width = whole.rows.shape
         if cost.decoding_bytes(architecture, blocks * (prompt + width * room), blocks * width) <= spare:
             return [(slice(None), whole)]
@@ -149,16 +155,16 @@ def waves(
     count = divide_up(len(contexts), shards * slots * max(sharing, 2))
     size = divide_up(divide_up(len(contexts), count), sharing) * sharing
     parts = [slice(start, start + size) for start in range(0, len(contexts), size)]
-    return [(part, plan_layout(contexts[part], groups[part], room, shards, slots, usual)) for part in parts]
+    return [(part, plan_layout(contexts[part], groups[part], room, shards, slots, usual, ragged)) for part in parts]
 
 
 def sampler_inputs(
-    layout: Layout, episode_ids: Sequence[tuple[int, int]], sampling: Sampling, written: Sequence[int] | int = 0
+    layout: Layout, episode_ids: Sequence[tuple[int, int]], samplings: Sequence[Sampling]
 ) -> tuple[Any, ...]:
     columns = (
         np.array(episode_ids, np.int32),
-        np.full(len(episode_ids), sampling.temperature, np.float32),
-        np.full(len(episode_ids), sampling.min_new_tokens, np.int32) - np.array(written, np.int32),
-        np.maximum(np.full(len(episode_ids), sampling.max_new_tokens, np.int32) - np.array(written, np.int32), 1),
+        np.array([sampling.temperature for sampling in samplings], np.float32),
+        np.array([sampling.min_new_tokens for sampling in samplings], np.int32),
+        np.array([sampling.max_new_tokens for sampling in samplings], np.int32),
     )
     return layout.prompts, layout.prompt, Requests._make(map(layout.pack, columns))

@@ -15,7 +15,7 @@ from jaxpo.mesh import batch_shards, constrain, place
 from jaxpo.models import cost
 from jaxpo.models.attention.sight import KeyValue
 from jaxpo.models.decoder import Architecture, Model, Params
-from jaxpo.rollout.layout import Layout, Prompts, divide_up, power_of_two
+from jaxpo.rollout.layout import Layout, Prompts, bucket, divide_up, power_of_two
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Int
@@ -31,10 +31,10 @@ class History:
     Actions are read again with the observations that follow them, which costs little beside sampling them.
     """
 
-    def __init__(self, model: Model, openings: Sequence[Ids]) -> None:
+    def __init__(self, model: Model, openings: Sequence[Ids], rows: int) -> None:
         self.model, self._openings = model, openings
         self._shards = batch_shards(model.architecture.mesh)
-        self._lengths = np.zeros(self._whole_shards(len(openings)), np.int32)
+        self._lengths = np.zeros(self._whole_shards(rows), np.int32)
         self.held: KeyValue | None = None
 
     def length(self, row: int) -> int:
@@ -73,7 +73,7 @@ class History:
         """It advances `lengths` in place."""
         architecture = self.model.architecture
         while unread := max(len(ids) - 1 - int(lengths[row]) for row, ids in contexts.items()):
-            size = min(max(power_of_two(unread), _LEAST_READ), _MOST_READ)
+            size = min(max(bucket(unread), _LEAST_READ), _MOST_READ)
             tokens, counts = np.zeros((len(lengths), size), np.int32), np.zeros_like(lengths)
             for row, ids in contexts.items():
                 new = ids[lengths[row] : -1][:size]

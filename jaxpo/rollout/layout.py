@@ -73,6 +73,7 @@ def plan_layout(
     shards: int,
     slots: int | None = None,
     usual: int = 0,
+    ragged: bool = False,
 ) -> Layout:
     """The layout with the smallest cache, or a queue if that has more than `slots` sequences on a shard.
 
@@ -84,8 +85,8 @@ def plan_layout(
     sizes = np.array([len(rows) for rows in sharing.values()])
     prompt_size, widest = prompt_room(prompts, usual), int(sizes.max())
 
-    # Uneven groups differ from step to step, so their shapes keep to powers of two.
-    rounded = int if sizes.min() == widest else power_of_two
+    # Uneven groups and `ragged` calls differ from step to step, so their shapes keep to powers of two.
+    rounded = int if sizes.min() == widest and not ragged else power_of_two
 
     def blocks_at(width: int) -> int:
         return rounded(divide_up(int(divide_up(sizes, width).sum()), shards))

@@ -37,7 +37,10 @@ def branch_point(episode: Episode, turn: int, token: int) -> Position:
     require(0 <= token < len(cut.ids), f"A turn of {len(cut.ids)} tokens has no token {token}.")
     ids, logp = cut.ids[:token], cut.logp and cut.logp[:token]
     stem = dataclasses.replace(cut, ids=ids, logp=logp, text="", feedback=None)
-    stump = Episode(episode.id, episode.task, episode.turns[:turn] + (stem,) * (token > 0))
+    turns = episode.turns[:turn] + (stem,) * (token > 0)
+    shared = sum(len(turn.ids) for turn in turns)
+    lineage = tuple((owner, min(end, shared)) for owner, end in (*episode.lineage, (episode.id, shared)))
+    stump = Episode(episode.id, episode.task, turns, preface=episode.preface, lineage=lineage)
     is_amid_action = stump.turns and stump.turns[-1].feedback is None
     return Position(stump, cut.context + ids, cut.state, len(stump.completion_ids) if is_amid_action else 0)
 

@@ -36,7 +36,8 @@ def read_outcome(sweep: Path, run: str) -> Outcome:
     if status != "finished":
         return Outcome(status, error)
     config, curves = folder.read_record(sweep / run), read_curves(sweep / run)
-    steps = config["arguments"]["steps"]
+    has_budget = config["arguments"].get("max_sampled_tokens") is not None
+    steps = max(curves["step_seconds"], default=0) if has_budget else config["arguments"]["steps"]
     held_out = {name: curve for name, curve in curves.items() if name.startswith(("eval/", "test/"))}
     final = {name: curve[steps] for name, curve in held_out.items() if steps in curve}
     final["sampled_tokens"] = sum(curves["sampled_tokens"].values())

@@ -35,6 +35,7 @@ class Batch:
         fresh_at: The learner's count of updates when the batch was made.
         max_new_tokens: The sampler's limit, if the rows were sampled.
         paired: Each even row is a chosen response, and the next one the rejected response to the same prompt.
+        draw: If any row is a branch: a number for each generated token, which the copies of one token have in common.
     """
 
     prompts: tuple[tuple[int, ...], ...]
@@ -48,6 +49,7 @@ class Batch:
     fresh_at: int | None = None
     max_new_tokens: int | None = None
     paired: bool = False
+    draw: Int[np.ndarray, "N T"] | None = None
 
     def with_columns(self, **columns: ArrayLike) -> Batch:
         """A copy with these columns added or replaced."""
@@ -63,6 +65,18 @@ class Batch:
         arrays = {name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
         columns = {name: values[rows] for name, values in self.columns.items()}
         return dataclasses.replace(self, prompts=tuple(self.prompts[row] for row in rows), columns=columns, **arrays)
+
+    def without_copies(self) -> Batch:
+        """A token that branches share is trained once, with the mean `advantage` and `returns` of its copies."""
+        if self.draw is None:
+            return self
+        _, first, copy_of = np.unique(self.draw[self.mask], return_index=True, return_inverse=True)
+        mask, means = np.zeros_like(self.mask), {}
+        mask.flat[np.flatnonzero(self.mask)[first]] = True
+        for name in self.columns.keys() & {"advantage", "returns"}:
+            means[name] = np.broadcast_to(self.columns[name].reshape(len(mask), -1), mask.shape).copy()
+            means[name][self.mask] = (np.bincount(copy_of, means[name][self.mask]) / np.bincount(copy_of))[copy_of]
+        return dataclasses.replace(self, mask=mask, draw=None).with_columns(**means)
 
 
 def to_batch(episodes: Sequence[Episode], max_tokens: int | None = None) -> Batch:
@@ -95,12 +109,25 @@ def to_batch(episodes: Sequence[Episode], max_tokens: int | None = None) -> Batc
         columns["sampler_logp"] = logp
     prompts, group = tuple(turns[0].context for _, turns in rows), np.array([owner.group for owner in owners])
     episode = np.array([index for index, _ in rows])
-    return Batch(prompts, tokens, mask, temperature, stop_banned, group, episode, columns, max_new_tokens=max_tokens)
+    batch = Batch(prompts, tokens, mask, temperature, stop_banned, group, episode, columns, max_new_tokens=max_tokens)
+    return dataclasses.replace(batch, draw=_draws(batch, episodes)) if any(e.lineage for e in episodes) else batch
 
 
 def is_number(value: Any) -> bool:
     """Whether a data value can be a float32 column."""
     return isinstance(value, int | float) and abs(value) < 3e38
+
+
+def _draws(batch: Batch, episodes: Sequence[Episode]) -> Int[np.ndarray, "N T"]:
+    """A token is known by the episode that sampled it, and by how many that had generated before it."""
+    draw, longest = np.zeros(batch.mask.shape, np.int64), max(episode.length for episode in episodes)
+    samplers: dict[tuple[int, int], int] = {}
+    for index, episode in enumerate(episodes):
+        owners, ends = zip(*episode.lineage, (episode.id, episode.length), strict=True)
+        numbers = [samplers.setdefault(owner, len(samplers)) for owner in owners]
+        if (own := batch.mask & (batch.episode == index)[:, None]).any():
+            draw[own] = np.repeat(numbers, np.diff([0, *ends])) * longest + np.arange(episode.length)
+    return draw
 
 
 def _extending_runs(turns: Sequence[Turn]) -> list[list[Turn]]:

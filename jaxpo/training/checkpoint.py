@@ -37,7 +37,9 @@ def _listed(run: Path) -> list[Any]:
     return list(folder.iterdir()) if folder.is_dir() else []
 
 
-def save(run: Path, step: int, learner: Learner, slots: Any, log_sizes: dict[str, int], keep: int) -> None:
+def save(
+    run: Path, step: int, learner: Learner, slots: Any, log_sizes: dict[str, int], keep: int, sampled: int = 0
+) -> None:
     """Write a checkpoint and wait for it, then remove all but the newest `keep`."""
     structure, arrays = codec.encode(slots)
     state = {
@@ -46,6 +48,7 @@ def save(run: Path, step: int, learner: Learner, slots: Any, log_sizes: dict[str
         "updates": learner.updates,
         "nonfinite_streak": learner.nonfinite_streak,
         "log_sizes": log_sizes,
+        "sampled_tokens": sampled,
         "slots": structure,
     }
     trees = {"params": _by_path(learner.params), "optimizer": _by_path(learner.opt_state), "slots": arrays}
@@ -82,6 +85,10 @@ def restore(run: Path, step: int, like: Learner, mesh: Mesh) -> tuple[Learner, A
     arrays = _restore(run, step, "slots", {n["key"]: _placement(n, mesh) for n in codec.array_nodes(state["slots"])})
     slots = codec.decode(state["slots"], lambda node: arrays[node["key"]])
     return Learner(params, opt_state, state["updates"], state["nonfinite_streak"]), slots, state["log_sizes"]
+
+
+def sampled_tokens(run: Path, step: int) -> int:
+    return _read_state(run, step).get("sampled_tokens", 0)
 
 
 def restore_params(run: Path, step: int, like: Any) -> Any:

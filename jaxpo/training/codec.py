@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding
 
 from jaxpo.data.sources import Task
 from jaxpo.errors import InputError, require
+from jaxpo.rollout.environment import Feedback
 from jaxpo.rollout.episodes import Episode, Turn
 from jaxpo.rollout.generate import Sampling
 from jaxpo.training.batch import Batch
@@ -24,7 +25,9 @@ from jaxpo.usercode import find_imported
 Record = TypeVar("Record", bound=type)
 
 # Stored under these names, not their modules', so that moving a class does not strand a checkpoint.
-_OWN: dict[str, type] = {f"jaxpo:{cls.__name__}": cls for cls in (Task, Turn, Episode, Batch, Learner, Sampling)}
+_OWN: dict[str, type] = {
+    f"jaxpo:{cls.__name__}": cls for cls in (Task, Turn, Feedback, Episode, Batch, Learner, Sampling)
+}
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": collections.OrderedDict, "Counter": collections.Counter}
 

@@ -55,6 +55,7 @@ class Context:
         is_online: Whether the method trains on its own samples.
         main_term_only: Asks an update to train on the first term of its objective alone.
         evaluating: Whether the tasks are held-out ones.
+        preface: Gives text to show before a task's prompt when it is sampled. Rewards never see it.
         resuming: Whether a checkpoint will replace the state that `init` returns, so that long work there is wasted.
     """
 
@@ -68,9 +69,11 @@ class Context:
     is_online: bool = False
     main_term_only: bool = False
     evaluating: bool = False
+    preface: Callable[[Task], str] = lambda task: ""
     resuming: bool = False
     quiet: bool = False
     slot: int = 0
+    events: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     _episode_count: Iterator[int] = dataclasses.field(default_factory=itertools.count)
 
     def at(self, step: int, *, evaluating: bool = False) -> Context:
@@ -137,24 +140,38 @@ class Context:
         if not self.quiet:
             print(text, file=sys.stderr)
 
+    def log(self, table: str, **cells: str | float) -> None:
+        """In a training step: add a row to the table of this name in the report, and to `events.jsonl`."""
+        plain = {name: cell if isinstance(cell, str | int) else float(cell) for name, cell in cells.items()}
+        self.events.append({"table": table, **plain})
+
     def next_episode_id(self) -> tuple[int, int]:
         # Every evaluation uses the same ids, and so the same randomness.
         return (0 if self.evaluating else self.step, next(self._episode_count))
 
     def sample(self, tasks: Sequence[Task], n: int = 1, *, model: str = "policy", **changes: Any) -> list[Episode]:
-        """`n` new episodes for each task, in order. `changes` replace fields of the method's `Sampling`."""
-        starts = [self.resources.opening(task) for task in tasks]
-        return self._play(starts, n, model, dataclasses.replace(self.sampling, **changes))
+        """`n` new episodes for each task, in order.
+
+        `changes` replace fields of the method's `Sampling`. The temperature may be a list, with one for each task.
+        """
+        starts = [self.resources.opening(task, self.preface(task)) for task in tasks]
+        return self._play(starts, n, model, changes)
 
     def branch(self, points: Sequence[tuple[Episode, int, int]], n: int = 1, **changes: Any) -> list[Episode]:
         """`n` new episodes for each `(episode, turn, token)`, which share all that came before that token."""
         starts = [branch_point(*point) for point in points]
-        return self._play(starts, n, "policy", dataclasses.replace(self.sampling, **changes))
+        return self._play(starts, n, "policy", changes)
 
     @meter.phase("sample")
     @memory.explained("sample")
-    def _play(self, starts: Sequence[Position], n: int, model: str, sampling: Sampling) -> list[Episode]:
+    def _play(self, starts: Sequence[Position], n: int, model: str, changes: dict[str, Any]) -> list[Episode]:
         resources, limit = self.resources, self.resources.max_length
+        temperature = changes.pop("temperature", self.sampling.temperature)
+        temperatures = list(temperature) if np.ndim(temperature) else [temperature] * len(starts)
+        require(
+            len(temperatures) == len(starts), f"There are {len(temperatures)} temperatures for {len(starts)} tasks."
+        )
+        sampling = dataclasses.replace(self.sampling, **changes)
         for episode, context, _, written in starts:
             length, place = len(context) + sampling.max_new_tokens - written, episode.task.place
             require(length <= limit, f"{place}: sampling could reach {length} tokens, above the limit of {limit}.")
@@ -166,7 +183,7 @@ class Context:
         actor = PolicyActor(
             self.models[model],
             self.tokenizer,
-            sampling,
+            [dataclasses.replace(sampling, temperature=float(own)) for own in temperatures for _ in range(n)],
             key=self._key(_EVALUATION if self.evaluating else _SAMPLING),
             room=max(sampling.max_new_tokens, self.sampling.max_new_tokens),
             slots=resources.inputs.decode_slots,

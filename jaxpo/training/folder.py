@@ -22,12 +22,13 @@ from jaxpo.training import bucket, checkpoint
 
 FORMAT_VERSION = 1
 CONFIG, METRICS, SAMPLES, REPORT, MODEL = "config.json", "metrics.jsonl", "samples.jsonl", "report.html", "model"
+EVENTS = "events.jsonl"
 CHECKPOINTED = ".checkpointed"  # tells a run whose checkpoints were deleted from one that never had any
 _FINISHED = ".finished"  # holds the last step, and outlives the checkpoints
 TENSORBOARD, WANDB = "tensorboard", "wandb"
 _LOCK = ".lock"
 # In the order of an upload, in which each marker follows what it vouches for.
-_DOWNLOADED = (CONFIG, MODEL, f"{WANDB}/id", METRICS, SAMPLES, REPORT, CHECKPOINTED, _FINISHED)
+_DOWNLOADED = (CONFIG, MODEL, f"{WANDB}/id", METRICS, SAMPLES, EVENTS, REPORT, CHECKPOINTED, _FINISHED)
 
 # These never change the maths, so a resumed run may set them anew.
 FREE = (

@@ -1,4 +1,4 @@
-"""`metrics.jsonl`, `samples.jsonl` and TensorBoard. On resume they go back to the checkpoint, so no line repeats."""
+"""A run's JSONL files and TensorBoard. On resume they go back to the checkpoint, so no line repeats."""
 
 import json
 import logging
@@ -11,7 +11,7 @@ from typing import Any
 from jaxpo.data import rows
 from jaxpo.rollout.episodes import Episode, Turn
 from jaxpo.training.dashboard import Mirror
-from jaxpo.training.folder import METRICS, SAMPLES, TENSORBOARD
+from jaxpo.training.folder import EVENTS, METRICS, SAMPLES, TENSORBOARD
 
 logger = logging.getLogger("jaxpo")
 
@@ -31,6 +31,7 @@ def sample_line(episode: Episode) -> dict[str, Any]:
         "tokens": episode.length,
         "finish": episode.turns[-1].finish,
     }
+    line |= {"preface": episode.preface} if episode.preface else {}
     if episode.ending is not None:
         line |= {"ending": episode.ending, "turns": list(map(_turn_line, episode.turns))}
         line |= {"error": episode.error} if episode.error else {}
@@ -47,7 +48,7 @@ class Logs:
         from tensorboardX import SummaryWriter
 
         self._mirror = mirror
-        self._files = {name: (run / name).open("ab") for name in (METRICS, SAMPLES)}
+        self._files = {name: (run / name).open("ab") for name in (METRICS, SAMPLES, EVENTS)}
         for name, file in self._files.items():
             if file.tell() < sizes.get(name, 0):
                 logger.warning("%s is shorter than when the checkpoint was saved; its lost lines stay lost.", name)
@@ -71,6 +72,9 @@ class Logs:
 
     def samples(self, step: int, split: str, episodes: Iterable[Episode]) -> None:
         self._write(SAMPLES, ({"step": step, "split": split} | sample_line(episode) for episode in episodes))
+
+    def events(self, step: int, events: Iterable[Mapping[str, Any]]) -> None:
+        self._write(EVENTS, ({"step": step, **event} for event in events))
 
     def sync(self) -> dict[str, int]:
         """Put the logs on disk, and return the sizes that a checkpoint records."""
@@ -101,6 +105,9 @@ class NoLogs:
         pass
 
     def samples(self, step: int, split: str, episodes: Iterable[Episode]) -> None:
+        pass
+
+    def events(self, step: int, events: Iterable[Mapping[str, Any]]) -> None:
         pass
 
     def sync(self) -> dict[str, int]:

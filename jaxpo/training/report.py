@@ -14,7 +14,7 @@ from jaxpo.training.logs import read_lines
 _COLOURS = {"train": "#2a6fbb", "eval": "#d9731a", "test": "#3d8f55"}
 _FIRST = ("reward", "loss", "accuracy", "completion_length", "grad_norm")
 _NOT_PLOTTED = ("step", "tokens", "sampled_tokens")
-_SHOWN_SAMPLES = 12
+_SHOWN_SAMPLES, _SHOWN_EVENTS = 12, 1000
 _Z_95 = 1.96
 
 Curves = dict[str, dict[int, float]]
@@ -42,6 +42,7 @@ def write_report(run: Path) -> Path:
         plots={name: _plot(name, curves) for name in varying},
         constants={name: next(iter(curves[name].values())) for name in plotted if name not in varying},
         samples=_samples(run),
+        tables=_tables(run),
     )
     folder.write_atomically(run / folder.REPORT, html)
     return run / folder.REPORT
@@ -54,7 +55,7 @@ def _results(curves: Curves) -> list[dict[str, Any]]:
         errors, cells = curves.get(f"{name}_stderr", {}), {}
         for cell, step in (("before", min(curves[name])), ("after", max(curves[name]))):
             cells[cell] = f"{curves[name][step]:.3f}" + (f" ± {_Z_95 * errors[step]:.3f}" if step in errors else "")
-        if any(curves[name].values()) or errors:
+        if any(curves[name].values()) or (errors and name.partition("/")[2] in _FIRST):
             results.append({"name": name, "headline": name.partition("/")[2] in _FIRST[:3], **cells})
     return results
 
@@ -84,6 +85,18 @@ def _plot(name: str, curves: Curves) -> str:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend(fontsize=8, frameon=False)
     return page.embedded(page.svg(figure))
+
+
+def _tables(run: Path) -> list[dict[str, Any]]:
+    """What slots gave to `ctx.log`."""
+    tables = collections.defaultdict(list)
+    for line in read_lines(run / folder.EVENTS):
+        tables[line.pop("table")].append(line)
+    return [
+        {"name": name, "columns": {key: None for row in rows for key in row}, "rows": rows[-_SHOWN_EVENTS:]}
+        | {"count": len(rows)}
+        for name, rows in tables.items()
+    ]
 
 
 def _samples(run: Path) -> dict[str, Any] | None:

@@ -66,7 +66,7 @@ class Resources:
         self.dependencies: dict[str, str] = {}  # digests of other models and files, which a resume must find unchanged
         self.code: dict[str, str | None] = {}  # digests of functions that no option names; a resume warns of changes
         self.set_up_metrics: dict[str, float] | None = None
-        self.sampled_tokens = 0  # by this process, outside evaluation
+        self.sampled_tokens = 0  # by the run, outside evaluation
         self.calls_rewards = False  # whether a slot has a use for --reward-threads
         self._others: dict[tuple[str, Head | None], Resources] = {}
         self.environment = None if inputs.env is None else self._environment(inputs.env)
@@ -165,9 +165,12 @@ class Resources:
         lengths = sorted(len(self.encoder.prompt(task.row)) for task in tasks[:: len(tasks) // _MEASURED_ROWS + 1])
         return lengths[int(len(lengths) * (1 - 0.1 / self.training.batch_size))] if lengths else 0
 
-    def opening(self, task: Task) -> Position:
+    def opening(self, task: Task, preface: str = "") -> Position:
         """An episode of this task, before its first action and without its id."""
-        return Position(Episode((0, 0), task, ()), tuple(task.prompt_ids or self.encoder.prompt(task.row)), task.start)
+        if task.prompt_ids:
+            return Position(Episode((0, 0), task, ()), tuple(task.prompt_ids), task.start)
+        context = self.encoder.prompt(rows.prefaced(task.row, preface) if preface else task.row)
+        return Position(Episode((0, 0), task, (), preface=preface), context, task.start)
 
     def check_reward_threads(self) -> None:
         is_used = self.calls_rewards or self.inputs.reward_threads == 1

@@ -90,8 +90,12 @@ def run(
     with deferred_termination() as terminated, contextlib.ExitStack() as held:
         saved = hosts.on_first(lambda: _claim(path, record, held))
         display = held.enter_context(contextlib.closing(Display(saved or 0, steps, ctx.quiet)))
-        if saved == steps:
-            display.say(f"{bucket.shown(path)} has already finished its {saved} steps. Raise --steps to continue it.")
+        if saved is not None:
+            resources.sampled_tokens = checkpoint.sampled_tokens(path, saved)
+        if _is_last(saved, resources):
+            is_spent = resources.training.has_spent(resources.sampled_tokens)
+            advice = "It has reached --max-sampled-tokens." if is_spent else "Raise --steps to continue it."
+            display.say(f"{bucket.shown(path)} has already finished its {saved} steps. {advice}")
         else:
             log_sizes: dict[str, int] = {}
             if saved is not None:
@@ -100,8 +104,8 @@ def run(
             display.say(_summary(record, saved))
             with _logs(path, record, output, log_sizes) as logs:
                 saved = _train(method, state, ctx, saved, path, output, logs, display, terminated)
-        hosts.on_first(lambda: _finish(path, saved == steps, steps))
-        if saved != steps:
+        hosts.on_first(lambda: _finish(path, _is_last(saved, resources), steps))
+        if not _is_last(saved, resources):
             display.say(f"Stopped by SIGTERM after saving step {saved}. Run the same command to resume.")
         display.say(f"Report: {bucket.shown(path.resolve() / folder.REPORT)}")
     return Run(path)
@@ -111,6 +115,10 @@ def check_output(output: Output, resources: Resources) -> None:
     require(output.eval_every is None or "eval" in resources.rows, "--eval-every needs --eval-data.")
     if output.wandb is not None:
         dashboard.require_wandb()
+
+
+def _is_last(step: int | None, resources: Resources) -> bool:
+    return step == resources.training.steps or (bool(step) and resources.training.has_spent(resources.sampled_tokens))
 
 
 def _claim(path: Path, record: Mapping[str, Any], held: contextlib.ExitStack) -> int | None:
@@ -164,7 +172,7 @@ def _train(
     def save(step: int) -> None:
         log_sizes = logs.sync()
         hosts.on_first(lambda: folder.upload(path))
-        checkpoint.save(path, step, *state, log_sizes, output.keep_checkpoints)
+        checkpoint.save(path, step, *state, log_sizes, output.keep_checkpoints, ctx.resources.sampled_tokens)
         hosts.on_first((path / folder.CHECKPOINTED).touch)
 
     if saved is None:
@@ -184,17 +192,18 @@ def _train(
             metrics = metrics | stopwatch.read(episodes)
         logs.metrics(step, metrics)
         logs.samples(step, "train", [episode for episode in episodes[:_LOGGED_EPISODES] if episode.scored])
+        logs.events(step, now.events)
         display.stepped(step, metrics)
         if step == first:
             codec.encode(state.slots)  # state that cannot be saved should fail now, not at the first checkpoint
 
         # Evaluation comes first, so that a checkpoint implies that every line up to its step is in the logs.
-        if step == steps:
+        if is_last := _is_last(step, ctx.resources):
             evaluate(step, "eval", "test")
         elif output.eval_every and step % output.eval_every == 0:
             evaluate(step, "eval")
-        stops = _agree(step, episodes, terminated)
-        if stops or step == steps or step % output.save_every == 0:
+        stops = _agree(step, episodes, terminated) or is_last
+        if stops or step % output.save_every == 0:
             save(step)
         if stops:
             return step

@@ -16,7 +16,8 @@ class Inputs:
 
     Attributes:
         model: A hub name, a Hugging Face folder, an earlier run's folder, or `tiny` (random weights, bytes).
-        data: A JSONL or JSON file, tfds:NAME[@SPLIT], or a built-in task: sums, reverse, sort, household or repair.
+        data: A JSONL or JSON file, tfds:NAME[@SPLIT], a folder of ALFWorld games, or a built-in task: sums, reverse,
+            sort, household or repair.
         env: An environment, in which each row starts an episode of several turns.
         columns: Where to find columns under other names, as in prompt=question,answer=solution.
         chat: Send text prompts through the chat template, as a user's message.
@@ -66,6 +67,7 @@ class Training:
 
     Attributes:
         steps: How many steps to train for. Raise it to continue a finished run; 0 only evaluates and saves.
+        max_sampled_tokens: End sooner, after the step at which the run has sampled this many tokens to train on.
         batch_size: Prompts, examples or pairs in a step, over all devices.
         micro_batch_size: A device trains on this many full-length sequences' or pairs' worth of tokens at once.
         eval_data: Held-out data. A built-in task brings its own.
@@ -76,6 +78,7 @@ class Training:
     """
 
     steps: int = 100
+    max_sampled_tokens: int | None = None
     batch_size: int = 8
     micro_batch_size: int | None = None
     eval_data: str | None = None
@@ -87,6 +90,7 @@ class Training:
 
     def __post_init__(self) -> None:
         require_at_least(0, steps=self.steps)
+        require_at_least(1, max_sampled_tokens=self.max_sampled_tokens)
         require_at_least(
             1, batch_size=self.batch_size, micro_batch_size=self.micro_batch_size, lora_rank=self.lora_rank
         )
@@ -98,6 +102,9 @@ class Training:
         for target in self.lora_targets:
             known = f"They are {', '.join(TARGETS)}.{did_you_mean(target, TARGETS)}"
             require(target in TARGETS, f"--lora-targets: there is no matrix {target!r}. {known}")
+
+    def has_spent(self, sampled_tokens: int) -> bool:
+        return self.max_sampled_tokens is not None and sampled_tokens >= self.max_sampled_tokens
 
     @property
     def lora(self) -> Lora | None:

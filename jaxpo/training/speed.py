@@ -26,7 +26,7 @@ class Stopwatch:
 
     def read(self, episodes: Sequence[Episode]) -> dict[str, float]:
         seconds, phases = time.perf_counter() - self._started, meter.take()
-        tokens, flops = sum(episode.length for episode in episodes), phases.pop(meter.FLOPS, 0.0)
+        tokens, flops = sum(episode.length - episode.inherited for episode in episodes), phases.pop(meter.FLOPS, 0.0)
         sampled = self._resources.sampled_tokens - self._sampled
         return {
             "step_seconds": seconds,

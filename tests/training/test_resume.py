@@ -14,6 +14,7 @@ import pytest
 
 import jaxpo
 from jaxpo import InputError
+from jaxpo.sweeps.outcomes import read_outcome
 from jaxpo.training import checkpoint, folder
 from tests import helpers, wrappers
 
@@ -59,6 +60,9 @@ COMMANDS = {
     "distill": {"teacher": "tiny", "group_size": 4, "max_new_tokens": 8},
     "ppo": ONLINE,
     "tapr": {"env": "tests/worlds.py:echo", "group_size": 4, "max_new_tokens": 8},
+    "rail": ONLINE | {"counts": 2, "shadow_steps": 2},
+    "pats": {"env": "tests/worlds.py:fussy", "group_size": 4, "max_new_tokens": 8},
+    "pats_sft": {"env": "tests/worlds.py:echo"},
     "grpo": ONLINE | {"kl": 0.1},
     "rloo": ONLINE,
     "drgrpo": ONLINE,
@@ -99,6 +103,19 @@ def test_every_method_resumes_with_its_own_state(tmp_path, monkeypatch, method, 
         resumed = helpers.train(method, data, tmp_path / "resumed", steps=steps, **options)
     helpers.assert_same_run(resumed, unbroken)
     assert min(resumed.curve("grad_norm").values()) > 0 and (method != "pipo" or 4 in resumed.curve("pipo/weight"))
+
+
+def test_a_budget_of_sampled_tokens_ends_a_run_at_the_same_step_after_a_resume(tmp_path, rows_file):
+    options = {"max_sampled_tokens": 150, "eval_data": rows_file}
+    unbroken = helpers.train("grpo", rows_file, tmp_path / "unbroken", steps=9, **options)
+    *earlier, last = unbroken.curve("sampled_tokens").values()
+    assert sum(earlier) < 150 <= sum(earlier) + last and list(unbroken.curve("eval/reward")) == [0, 3]
+    for steps in (2, 9, 9):
+        resumed = helpers.train("grpo", rows_file, tmp_path / "resumed", steps=steps, **options)
+    assert folder.is_finished(resumed.path) and resumed.curve("loss") == unbroken.curve("loss")
+    assert read_outcome(tmp_path, "resumed").final["eval/reward"] == unbroken.curve("eval/reward")[3]
+    with pytest.raises(InputError, match="takes no --max-sampled-tokens"):
+        helpers.train("sft", rows_file, tmp_path / "sft", max_sampled_tokens=150)
 
 
 def test_a_resume_differs_from_restarting_with_the_weights_alone(tmp_path):

@@ -15,7 +15,6 @@ from jaxpo import hosts
 from jaxpo.data import rows
 from jaxpo.data.encoding import Encoder
 from jaxpo.data.sources import Task
-from jaxpo.data.tokenizers import Tokenizer
 from jaxpo.errors import InputError, require
 from jaxpo.methods.grape.rubrics import Item, about
 from jaxpo.rewards import scoring
@@ -109,7 +108,7 @@ class ModelJudge:
 
     def __call__(self, cases: Sequence[tuple[Episode, Item]], ctx: Context) -> list[Judgement]:
         judge = ctx.frozen(self.model)
-        questions = [question(episode, item, judge.tokenizer) for episode, item in cases]
+        questions = [question(episode, item, judge.resources.encoder) for episode, item in cases]
         # Members of a group often give the same completion, which is judged once.
         answers = {text: _answers(text, judge.resources.encoder) for text in dict.fromkeys(questions)}
         lengths = {text: max(len(turn.context + turn.ids) for turn in turns) for text, turns in answers.items()}
@@ -134,11 +133,8 @@ def load_judge(judge: str | Function) -> FunctionJudge | ModelJudge:
     return FunctionJudge(judge)
 
 
-def question(episode: Episode, item: Item, tokenizer: Tokenizer) -> str:
-    completion, row = episode.completion, episode.task.row
-    # A policy could spell out the judge's special tokens, and so write the judge's turn for it.
-    while len(plain := tokenizer.decode(tokenizer.encode(completion, start=False))) < len(completion):
-        completion = plain
+def question(episode: Episode, item: Item, encoder: Encoder) -> str:
+    completion, row = encoder.plain(episode.completion), episode.task.row
     return _QUESTION.format(prompt=rows.prompt_text(row), completion=completion, criterion=item.criterion_for(row))
 
 

@@ -1,0 +1,133 @@
+"""PATS as a wrapper of the collect slot: show the bank while sampling, and edit it after the update."""
+
+import dataclasses
+import itertools
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from jaxpo.data import rows
+from jaxpo.data.sources import Task
+from jaxpo.errors import require_at_least
+from jaxpo.methods.grpo import grpo
+from jaxpo.methods.pats.bank import Bank, Edit, SuccessAverage, choose_mode, render, validate
+from jaxpo.methods.pats.evidence import Card, make_card
+from jaxpo.methods.pats.refiners import Request, load_refiner
+from jaxpo.methods.slots import as_slot, nested, with_wrapped
+from jaxpo.rollout.episodes import Episode, by_group
+from jaxpo.training.context import Context
+from jaxpo.training.method import Method, Metrics, Slot
+from jaxpo.usercode import Function
+
+_TYPE_COLUMN = "task_type"
+_KEPT_CARDS = 8  # of each task type, unless one step has more
+
+# The wrapped slot's state, the bank, the number of cards so far, and by task type the latest ones and the average.
+PatsState = dict[str, Any]
+
+
+def pats(
+    base: Method | Slot | Function = grpo,
+    *,
+    refiner: str | Function = "rules",
+    task_type: str | None = None,
+    success_reward: float = 1.0,
+    freeze_after: int | None = None,
+    expand_only: bool = False,
+) -> Any:
+    """Train with hints drawn from the policy's own successes and failures, which are withdrawn as it learns.
+
+    In Python it takes a method and gives a method, or takes a collect slot and gives a slot.
+
+    Args:
+        base: The method to wrap, whose flags all apply.
+        refiner: What proposes edits to the bank: rules, a model, or file.py:function.
+        task_type: The column that sorts tasks into types; by default task_type, where rows have it.
+        success_reward: An episode with this reward or more has succeeded.
+        freeze_after: A control: leave the bank as it is after this step.
+        expand_only: A control: always edit in the mode expand, so that no hint is withdrawn.
+    """
+    require_at_least(1, freeze_after=freeze_after)
+    if isinstance(base, Method):
+        settings: dict[str, Any] = {"refiner": refiner, "task_type": task_type, "success_reward": success_reward}
+        settings |= {"freeze_after": freeze_after, "expand_only": expand_only}
+        return with_wrapped(base, "collect", lambda slot: pats(slot, **settings), "PATS")
+    inner, propose = as_slot(base), load_refiner(refiner)
+
+    def type_of(task: Task) -> str:
+        return str(task.row.get(task_type or _TYPE_COLUMN, "any"))
+
+    def init(ctx: Context) -> PatsState:
+        for task in ctx.resources.rows["train"] if task_type else ():
+            with rows.located(task):
+                rows.column(task.row, task_type or "", "--task-type")
+        propose.check(ctx)
+        return {"inner": inner.init(ctx), "bank": Bank(), "made": 0, "cards": {}, "averages": {}}
+
+    def step(state: PatsState, tasks: Sequence[Task], ctx: Context) -> tuple[PatsState, list[Episode], Metrics]:
+        def preface(task: Task) -> str:
+            return fitting([hint.text for hint in state["bank"].shown(type_of(task))], task, ctx)
+
+        inner_state, episodes, metrics = inner.step(state["inner"], tasks, ctx.replace(preface=preface))
+        shown = statistics.fmean(len(ctx.tokenizer.encode(e.preface, start=False)) for e in episodes)
+        return state | {"inner": inner_state}, episodes, metrics | {"pats/shown_tokens": shown}
+
+    def observe(state: PatsState, episodes: Sequence[Episode], ctx: Context) -> tuple[PatsState, Metrics]:
+        state, metrics = nested(inner)(state, episodes, ctx)
+        # All that was scored: a filter that keeps only mixed groups would hide how well the policy does.
+        groups = by_group(episode for episode in ctx.scored or episodes if episode.reward is not None).values()
+        numbered = zip(itertools.count(state["made"] + 1), groups)
+        cards = [make_card(number, type_of(group[0].task), group, success_reward) for number, group in numbered]
+        state, types = _with_cards(state, cards)
+        if types and (freeze_after is None or ctx.step <= freeze_after):
+            state, refined = refine(state, types, ctx)
+            metrics |= refined
+        metrics |= {"pats/success_average": state["averages"][None].value} if types else {}
+        return state, metrics | {"pats/hints": len(state["bank"].hints)}
+
+    def refine(state: PatsState, types: Sequence[str | None], ctx: Context) -> tuple[PatsState, Metrics]:
+        def count(text: str) -> int:
+            return len(ctx.tokenizer.encode(text, start=False))
+
+        bank, requests, refused = state["bank"], list[Request](), 0
+        for own in types:
+            mode = choose_mode(len(bank.hints), bank.tokens(count), state["averages"][own].value)
+            requests.append(Request(own, "expand" if expand_only else mode, bank.of(own), state["cards"][own]))
+        for request, edits in zip(requests, propose(requests, ctx), strict=True):
+            edits = [edit._replace(text=ctx.resources.encoder.plain(edit.text)) for edit in edits]
+            cards = [card.id for card in request.cards]
+            bank, verdicts = validate(bank, request.task_type, request.mode, edits, cards, count)
+            for edit, refusal in verdicts:
+                _log(request, edit, refusal, ctx)
+                refused += refusal is not None
+        modes = [request.mode for request in requests]
+        metrics = {f"pats/{mode}": modes.count(mode) / len(modes) for mode in ("expand", "revise", "compress", "prune")}
+        return state | {"bank": bank}, metrics | {"pats/refused_edits": refused}
+
+    return dataclasses.replace(inner, init=init, step=step, observe=observe)
+
+
+def fitting(texts: Sequence[str], task: Task, ctx: Context) -> str:
+    """The first of these hints, as many as leave room for an answer."""
+    room = ctx.resources.max_length - ctx.sampling.max_new_tokens
+    prefaces = (render(texts[:count]) for count in range(len(texts), 0, -1))
+    return next((text for text in prefaces if len(ctx.resources.opening(task, text).context) <= room), "")
+
+
+def _with_cards(state: PatsState, cards: Sequence[Card]) -> tuple[PatsState, list[str | None]]:
+    """The state with a step's cards, and the task types that they are about. None stands for all types together."""
+    types = [None, *sorted({card.task_type for card in cards})] if cards else []
+    kept, averages = dict(state["cards"]), dict(state["averages"])
+    for own in types:
+        new = [card for card in cards if own in (None, card.task_type)]
+        kept[own] = [*kept.get(own, ()), *new][-max(_KEPT_CARDS, len(new)) :]
+        averages[own] = averages.get(own, SuccessAverage()).after(statistics.fmean(card.success for card in new))
+    return state | {"made": state["made"] + len(cards), "cards": kept, "averages": averages}, types
+
+
+def _log(request: Request, edit: Edit, refusal: str | None, ctx: Context) -> None:
+    cells = {"type": request.task_type or "", "mode": request.mode, "edit": edit.op, "hint": edit.id or ""}
+    if refusal is None:
+        ctx.log("The bank's history", **cells, kind=edit.kind, text=edit.text)
+    else:
+        ctx.log("Refused edits", **cells, text=edit.text, why=refusal)
