@@ -1,4 +1,4 @@
-"""ALFWorld's text games, through its own package. A state is the commands so far, and a game is replayed to reach it."""
+"""ALFWorld's text games, through its own package. A state is the commands so far, which are replayed."""
 
 import collections
 import contextlib

@@ -141,7 +141,8 @@ class _Step:
         is_triple = isinstance(result, tuple) and len(result) == 3
         require(is_triple, f"The step of the {name} slot must return (state, result, metrics).")
         self.states[name], y, metrics = result
-        self.metrics |= metrics
+        is_aside = name == "score" and all(episode.lineage for episode in x)  # branches replace no metric of the rest
+        self.metrics = metrics | self.metrics if is_aside else self.metrics | metrics
         return y
 
     def score(self, episodes: Sequence[Episode]) -> list[Episode]:

@@ -27,7 +27,7 @@ def rollouts(group_size: int = 8) -> Slot:
     def step(state: None, tasks: Sequence[Task], ctx: Context) -> tuple[None, list[Episode], Metrics]:
         return state, ctx.sample(tasks, group_size), {}
 
-    return Slot(lambda ctx: None, step)
+    return Slot(lambda ctx: None, step, group_size=group_size)
 
 
 def require_groups(group_size: int, sampling: Sampling, advantage: Function) -> None:

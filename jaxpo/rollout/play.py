@@ -105,5 +105,7 @@ def _report_failures(episodes: Sequence[Episode]) -> None:
     if failed := [episode for episode in episodes if episode.ending == "error"]:
         summary = f"The environment failed in {len(failed)} of {len(episodes)} episodes"
         cause = f"The first was on {failed[0].task.place}: {failed[0].error}."
-        require(len(failed) <= max(len(episodes) // 2, 1), f"{summary}. {cause}")
+        # Branches share a state, so many of them may fail for one cause.
+        is_rare = sum(not episode.lineage for episode in failed) <= max(len(episodes) // 2, 1)
+        require(is_rare, f"{summary}. {cause}")
         logger.warning("%s, which are left out. %s", summary, cause)

@@ -34,16 +34,25 @@ def band(runs: Sequence[Curves], name: str) -> Band | None:
     if not shared:
         return None
     stretches = np.array_split(shared, min(len(shared), _TRAINING_POINTS) if split == "train" else len(shared))
-    intervals = [t_interval([fmean(curve[s] for s in steps) for curve in curves]) for steps in stretches]
+    points = [[steps] * len(runs) for steps in stretches]  # at each point, each run's steps
+    ends = [max(curve) for curve in curves]
+    if split != "train" and max(ends) > shared[-1]:  # a budget of tokens ends each seed at a step of its own
+        points.append([np.array([end]) for end in ends])
+    intervals = [
+        t_interval([fmean(curve[s] for s in steps) for curve, steps in zip(curves, point, strict=True)])
+        for point in points
+    ]
 
     def spent(*names: str) -> Float[np.ndarray, " P"]:
-        by_step = [[sum(run.get(n, {}).get(s, 0) for n in names) for s in range(shared[-1] + 1)] for run in runs]
+        by_step = [[sum(run.get(n, {}).get(s, 0) for n in names) for s in range(max(ends) + 1)] for run in runs]
         # The median over seeds passes over the one run that compiled for them all.
-        total = np.cumsum((np.median if "step_seconds" in names else np.mean)(by_step, axis=0))
-        return np.array([total[steps].mean() for steps in stretches])
+        totals = np.cumsum([np.median(by_step, axis=0)] * len(runs) if "step_seconds" in names else by_step, axis=1)
+        return np.array(
+            [fmean(own[steps].mean() for own, steps in zip(totals, point, strict=True)) for point in points]
+        )
 
     costs = {
-        "steps": np.array([steps.mean() for steps in stretches]),
+        "steps": np.array([np.mean(point) for point in points]),
         "sampled tokens": spent("sampled_tokens"),
         "tokens": spent("tokens"),
         "seconds": spent("step_seconds", "set_up_seconds"),

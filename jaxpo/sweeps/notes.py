@@ -52,6 +52,11 @@ def warnings(analysis: Analysis) -> list[str]:
             notes.append(f"{row.arm.name}: {counted(lacking, 'finished run')} had no finite {measure.reported}.")
     by_note = collections.defaultdict(list)
     for arm in analysis.arms:
+        outcomes = [analysis.outcomes[run] for run in analysis.reported_runs(arm).values()]
+        if any(
+            one.final["sampled_tokens"] < (one.config["arguments"].get("max_sampled_tokens") or 0) for one in outcomes
+        ):
+            by_note["Ran out of steps before max_sampled_tokens"].append(arm.name)
         for note in (*_unlike_baseline(analysis, arm), *_doubtful_choice(arm, measure.metric)):
             by_note[note].append(arm.name)
     return notes + [f"{note}: {'; '.join(names)}." for note, names in by_note.items()]

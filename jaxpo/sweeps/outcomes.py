@@ -22,6 +22,7 @@ class Outcome:
         final: `eval/` and `test/` metrics after the last step, `train/` metrics over the last tenth, and costs.
         start: `eval/` and `test/` metrics before the first step.
         config: The run's `config.json`.
+        steps: How many it took, which a budget of sampled tokens may make fewer than it was allowed.
     """
 
     status: record.Status
@@ -29,6 +30,7 @@ class Outcome:
     final: dict[str, float] = dataclasses.field(default_factory=dict)
     start: dict[str, float] = dataclasses.field(default_factory=dict)
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    steps: int = 0
 
 
 def read_outcome(sweep: Path, run: str) -> Outcome:
@@ -46,7 +48,8 @@ def read_outcome(sweep: Path, run: str) -> Outcome:
     for name, curve in curves.items():
         if name not in held_out and (values := [value for step, value in curve.items() if step > late]):
             final[f"train/{name}"] = statistics.fmean(values)
-    return Outcome(status, None, final, {name: curve[0] for name, curve in held_out.items() if 0 in curve}, config)
+    start = {name: curve[0] for name, curve in held_out.items() if 0 in curve}
+    return Outcome(status, None, final, start, config, steps)
 
 
 def read_curves(run: Path) -> dict[str, dict[int, float]]:

@@ -57,7 +57,7 @@ def _samples(analysis: Analysis) -> dict[str, list[dict[str, Any]]]:
     samples = {}
     for arm in analysis.arms:
         for run in list(analysis.reported_runs(arm).values())[:1]:
-            last = analysis.outcomes[run].config["arguments"]["steps"]
+            last = analysis.outcomes[run].steps
             lines = [line for line in read_lines(analysis.path / run / folder.SAMPLES) if line["step"] == last]
             if shown := ([line for line in lines if line["split"] == "eval"] or lines)[:_SHOWN_PROMPTS]:
                 samples[arm.name] = shown

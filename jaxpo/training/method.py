@@ -24,6 +24,7 @@ class Slot:
         observe: `observe(state, episodes, ctx) -> (state, metrics)`, called after the update with the scored episodes.
         columns: The names of the columns that it adds, so that a loss's names can be checked before anything loads.
         main_inputs: What an update's main loss asks for, if that is known, so that a wrapper can check it.
+        group_size: How many episodes a collect slot gives for each task, if that is known, for the same reason.
     """
 
     init: Callable[[Context], Any]
@@ -31,6 +32,7 @@ class Slot:
     observe: Callable[[Any, Sequence[Episode], Context], tuple[Any, Metrics]] | None = None
     columns: tuple[str, ...] = ()
     main_inputs: tuple[str, ...] | None = None
+    group_size: int | None = None
 
 
 class State(NamedTuple):

@@ -70,7 +70,6 @@ def run(
     code: Mapping[str, Any],
 ) -> Run:
     """Train into `path`, or carry on from its newest checkpoint. `arguments` and `code` identify the run."""
-    steps = resources.training.steps
     ctx = Context(resources, quiet=output.quiet or not hosts.is_first())
     check_output(output, resources)
     # A foreign folder or changed arguments are refused before any weights load; other models are known only after.
@@ -89,7 +88,7 @@ def run(
 
     with deferred_termination() as terminated, contextlib.ExitStack() as held:
         saved = hosts.on_first(lambda: _claim(path, record, held))
-        display = held.enter_context(contextlib.closing(Display(saved or 0, steps, ctx.quiet)))
+        display = held.enter_context(contextlib.closing(Display(saved or 0, resources.training.steps, ctx.quiet)))
         if saved is not None:
             resources.sampled_tokens = checkpoint.sampled_tokens(path, saved)
         if _is_last(saved, resources):
@@ -104,7 +103,7 @@ def run(
             display.say(_summary(record, saved))
             with _logs(path, record, output, log_sizes) as logs:
                 saved = _train(method, state, ctx, saved, path, output, logs, display, terminated)
-        hosts.on_first(lambda: _finish(path, _is_last(saved, resources), steps))
+        hosts.on_first(lambda: _finish(path, _is_last(saved, resources)))
         if not _is_last(saved, resources):
             display.say(f"Stopped by SIGTERM after saving step {saved}. Run the same command to resume.")
         display.say(f"Report: {bucket.shown(path.resolve() / folder.REPORT)}")
@@ -139,10 +138,10 @@ def _logs(path: Path, record: Mapping[str, Any], output: Output, sizes: Mapping[
         yield logs
 
 
-def _finish(path: Path, is_finished: bool, steps: int) -> None:
+def _finish(path: Path, is_finished: bool) -> None:
     write_report(path)
     if is_finished:
-        folder.mark_finished(path, steps)
+        folder.mark_finished(path, folder.read_record(path)["arguments"]["steps"])
     folder.upload(path)
 
 

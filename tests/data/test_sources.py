@@ -55,7 +55,7 @@ def test_a_malformed_file_names_the_line(tmp_path, content, message):
         ("sums:below=-1", "positive whole number"),
         ("sums@dev", "no split 'dev'"),
         ("sums:below=1@test", "too few"),
-        (".", "cannot be read"),
+        (f"{__file__}/rows.jsonl", "cannot be read"),
     ],
 )
 def test_a_bad_source_is_explained(source, message):

@@ -145,7 +145,7 @@ def test_hints_reach_the_policy_and_its_ratios_but_not_rewards_or_evaluation(row
     state, history = helpers.drive(hinted := method(reward=reward), rows_file, 2)
     assert [{episode.preface for episode in episodes} for episodes, _ in history] == [{""}, {"Hints:\n- <b>2\n\n"}]
     episodes, metrics = history[1]
-    assert all(bytes(e.turns[0].context[1:]).decode() == e.preface + e.task.row["prompt"] for e in episodes)
+    assert all(bytes(e.turns[0].context).decode() == e.preface + e.task.row["prompt"] for e in episodes)
     assert metrics["sampler_gap"] < 1e-4 and metrics["pats/hints"] == 2
     ctx = helpers.setup(hinted, rows_file).at(2, evaluating=True)
     assert all(len(e.turns[0].context) <= 7 for e in hinted.evaluate(state, ctx.data[:2], ctx)[0])
@@ -178,6 +178,14 @@ def test_success_withdraws_hints(rows_file, expand_only, size):
     state = hinted.init(ctx)
     state.slots["collect"]["bank"] = BANK
     assert hinted.step(state, ctx.at(1).tasks, ctx.at(1))[2]["pats/hints"] == size
+
+
+def test_only_the_largest_type_prunes_a_full_bank(rows_file):
+    hinted, hints = method(reward=lambda: 0), [Hint(n, "any" if n < 20 else None, "mistake", "x") for n in range(30)]
+    ctx = helpers.setup(hinted, rows_file)
+    state = hinted.init(ctx)
+    state.slots["collect"]["bank"] = Bank(tuple(hints), 30)
+    assert hinted.step(state, ctx.at(1).tasks, ctx.at(1))[0].slots["collect"]["bank"].hints == tuple(hints[1:])
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 
 import jaxpo
 from jaxpo import InputError, Turn
-from jaxpo.methods import Branching, grpo, pats, pipo, rail
+from jaxpo.methods import Branching, grape, grpo, pats, pipo, rail
 from jaxpo.methods.rail import controller as control
 from jaxpo.methods.rail.anchors import Features, groups_of
 from jaxpo.rollout.play import branch_point
@@ -183,12 +183,22 @@ def test_the_controls(rows_file):
         ({"temperatures": "0,1"}, "must all be above 0"),
         ({"rollout_budget": 1}, "leaves no room for 4 continuations"),
         ({"chooser": "ties", "gate": 0.1}, "--gate does nothing beside --chooser ties"),
+        ({"base": "ppo"}, "--group-size of 2 or more"),
+        ({"max_sampled_tokens": 100}, "give --shadow-steps too"),
         ({"explore": 2}, "between 0 and 1"),
     ],
 )
 def test_bad_input_is_refused_before_loading(rows_file, tmp_path, no_loading, options, message):
     with pytest.raises(InputError, match=message):
         helpers.train("rail", rows_file, tmp_path / "run", reward="final_number", **options)
+
+
+def test_revisions_are_neither_branched_nor_made_of_branches(rows_file):
+    graped = grape(rubric="tests/rubric.toml", judge=helpers.judge, revisions=2, group_size=4, sampling=SAMPLING)
+    _, [(episodes, metrics)] = helpers.drive(rail(graped, branching=Branching(**FEW)), rows_file)
+    revisions = [episode for episode in episodes if episode.task.prompt_ids]
+    assert len(revisions) == 4 and all(episode.group < 0 and not episode.lineage for episode in revisions)
+    assert metrics["revision/groups"] == 2 and metrics["rail/interventions"] > 0
 
 
 def all_three(reward):

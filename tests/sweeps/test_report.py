@@ -121,6 +121,20 @@ def test_a_band_counts_set_up_and_passes_over_the_run_that_compiled():
     assert found.mean.tolist() == [0, 2] and found.margin[1] == pytest.approx(stats.t.ppf(0.975, 2) / np.sqrt(3))
 
 
+def test_a_band_ends_at_each_seeds_own_last_step():
+    runs = [
+        {"eval/x": {0: 0, end: end}, "sampled_tokens": dict.fromkeys(range(1, end + 1), 12 / end)} for end in (3, 4)
+    ]
+    found = band(runs, "eval/x")
+    assert found.mean.tolist() == found.costs["steps"].tolist() == [0, 3.5]
+    assert found.costs["sampled tokens"].tolist() == [0, 12]
+
+
+def test_an_arm_that_leaves_its_budget_unspent_is_named(simulator):
+    arms = {"spent": {"max_sampled_tokens": 60}, "short": {"max_sampled_tokens": 61}}
+    assert "before max_sampled_tokens: short." in str(sweep(spec({"steps": 2}, arms=arms)))
+
+
 @pytest.fixture
 def hostile(simulator):
     simulator.completion = "</pre><img src=x onerror=alert(2)>"

@@ -110,7 +110,7 @@ def test_a_budget_of_sampled_tokens_ends_a_run_at_the_same_step_after_a_resume(t
     unbroken = helpers.train("grpo", rows_file, tmp_path / "unbroken", steps=9, **options)
     *earlier, last = unbroken.curve("sampled_tokens").values()
     assert sum(earlier) < 150 <= sum(earlier) + last and list(unbroken.curve("eval/reward")) == [0, 3]
-    for steps in (2, 9, 9):
+    for steps in (2, 9, 10):
         resumed = helpers.train("grpo", rows_file, tmp_path / "resumed", steps=steps, **options)
     assert folder.is_finished(resumed.path) and resumed.curve("loss") == unbroken.curve("loss")
     assert read_outcome(tmp_path, "resumed").final["eval/reward"] == unbroken.curve("eval/reward")[3]

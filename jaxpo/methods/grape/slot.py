@@ -135,7 +135,7 @@ class _Scorer:
     ) -> tuple[list[Episode], int]:
         """`count` revisions of each group's worst draft, and the number of drafts that were too long to revise."""
         tasks = []
-        for group in by_group(draft for draft in drafts if draft.reward is not None).values():
+        for group in by_group(draft for draft in drafts if draft.reward is not None and not draft.lineage).values():
             worst = min(group, key=lambda draft: draft.reward or 0.0)
             items = self.file.items_for(worst.task)
             if feedback := critique(items, judgements[worst.id], self.weights(items, tallies)):

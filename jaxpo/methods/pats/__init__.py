@@ -1,4 +1,4 @@
-"""Policy-Aware Training Scaffolding (arXiv 2607.21419): hints that keep outcomes mixed, withdrawn as the policy learns."""
+"""Policy-Aware Training Scaffolding (arXiv 2607.21419): hints that are withdrawn as the policy learns."""
 
 from jaxpo.methods.pats.reading import pats_sft
 from jaxpo.methods.pats.slot import pats

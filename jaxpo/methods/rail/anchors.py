@@ -66,6 +66,8 @@ def groups_of(episodes: Sequence[Episode], ctx: Context, anchors: int) -> list[G
     entropy = ctx.inspect(batch, "entropy") if batch.mask.any() else np.zeros(batch.mask.shape)
     rewards, steps = dict[int, list[float]](), dict[int, dict[tuple[int, ...], Anchor]]()
     for index, episode in enumerate(episodes):
+        if episode.task.prompt_ids:  # added by the score slot, as a revision is
+            continue
         rewards.setdefault(episode.group, []).extend([] if episode.reward is None else [episode.reward])
         for anchor in _steps(episode, entropy[batch.episode == index][batch.mask[batch.episode == index]]):
             turn = episode.turns[anchor.turn]

@@ -61,9 +61,13 @@ class Branching:
         require_at_least(0, shadow_steps=self.shadow_steps, cost=self.cost)
         require(min(self.temperatures, default=0) > 0, "--temperatures must all be above 0.")
         require(0 <= self.explore <= 1, f"--explore must be between 0 and 1, not {self.explore}.")
-        for name in ("shadow_steps", "cost", "gate", "explore") if self.chooser in ("entropy", "ties") else ():
+        for name in ("shadow_steps", "cost", "gate", "explore") if not self.has_controller else ():
             is_default = getattr(self, name) == getattr(Branching, name)
             require(is_default, f"{flag(name)} does nothing beside --chooser {self.chooser}.")
+
+    @property
+    def has_controller(self) -> bool:
+        return self.chooser in ("controller", "frozen")
 
     @property
     def arms(self) -> list[Arm]:
@@ -90,12 +94,15 @@ def rail(base: Method | Slot | Function = grpo, *, branching: Branching = Branch
     if isinstance(base, Method):
         return with_wrapped(base, "collect", lambda slot: rail(slot, branching=branching), "RAIL")
     inner = as_slot(base)
+    require(inner.group_size != 1, "RAIL follows the spread of a group's rewards. Give a --group-size of 2 or more.")
 
     def init(ctx: Context) -> RailState:
         training, least = ctx.resources.training, min(branching.counts)
         budget = f"--rollout-budget {branching.rollout_budget:g} for a --batch-size of {training.batch_size}"
         fits = branching.rollout_budget * training.batch_size >= least
         require(fits, f"{budget} leaves no room for {least} continuations.")
+        has_length = branching.shadow_steps is not None or training.max_sampled_tokens is None
+        require(has_length or not branching.has_controller, "With --max-sampled-tokens, give --shadow-steps too.")
         shadow = math.ceil(_SHADOW_SHARE * training.steps) if branching.shadow_steps is None else branching.shadow_steps
         return {
             "inner": inner.init(ctx),
@@ -108,14 +115,13 @@ def rail(base: Method | Slot | Function = grpo, *, branching: Branching = Branch
     def step(state: RailState, tasks: Sequence[Task], ctx: Context) -> tuple[RailState, list[Episode], Metrics]:
         inner_state, episodes, metrics = inner.step(state["inner"], tasks, ctx)
         episodes = ctx.score(episodes)
-        has_groups = len({episode.group for episode in episodes}) < len(episodes)
-        require(has_groups, "RAIL follows the spread of a group's rewards, so it needs a --group-size of 2 or more.")
         groups, traces, controller = groups_of(episodes, ctx, branching.anchors), state["traces"], state["controller"]
         rng = np.random.default_rng([*jax.random.key_data(ctx.key).tolist(), state["calls"]])
-        is_live = branching.chooser in ("controller", "frozen") and ctx.step > state["shadow"]
+        is_live = branching.has_controller and ctx.step > state["shadow"]
         budget, branches, gains = int(branching.rollout_budget * len(tasks)), list[Episode](), list[float]()
         for rank in range(branching.anchors):
-            offers = _offers(groups, rank, controller, traces, branching, is_live, rng)
+            arms = [arm for arm in branching.arms if arm.continuations <= budget - len(branches)]
+            offers = _offers(groups, rank, arms, controller, traces, branching, is_live, rng) if arms else []
             if chosen := within_budget(offers, budget - len(branches)):
                 new, gained = _intervene(chosen, branching, ctx)
                 branches, gains = branches + new, gains + gained
@@ -136,6 +142,7 @@ def rail(base: Method | Slot | Function = grpo, *, branching: Branching = Branch
 def _offers(
     groups: Sequence[Group],
     rank: int,
+    arms: Sequence[Arm],
     controller: control.Controller,
     traces: control.Traces,
     branching: Branching,
@@ -143,8 +150,7 @@ def _offers(
     rng: np.random.Generator,
 ) -> list[Intervention]:
     """What each group would do at its anchor of this rank, if anything."""
-    arms, offers = branching.arms, []
-    recent = traces.gain[traces.step > 0][-_RECENT_TRACES:]
+    offers, recent = list[Intervention](), traces.gain[traces.step > 0][-_RECENT_TRACES:]
     costs = np.array([branching.cost * arm.continuations / _COSTED_COUNT for arm in arms])
     for group in (group for group in groups if rank < len(group.anchors)):
         anchor = group.anchors[rank]
