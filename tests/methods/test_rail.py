@@ -160,7 +160,7 @@ def test_the_live_controller_takes_its_best_arm_only_above_the_gate(rows_file):
     live, hot = {"shadow_steps": 0, "explore": 0, "anchors": 1} | FEW, {"temperature": 1}
     branches, _ = collected(rows_file, Branching(**live), believing=hot)
     assert [episode.turns[-1].temperature for episode in branches] == [1.3] * 4  # of equal gains, the cheaper count
-    assert len(collected(rows_file, Branching(**live), believing=hot | {"count": 1})[0]) == 8
+    assert len(collected(rows_file, Branching(**live), believing=hot | {"continuations": 1})[0]) == 8
     assert not collected(rows_file, Branching(**live, gate=0.5), believing=hot)[0]
     assert not collected(rows_file, Branching(**live, cost=3), believing=hot)[0]
     assert collected(rows_file, Branching(**live | {"explore": 1}, gate=0.5), believing=hot)[0]

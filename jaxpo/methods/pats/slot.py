@@ -92,8 +92,8 @@ def pats(
         bank, requests, refused = state["bank"], list[Request](), 0
         largest = max(types, key=lambda own: len(bank.of(own)))  # if every type pruned, a step would empty the bank
         for own in types:
-            size = (len(bank.hints), bank.tokens(count)) if own == largest else (0, 0)
-            mode = choose_mode(*size, state["averages"][own].value)
+            hints, tokens = (len(bank.hints), bank.tokens(count)) if own == largest else (0, 0)
+            mode = choose_mode(hints, tokens, state["averages"][own].value)
             requests.append(Request(own, "expand" if expand_only else mode, bank.of(own), state["cards"][own]))
         for request, edits in zip(requests, propose(requests, ctx), strict=True):
             edits = [edit._replace(text=ctx.resources.encoder.plain(edit.text)) for edit in edits]

@@ -56,7 +56,7 @@ class Features(NamedTuple):
     tried: float
     failed: float
     recent_gain: float
-    count: float
+    continuations: float
     temperature: float
 
 
@@ -110,6 +110,6 @@ def features(group: Group, anchor: Anchor, arm: Arm, recent_gain: float) -> Feat
         tried=group.tried,
         failed=group.failed,
         recent_gain=10 * recent_gain,
-        count=arm.continuations / 12,
+        continuations=arm.continuations / 12,
         temperature=arm.temperature - 1,
     )

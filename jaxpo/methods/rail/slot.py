@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -130,7 +131,7 @@ def rail(base: Method | Slot | Function = grpo, *, branching: Branching = Branch
                 traces = control.appended(traces, control.Traces._make(learnt))
 
         own = {"live": int(is_live), "interventions": len(gains), **_correlations(traces)}
-        own |= {"rollouts": (len(episodes) + len(branches)) / len(tasks)} | ({"gain": np.mean(gains)} if gains else {})
+        own |= {"rollouts": (len(episodes) + len(branches)) / len(tasks)} | ({"gain": fmean(gains)} if gains else {})
         if traces.step.any() and not (is_live and branching.chooser == "frozen"):
             controller, own["loss"] = jax.device_get(control.fit(controller, traces, ctx.step))
         state = state | {"inner": inner_state, "controller": controller, "traces": traces, "calls": state["calls"] + 1}
