@@ -44,10 +44,7 @@ def spiece():
 
 @pytest.fixture(scope="session")
 def gsm8k():
-    folder = Path(os.environ.get("JAXPO_TEST_DATA", "/nonexistent")) / "gsm8k"
-    if not (folder / "train.jsonl").exists():
-        pytest.skip("JAXPO_TEST_DATA does not name a folder with gsm8k/train.jsonl and gsm8k/test.jsonl")
-    return folder
+    return helpers.public_data("gsm8k/train.jsonl").parent
 
 
 @pytest.fixture(autouse=True)

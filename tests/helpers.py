@@ -1,9 +1,12 @@
 """Small models, data and runs. Tests keep to a few shapes, because compiling is most of their time."""
 
 import json
+import os
+from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 import jaxpo
 from jaxpo.data.sources import Task
@@ -51,6 +54,12 @@ def judge(completion_ids):
 
 
 GRPO = {"reward": high_bytes, "group_size": 4, "max_new_tokens": 8}
+
+
+def public_data(name):
+    if not (path := Path(os.environ.get("JAXPO_TEST_DATA", "/nonexistent"), name)).exists():
+        pytest.skip(f"JAXPO_TEST_DATA does not name a folder with {name}")
+    return path
 
 
 def write_rows(path, rows):

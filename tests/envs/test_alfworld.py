@@ -1,9 +1,7 @@
 """ALFWorld's games through the adapter. `make test-alfworld` installs its package."""
 
-import os
 import random
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -11,6 +9,7 @@ import jaxpo
 from jaxpo import InputError, envs
 from jaxpo.data.sources import read_source
 from jaxpo.envs import alfred
+from tests import helpers
 
 
 @pytest.fixture
@@ -18,9 +17,7 @@ def games(monkeypatch, tmp_path):
     pytest.importorskip("textworld", reason="the extra alfworld is not installed")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("ALFWORLD_DATA", str(tmp_path))
-    if not (folder := Path(os.environ.get("JAXPO_TEST_DATA", "/nonexistent"), "alfworld")).exists():
-        pytest.skip("JAXPO_TEST_DATA does not name a folder with alfworld/")
-    return folder
+    return helpers.public_data("alfworld")
 
 
 def test_a_folder_of_games_is_data(tmp_path):

@@ -1,13 +1,12 @@
 import json
-import os
 import shutil
 import socket
-from pathlib import Path
 
 import pytest
 
 from jaxpo import InputError, envs
 from jaxpo.rollout.environment import step_all
+from tests import helpers
 
 ROW = {"text": "Double it.", "test_list": ["assert f(0) == 0", "assert f(2) == 4", "assert f(3) == 6"]}
 RIGHT = "def f(x):\n    return 2 * x\n"
@@ -128,8 +127,7 @@ def test_a_bad_row_is_refused(row, message):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["mbpp.jsonl", "sanitized-mbpp.json"])
 def test_mbpps_reference_solutions_pass(code, name):
-    if not (path := Path(os.environ.get("JAXPO_TEST_DATA", "/nonexistent"), "mbpp", name)).exists():
-        pytest.skip(f"JAXPO_TEST_DATA does not name a folder with mbpp/{name}")
+    path = helpers.public_data(f"mbpp/{name}")
     rows = json.loads(path.read_text()) if name.endswith(".json") else list(map(json.loads, path.open()))
     patient = envs.code(seconds=30.0)
     states = [patient.reset(row)[0] for row in rows]
