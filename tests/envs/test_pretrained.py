@@ -25,7 +25,9 @@ def conversation(world, row, *actions):
 def reinforced(model, folder, lessons, row, **settings):
     shared = {"chat": True, "mesh": "data=1", "quiet": True}
     lessons, data = helpers.write_rows(folder / "ways.jsonl", lessons), helpers.write_rows(folder / "task.jsonl", [row])
-    taught = jaxpo.train("sft", model=model, data=lessons, out=folder / "sft", steps=8, batch_size=2, lr=1e-4, **shared)
+    # At a constant rate the model swings from one way to the other.
+    teaching = {"steps": 16, "batch_size": 2, "lr": 1e-4, "schedule": "linear"}
+    taught = jaxpo.train("sft", model=model, data=lessons, out=folder / "sft", **teaching, **shared)
     run = jaxpo.train("grpo", model=taught, data=data, out=folder / "grpo", steps=2, batch_size=1, **shared, **settings)
     assert any(0 < line["reward"] < 1 and line["grad_norm"] > 0 for line in run.metrics)
     assert any(line["turns"] > 1 for line in run.metrics)
