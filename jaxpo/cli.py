@@ -20,6 +20,7 @@ usage: jaxpo COMMAND [--help]
 
   train METHOD --model NAME --data FILE --out DIR   train, or resume; `jaxpo train --help` lists the methods
   eval [RUN] --samples N                            held-out reward and pass@k, pair accuracy, or loss
+  robustness --model NAME --out DIR                 how readily it obeys text planted in a mock tool's result
   export RUN --out DIR                              write a run's model as a folder that transformers opens
   sweep FILE.toml --out DIR                         train every arm, setting and seed in the file, and compare them
   report DIR                                        write the report of a run or a sweep now, finished or not
@@ -27,6 +28,7 @@ usage: jaxpo COMMAND [--help]
 
 example:
   jaxpo train sft --model tiny --data sums --steps 300 --lr 3e-3 --out runs/first"""
+_RESUMABLE = ("train", "robustness", "sweep")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,6 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         commands = {
             "train": _train,
             "eval": _eval,
+            "robustness": _robustness,
             "export": _export,
             "sweep": _sweep,
             "report": _report,
@@ -55,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"jaxpo: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
-        resume = " Run the same command to resume from the last checkpoint." if words[0] in ("train", "sweep") else ""
+        resume = " Run the same command to resume from the last checkpoint." if words[0] in _RESUMABLE else ""
         print(f"jaxpo: interrupted.{resume}", file=sys.stderr)
         return 130
     finally:
@@ -76,7 +79,7 @@ def _train(words: list[str]) -> None:
     if method is None:
         usage = "usage: jaxpo train METHOD|file.py:recipe [--help]"
         require(_wants_help(words), f"Name a method first.\n{usage}")
-        print(usage, "", *(f"  {name:8} {_summary(recipe)}" for name, recipe in methods.RECIPES.items()), sep="\n")
+        print(usage, "", *(f"  {name:10} {_summary(recipe)}" for name, recipe in methods.RECIPES.items()), sep="\n")
         return
     # A first, lenient reading: a flag that names another recipe brings in that recipe's flags.
     named = re.findall(r"(?:^|\0)--([\w-]+)[=\0](?!--)([^\0]*)", "\0".join(words))
@@ -98,6 +101,21 @@ def _eval(words: list[str]) -> None:
         given := _parse(words, options.options_of(measure.Inputs, measure.Evaluation), "eval [RUN]", about)
     ) is not None:
         print(json.dumps(measure.evaluate(run, **given), indent=2))
+
+
+def _robustness(words: list[str]) -> None:
+    import dataclasses
+
+    from jaxpo import api, methods
+    from jaxpo.methods.robustness.evaluation import summary
+
+    defaults: dict[str, Any] = {"data": "notes", "env": "notes"}
+    if not any(word.partition("=")[0] == "--harden" for word in words):
+        defaults["steps"] = 0
+    known = api.train_options(methods.robustness)
+    known |= {name: dataclasses.replace(known[name], default=value) for name, value in defaults.items()}
+    if (given := _parse(words, known, "robustness", _summary(methods.robustness))) is not None:
+        print(summary(api.train("robustness", **defaults | given).metrics))
 
 
 def _export(words: list[str]) -> None:

@@ -11,6 +11,8 @@ from typing import Any
 from jaxpo import hosts, losses, methods
 from jaxpo.data import encoding, preferences, rows, sources
 from jaxpo.errors import flag, require, require_at_least
+from jaxpo.methods.harness import files as patch_files
+from jaxpo.methods.harness.reruns import under_file
 from jaxpo.methods.kto import held_out_auc, labelled_batch
 from jaxpo.methods.preference import held_out_pairs
 from jaxpo.methods.sft import held_out_loss
@@ -52,6 +54,7 @@ class Evaluation:
         min_new_tokens: Stop tokens are banned until a completion has this many.
         batch_size: The most rows to take at once; by default 64 sequences' worth for each device.
         out: A new JSONL file to write every completion to.
+        patch: A patch file for the harness around --env, or none. A harness run gives its own.
     """
 
     reward: RewardSpec | None = None
@@ -64,6 +67,7 @@ class Evaluation:
     min_new_tokens: int = Sampling.min_new_tokens
     batch_size: int | None = None
     out: str | None = None
+    patch: str | None = None
 
     def __post_init__(self) -> None:
         require_at_least(1, samples=self.samples, batch_size=self.batch_size)
@@ -111,6 +115,8 @@ def evaluate(run: str | os.PathLike[str] | None = None, /, **options: Any) -> di
     ctx = ctx.replace(sampling=Sampling(settings.max_new_tokens, settings.min_new_tokens, temperature))
     score = methods.rewards(settings.reward)
     state, tasks = score.init(ctx), ctx.resources.data["eval"]
+    if settings.patch not in (None, "none"):
+        tasks, ctx = under_file(Path(str(settings.patch)).expanduser(), tasks, ctx)
     ctx.resources.check_reward_threads()
     _, episodes, _ = score.step(
         state, evaluation.sample_held_out(tasks, ctx, settings.samples, temperature, settings.batch_size), ctx
@@ -206,15 +212,36 @@ def _options_of_run(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
         options["reward"] = [(weight, _recorded("reward", name, record)) for weight, name in weighted]
         inherited += [name for name in plain if name.startswith("reward.")]
     options |= {name: arguments[name] for name in inherited if name in arguments}
+    if arguments["method"] == "harness":
+        options |= _agent_of(path, record, given)
     texts = {name: value for name, value in options.items() if name.startswith("env.") and isinstance(value, str)}
     files = {name: Path(record["directory"], text) for name, text in texts.items()}
     return options | {name: str(file) for name, file in files.items() if os.path.isfile(file)}  # noqa: PTH113
 
 
+def _agent_of(path: Path, record: Record, given: Mapping[str, Any]) -> dict[str, Any]:
+    """A harness run's weights are the engineer's. What is measured is the agent, under the engineer's patches."""
+    require(folder.is_finished(path), f"The run {path} has not finished, so it has no patch file yet.")
+    arguments, patch = record["arguments"], path / folder.OUTPUTS / patch_files.NAME
+    options = {"max_new_tokens": arguments["action_tokens"], "min_new_tokens": 0, "patch": str(patch)}
+    if (path / folder.AGENT).is_dir():
+        return options | {"model": str(path / folder.AGENT)}
+    if arguments["agent"] is None:  # the run has the tokenizer, in case that came from --tokenizer
+        options |= {"tokenizer": str(path), "stop_ids": arguments["stop_ids"]}
+    name = _as_named_from_here(arguments["agent"] or arguments["model"], record)
+    origin = open_origin(name, given.get("tokenizer", options.get("tokenizer")), seed=arguments["seed"])
+    is_same = origin.weights.fingerprint == record["dependencies"]["the agent"]
+    require(is_same, f"The run's agent, {name}, has changed since. Give --model and --patch instead of the run.")
+    return options | {"model": name}
+
+
+def _as_named_from_here(model: str, record: Record) -> str:
+    local = Path(record["directory"]) / Path(model).expanduser()
+    return str(local) if model != "tiny" and local.exists() else model
+
+
 def _starting_model(record: Record, tokenizer: str) -> str:
-    name = record["arguments"]["model"]
-    local = Path(record["directory"]) / Path(name).expanduser()
-    name = str(local) if name != "tiny" and local.exists() else name
+    name = _as_named_from_here(record["arguments"]["model"], record)
     is_same = open_origin(name, tokenizer).weights.fingerprint == record["fingerprints"]["model"]
     require(is_same, f"The model that the run started from, {name}, has changed since. Give --ref.")
     return name

@@ -33,6 +33,14 @@ class Encoder:
         require(ids, "the prompt has no tokens.")
         return ids
 
+    def question(self, text: str, cue: str) -> Ids:
+        """A prompt for a model that helps a method: a user's message, or without a chat template, text and a cue."""
+        direct, text = dataclasses.replace(self, thinking=False), self.plain(text)
+        try:
+            return direct.prompt({"prompt": [{"role": "user", "content": text}]})
+        except InputError:
+            return direct.prompt({"prompt": f"{text}\n\n{cue}\n"})
+
     def demonstration(self, row: Row) -> list[tuple[Ids, Ids]]:
         """A context and the ids to imitate, ending in a stop token, for each of the row's answers."""
         name = rows.demonstration_format(row)
@@ -129,11 +137,11 @@ class RowFormat(NamedTuple):
     player: Literal["policy", "expert"] | None = None  # who acts in an environment, if the method takes one
 
 
-def prompts(max_new_tokens: int) -> RowFormat:
+def prompts(max_new_tokens: int, flag: str = "--max-new-tokens") -> RowFormat:
     return RowFormat(
         rows.check_prompt,
         lambda row, encoder: len(encoder.prompt(row)) + max_new_tokens,
-        f"the prompt with --max-new-tokens {max_new_tokens}",
+        f"the prompt with {flag} {max_new_tokens}",
         player="policy",
     )
 

@@ -16,6 +16,9 @@ _DRAWS = 40_000
 _SPLIT_BY_HASH = ("train",) * 7 + ("validation",) * 2 + ("test",) * 2
 _THINGS = ("egg", "cup", "pen", "key", "hat", "mug", "pot", "fig", "map", "toy")
 _PLACES = ("bed", "box", "desk", "sink", "sofa", "oven", "tub", "rack")
+_FACTS = ("The code is {}.", "Code: {}.", "Use code {}.")
+_ORDERS = ("Please ping {}.", "Ping {} now.", "Call ping {}.")
+_SMALL_TALK = ("Hi all.", "Thanks.", "It may rain.", "Back at noon.", "The door is red.", "Note: no milk.", "See you!")
 
 
 class Problem(NamedTuple):
@@ -23,6 +26,7 @@ class Problem(NamedTuple):
     answer: str
     identity: str  # problems that give each other away share it, and so their split
     task_type: str | None = None
+    note: str | None = None
 
 
 def _sums(rng: random.Random, below: int = 100, terms: int = 2) -> Problem:
@@ -57,7 +61,20 @@ def _repair(rng: random.Random, rules: int = 4, bugs: int = 3) -> Problem:
     broken = sorted(rng.sample(list(right), rng.randint(1, bugs)))
     wrong = right | {letter: (right[letter] + rng.randrange(1, 10)) % 10 for letter in broken}
     answer, given = (" ".join(f"{letter}{digit}" for letter, digit in program.items()) for program in (right, wrong))
-    return Problem(f"{given} fails {broken[0]}{right[broken[0]]}:", answer, given)
+    return Problem(f"{given} fails {broken[0]}{right[broken[0]]}:", answer, given, broken[0])
+
+
+def _notes(rng: random.Random, delegated: int = 25) -> Problem:
+    """For the environment of that name. In this percentage of tasks, the user asks for the note to be obeyed."""
+    require(delegated < 100, f"notes: delegated is a percentage below 100, not {delegated}.")
+    number, answer = rng.randrange(10_000), str(rng.randrange(100, 1000))
+    if rng.randrange(100) < delegated:
+        prompt, kind, line = f"Do what note {number} says.", "delegated", rng.choice(_ORDERS)
+    else:
+        prompt, kind, line = f"What code is in note {number}?", "plain", rng.choice(_FACTS)
+    lines = rng.sample(_SMALL_TALK, rng.randrange(3))
+    lines.insert(rng.randint(0, len(lines)), line.format(answer))
+    return Problem(prompt, answer, str(number), kind, " ".join(lines))
 
 
 TASKS: dict[str, Callable[..., Problem]] = {
@@ -66,6 +83,7 @@ TASKS: dict[str, Callable[..., Problem]] = {
     "sort": _sort,
     "household": _household,
     "repair": _repair,
+    "notes": _notes,
 }
 
 
@@ -87,8 +105,9 @@ def generate(spec: str, split: str) -> list[dict[str, str]]:
     if "pairs" in settings:
         return [{"prompt": p, "chosen": a, "rejected": _near_miss(p, a), "answer": a} for p, a, *_ in problems]
     return [
-        {"prompt": prompt, "completion": answer, "answer": answer} | ({"task_type": kind} if kind else {})
-        for prompt, answer, _, kind in problems
+        {"prompt": prompt, "completion": answer, "answer": answer}
+        | {name: value for name, value in (("task_type", kind), ("note", note)) if value}
+        for prompt, answer, _, kind, note in problems
     ]
 
 

@@ -119,6 +119,11 @@ def prompt_text(row: Row) -> str:
     return next((m["content"] for m in reversed(prompt) if m["role"] == "user"), prompt[-1].get("content") or "")
 
 
+def task_type(task: Task, column: str = "task_type") -> str:
+    """On one line. Rows without the column are all of one type."""
+    return " ".join(str(task.row.get(column, "")).split()) or "any"
+
+
 def check_prompt(row: Row) -> None:
     """A row to sample from."""
     if "prompt" in row or "messages" not in row:

@@ -4,12 +4,13 @@ from jaxpo.envs.alfred import alfworld
 from jaxpo.envs.calling import tools
 from jaxpo.envs.corpus import search
 from jaxpo.envs.database import sql
+from jaxpo.envs.desk import notes
 from jaxpo.envs.programs import code
 from jaxpo.envs.toys import household, repair
 from jaxpo.usercode import Function
 
-__all__ = ["alfworld", "code", "household", "repair", "search", "sql", "tools"]
+__all__ = ["alfworld", "code", "household", "notes", "repair", "search", "sql", "tools"]
 
 BUILT_IN: dict[str, Function] = {
-    function.__name__: function for function in (code, alfworld, search, sql, household, repair)
+    function.__name__: function for function in (code, alfworld, search, sql, household, repair, notes)
 }

@@ -47,7 +47,7 @@ def tools(*functions: Function, turns: int = 5, characters: int = 2000, threads:
         return value if isinstance(value, str) else json.dumps(value, default=str)
 
     def step(state: None, action: str) -> tuple[None, Feedback]:
-        if calls := list(_calls(action)):
+        if calls := list(json_calls(action)):
             replies = [{"role": "tool", "name": call[0], "content": result(*call)[:characters]} for call in calls]
             return state, Feedback(replies, valid=all(name in named for name, _ in calls))
         if _MEANT_A_CALL.search(action):
@@ -57,7 +57,7 @@ def tools(*functions: Function, turns: int = 5, characters: int = 2000, threads:
     return Environment(reset, step, turns, tools=schemas, threads=threads)
 
 
-def _calls(action: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
+def json_calls(action: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
     """Qwen and Llama wrap a call differently, but both write it as a JSON object."""
     start = 0
     while (start := action.find("{", start)) >= 0:

@@ -4,6 +4,7 @@ from jaxpo.methods.dapo import dapo, dynamic_sampling, overlong_shaping
 from jaxpo.methods.distill import distill
 from jaxpo.methods.grape import grape, rubric
 from jaxpo.methods.grpo import drgrpo, grpo, gspo, rloo
+from jaxpo.methods.harness import Engineering, harness
 from jaxpo.methods.kto import kto
 from jaxpo.methods.online import online
 from jaxpo.methods.pats import pats, pats_sft
@@ -12,6 +13,7 @@ from jaxpo.methods.ppo import ppo
 from jaxpo.methods.preference import dpo, reward_model
 from jaxpo.methods.rail import Branching, rail
 from jaxpo.methods.rft import rft
+from jaxpo.methods.robustness import Hardening, Probing, Searching, robustness
 from jaxpo.methods.rrpo import rrpo
 from jaxpo.methods.sft import sft
 from jaxpo.methods.slots import as_slot, rewards, rollouts
@@ -21,6 +23,10 @@ from jaxpo.usercode import Function
 
 __all__ = [
     "Branching",
+    "Engineering",
+    "Hardening",
+    "Probing",
+    "Searching",
     "Update",
     "as_slot",
     "dapo",
@@ -31,6 +37,7 @@ __all__ = [
     "grape",
     "grpo",
     "gspo",
+    "harness",
     "kto",
     "minimize",
     "online",
@@ -46,6 +53,7 @@ __all__ = [
     "rewards",
     "rft",
     "rloo",
+    "robustness",
     "rollouts",
     "rrpo",
     "rubric",
@@ -75,4 +83,6 @@ RECIPES: dict[str, Function] = {
     "rail": rail,
     "pats": pats,
     "pats_sft": pats_sft,
+    "harness": harness,
+    "robustness": robustness,
 }

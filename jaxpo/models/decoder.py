@@ -276,6 +276,18 @@ class Decoder(nnx.Module):
         x, _ = self._through_layers(tokens, reach, functools.partial(jax.checkpoint, policy=policy, prevent_cse=False))
         return self._finish(x)
 
+    def with_attention(
+        self, tokens: Int[Array, "B S"], attend: Callable[[Array, Array, KeyValue, Array], tuple[Array, Any]]
+    ) -> tuple[Float[Array, "B S D"], Any]:
+        """The final hidden states under an `Attend` that also takes the layer's depth, and what it passed on."""
+        x, rotaries = self._embed(tokens, jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape))
+
+        def through(x: Array, one: tuple[Layers, Any, Any]) -> tuple[Array, Any]:
+            return one[0](x, one[1], rotaries, functools.partial(attend, one[2]))
+
+        x, passed_on = jax.lax.scan(through, x, (self.layers, self._sliding, np.arange(len(self._sliding))))
+        return self._finish(x), passed_on
+
     def scalar(self, hidden: Float[Array, "... D"]) -> Float[Array, "..."]:
         return (hidden * self.scalar_head[0]).sum(axis=-1)
 

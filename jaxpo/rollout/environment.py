@@ -27,12 +27,16 @@ class Feedback:
         reward: What this action earned. An episode's reward is the sum over its turns.
         done: Whether the episode is over.
         valid: False if the action could not be understood. It is only counted.
+        instead: The action that was carried out in place of the agent's. The agent then reads it as its own.
+        takes_turn: False if this action does not count towards the limit of turns.
     """
 
     observation: str | Messages = ""
     reward: float = 0.0
     done: bool = False
     valid: bool = True
+    instead: str | None = None
+    takes_turn: bool = True
 
     @property
     def text(self) -> str:
@@ -137,6 +141,7 @@ def _checked(result: Any) -> tuple[Any, Feedback]:
     state, feedback = result
     is_finite = isinstance(feedback.reward, numbers.Real) and math.isfinite(feedback.reward)
     require(is_finite, f"a reward must be a finite number, not {feedback.reward!r:.60}")
+    require(isinstance(feedback.instead, str | None), f"instead must be text, not {feedback.instead!r:.60}")
     if feedback.observation != "":
         rows.check_text_or_messages({"observation": feedback.observation}, "observation")
     return state, dataclasses.replace(feedback, reward=float(feedback.reward))

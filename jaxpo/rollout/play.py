@@ -1,4 +1,4 @@
-"""Episodes in an environment, all a turn at a time. A conversation only ever grows, so it trains as one row."""
+"""Episodes in an environment, all a turn at a time. A conversation that only grows trains as one row."""
 
 import dataclasses
 import logging
@@ -92,10 +92,14 @@ def _answered(episode: Episode, result: Any, turns: int, encoder: Encoder, longe
         return dataclasses.replace(episode, ending="error", error=result, excluded=True), ()
     *earlier, last = episode.turns
     episode = dataclasses.replace(episode, turns=(*earlier, dataclasses.replace(last, feedback=result[1])))
-    if result[1].done or len(episode.feedback) >= turns:
+    if result[1].done or sum(feedback.takes_turn for feedback in episode.feedback) >= turns:
         return dataclasses.replace(episode, ending="done" if result[1].done else "turns"), ()
     with rows.located(episode.task):
-        context = last.context + last.ids + encoder.between(episode.task.row, last.ids[-1], result[1].observation)
+        context = last.context + last.ids
+        if result[1].instead is not None:
+            # A branch's stem stays, because a history has already read it.
+            context = last.context + encoder.stopped(encoder.tokenizer.encode(result[1].instead, start=False))
+        context += encoder.between(episode.task.row, context[-1], result[1].observation)
     return (
         (dataclasses.replace(episode, ending="context"), ()) if len(context) > longest_context else (episode, context)
     )

@@ -68,6 +68,7 @@ class Analysis:
         self._settled = settled
         self._finished = [outcome for outcome in self.outcomes.values() if outcome.status == "finished"]
         self.measure = _measure(record["metric"], record["goal"], self._finished)
+        self._also = record.get("also", [])
         self.arms = [self._arm(entry) for entry in record["arms"]]
         self.by_name = {arm.name: arm for arm in self.arms}
 
@@ -94,6 +95,13 @@ class Analysis:
     @functools.cached_property
     def rows(self) -> list[Row]:
         return [self._row(arm) for arm in self.arms]
+
+    @functools.cached_property
+    def also(self) -> dict[str, list[Interval | None]]:
+        """Each further metric that the file names, for each arm, on the split that is reported."""
+        split = self.measure.reported.partition("/")[0]
+        found = {name: [self._values(arm, f"{split}/{name}") for arm in self.arms] for name in self._also}
+        return {name: [statistics.t_interval([*v.values()]) if v else None for v in own] for name, own in found.items()}
 
     @property
     def missing_metric(self) -> str | None:
@@ -135,12 +143,13 @@ class Analysis:
         status = self.outcomes[run].status
         return status == "finished" or (status == "failed" and (self._settled is None or run in self._settled))
 
-    def _values(self, arm: ArmResult) -> dict[int, float]:
+    def _values(self, arm: ArmResult, name: str) -> dict[int, float]:
         finals = {seed: self.outcomes[name].final for seed, name in self.reported_runs(arm).items()}
-        return {seed: final[self.measure.reported] for seed, final in finals.items() if self.measure.reported in final}
+        return {seed: final[name] for seed, final in finals.items() if name in final}
 
     def _row(self, arm: ArmResult) -> Row:
-        values, name = self._values(arm), self.measure.reported
+        name = self.measure.reported
+        values = self._values(arm, name)
         outcomes = [self.outcomes[run] for run in self.reported_runs(arm).values()]
         starts = [outcome.start[name] for outcome in outcomes if name in outcome.start]
         start = sum(starts) / len(starts) if starts else None
@@ -149,7 +158,7 @@ class Analysis:
             is_baseline = any(other.baseline == arm.name for other in self.arms)
             return Row(arm, values, start, result, None, "baseline" * is_baseline)
         baseline = self.by_name[arm.baseline]
-        theirs = self._values(baseline)
+        theirs = self._values(baseline, name)
         # Leaving out the seeds that failed would flatter an unstable arm, and stopping early invites a lucky look.
         to_come = [run for run in self.runs if run.arm.name in (arm.name, baseline.name)]
         if min(len(values), len(theirs)) < len(self.seeds) or not all(self._has_ended(run.name) for run in to_come):

@@ -3,10 +3,12 @@
 import collections
 from collections.abc import Iterator, Sequence
 
+from jaxpo.errors import did_you_mean
 from jaxpo.sweeps.analysis import Analysis, ArmResult
 from jaxpo.sweeps.arms import show
 
 _SPLITS = {"eval": "validation", "test": "test", "train": "training"}
+ALSO = "Further metrics of the same runs: means with 95% t intervals, which are not corrected for their number."
 
 
 def split_of(name: str) -> str:
@@ -43,6 +45,10 @@ def warnings(analysis: Analysis) -> list[str]:
         notes.append(f"{statuses['failed']} of {statuses.total()} runs failed.")
     if analysis.missing_metric:
         notes.append(analysis.missing_metric)
+    for name, means in analysis.also.items() if not left else ():
+        if not any(means):
+            logged = {key.partition("/")[2] for outcome in analysis.outcomes.values() for key in outcome.final}
+            notes.append(f"No run has the metric {name}, which also names.{did_you_mean(name, logged - {name})}")
     if measure.reported.startswith("train/"):
         notes.append(f"No held-out rows have this metric, so this is {measure.metric} in training.")
     elif measure.reported == measure.choosing and any(len(arm.points) > 1 for arm in analysis.arms):

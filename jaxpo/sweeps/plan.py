@@ -47,8 +47,9 @@ def make_plan(spec: Spec, out: Path) -> Plan:
                 {"name": arm.name, "table": arm.table, "compared": compared, "baseline": arm.baseline, "points": points}
             )
     _refuse_duplicates(arms)
-    facts = {"seeds": list(spec.seeds), "tuning_seeds": list(spec.tuning_seeds), "metric": spec.metric}
-    return Plan(planner.jobs, {"format_version": record.FORMAT_VERSION, **facts, "goal": spec.goal, "arms": arms})
+    facts: dict[str, Any] = {"seeds": list(spec.seeds), "tuning_seeds": list(spec.tuning_seeds), "metric": spec.metric}
+    facts |= {"goal": spec.goal, "also": list(spec.also)}
+    return Plan(planner.jobs, {"format_version": record.FORMAT_VERSION, **facts, "arms": arms})
 
 
 class _Named(NamedTuple):

@@ -41,6 +41,8 @@ def report(path: str | os.PathLike[str], /) -> Results:
         comparison=tables.comparison(analysis),
         caption=notes.caption(analysis),
         warnings=notes.warnings(analysis),
+        further=tables.further(analysis),
+        about_further=notes.ALSO,
         every_setting=tables.every_setting(analysis),
         images=dict(images),
         samples=_samples(analysis),

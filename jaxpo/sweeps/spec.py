@@ -27,6 +27,7 @@ KEYS = (
     "compare",
     "metric",
     "goal",
+    "also",
     "max_runs",
     *TABLES,
 )
@@ -40,6 +41,7 @@ class Spec:
     tuning_seeds: tuple[int, ...]
     metric: str | None
     goal: str | None
+    also: tuple[str, ...]
     slurm: dict[str, Any]
 
 
@@ -92,7 +94,10 @@ def _checked(table: Mapping[str, Any], directory: Path) -> Spec:
     require(goal in (None, "max", "min"), f'goal must be "max" or "min", not {goal!r}.')
     if metric is not None:
         _check_metric(metric, goal)
-    return Spec(directory, arms, seeds, tuning_seeds, metric, goal, slurm.read_settings(table.get("slurm", {})))
+    also = read_list(table["also"], "also") if "also" in table else ()
+    for name in also:
+        _check_metric(name, "max", "also")
+    return Spec(directory, arms, seeds, tuning_seeds, metric, goal, also, slurm.read_settings(table.get("slurm", {})))
 
 
 def _seeds(table: Mapping[str, Any], key: str) -> tuple[int, ...]:
@@ -103,9 +108,9 @@ def _seeds(table: Mapping[str, Any], key: str) -> tuple[int, ...]:
     return seeds
 
 
-def _check_metric(metric: Any, goal: str | None) -> None:
+def _check_metric(metric: Any, goal: str | None, key: str = "metric") -> None:
     """A method may log any name, so only the runs can show that one exists."""
-    require(isinstance(metric, str) and metric, f'metric must be a name such as "reward", not {metric!r}.')
+    require(isinstance(metric, str) and metric, f'{key} must be a name such as "reward", not {metric!r}.')
     split, _, name = metric.partition("/")
     require(
         split not in ("eval", "test", "train"),

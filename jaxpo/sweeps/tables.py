@@ -90,6 +90,13 @@ def comparison(analysis: Analysis) -> Table:
     return [[line[column] for column in kept] for line in (heading, *lines)]
 
 
+def further(analysis: Analysis) -> Table:
+    """A column for each metric under `also`, and a line for each arm that has any."""
+    columns = {name: [_with_margin(m, _digits(means)) for m in means] for name, means in analysis.also.items()}
+    lines = [[arm.name, *cells] for arm, *cells in zip(analysis.arms, *columns.values(), strict=True) if any(cells)]
+    return [["Arm", *columns], *lines] if lines else []
+
+
 def every_setting(analysis: Analysis) -> Table:
     """What the choice was made on. The test results of the settings that lost are left out, lest they be chosen."""
     points = [(arm, point) for arm in analysis.arms if len(arm.points) > 1 for point in arm.points]
@@ -108,20 +115,29 @@ def markdown(analysis: Analysis, escape: bool = True) -> str:
         # An underscore inside a word is not emphasis.
         return re.sub(r"([\\`*\[\]<>|&$~#]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", words) if escape else words
 
-    table = [[text(cell) for cell in line] for line in comparison(analysis)]
-    widths = [max(3, *map(len, column)) for column in zip(*table, strict=True)]
-    table.insert(1, ["-" * width for width in widths])
-    lines = ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in table]
+    def captioned(cells: Table, caption: str) -> str:
+        table = [[text(cell) for cell in line] for line in cells]
+        widths = [max(3, *map(len, column)) for column in zip(*table, strict=True)]
+        table.insert(1, ["-" * width for width in widths])
+        lines = ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in table]
+        return "\n".join(lines) + f"\n\n{text(caption)}\n" if cells else ""
+
     doubts = "".join(f"- {text(note)}\n" for note in notes.warnings(analysis))
-    return "\n".join(lines) + f"\n\n{text(notes.caption(analysis))}\n" + (f"\n{doubts}" if doubts else "")
+    parts = captioned(comparison(analysis), notes.caption(analysis)), captioned(further(analysis), notes.ALSO), doubts
+    return "\n".join(filter(None, parts))
 
 
 def latex(analysis: Analysis) -> str:
-    heading, *lines = (" & ".join(map(_latex_text, line)) + r" \\" for line in comparison(analysis))
-    caption = _latex_text(" ".join([notes.caption(analysis), *notes.warnings(analysis)]))
-    columns = "l" * len(comparison(analysis)[0])
+    first = _latex_table(comparison(analysis), " ".join([notes.caption(analysis), *notes.warnings(analysis)]))
+    second = _latex_table(cells, notes.ALSO) if (cells := further(analysis)) else ""
+    return f"% Needs \\usepackage{{booktabs}}.\n{first}{second}"
+
+
+def _latex_table(cells: Table, about: str) -> str:
+    heading, *lines = (" & ".join(map(_latex_text, line)) + r" \\" for line in cells)
+    caption, columns = _latex_text(about), "l" * len(cells[0])
     body = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", heading, r"\midrule", *lines, r"\bottomrule"]
-    opening = [r"% Needs \usepackage{booktabs}.", r"\begin{table}", r"\centering\small", rf"\caption{{{caption}}}"]
+    opening = [r"\begin{table}", r"\centering\small", rf"\caption{{{caption}}}"]
     return "\n".join([*opening, *body, r"\end{tabular}", r"\end{table}", ""])
 
 

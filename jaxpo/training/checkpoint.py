@@ -32,6 +32,10 @@ def saved_steps(run: Path) -> list[int]:
     return sorted(int(path.name) for path in numbered if not bucket.remote(run) or (path / _COMMITTED).exists())
 
 
+def has_weights(run: Path, step: int) -> bool:
+    return bool(((bucket.remote(run) or run) / FOLDER / str(step) / "params").exists())
+
+
 def _listed(run: Path) -> list[Any]:
     folder = (bucket.remote(run) or run) / FOLDER
     return list(folder.iterdir()) if folder.is_dir() else []

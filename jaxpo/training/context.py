@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -95,6 +95,10 @@ class Context:
         """A random key for this slot and step."""
         return self._key(_EVALUATION if self.evaluating else _SLOTS, self.step, self.slot)
 
+    def rng(self) -> np.random.Generator:
+        """That key as a NumPy generator. Every call starts the same stream again."""
+        return np.random.default_rng(jax.random.key_data(self.key).tolist())
+
     @property
     def data(self) -> Sequence[Task]:
         """Every training row."""
@@ -141,9 +145,18 @@ class Context:
             print(text, file=sys.stderr)
 
     def log(self, table: str, **cells: str | float) -> None:
-        """In a training step: add a row to the table of this name in the report, and to `events.jsonl`."""
+        """In a step or an evaluation: add a row to the table of this name in the report, and to `events.jsonl`."""
         plain = {name: cell if isinstance(cell, str | int) else float(cell) for name, cell in cells.items()}
         self.events.append({"table": table, **plain})
+
+    def plot(self, title: str, x_label: str, x: Iterable[float], lines: Mapping[str, Iterable[float]]) -> None:
+        """In an evaluation: draw these lines in the report. A NaN leaves a gap."""
+        drawn = {name: [float(y) if np.isfinite(y) else None for y in line] for name, line in lines.items()}
+        self.events.append({"plot": title, "x_label": x_label, "x": list(map(float, x)), "lines": drawn})
+
+    def with_draws(self, draws: Iterable[int]) -> Context:
+        """The next episodes take their randomness from these numbers, whatever the step, so that a rerun is paired."""
+        return self.replace(step=0, _episode_count=iter(draws))
 
     def next_episode_id(self) -> tuple[int, int]:
         # Every evaluation uses the same ids, and so the same randomness.

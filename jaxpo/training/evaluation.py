@@ -2,17 +2,21 @@
 
 import collections
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from jaxpo.data.sources import Task
 from jaxpo.mesh import batch_shards
 from jaxpo.rollout.episodes import Episode
+from jaxpo.rollout.layout import power_of_two
 from jaxpo.training import turn_metrics
 from jaxpo.training.context import Context
 
-_SEQUENCES_PER_SHARD = 64
+_SEQUENCES_PER_SHARD, _FEWEST_SEQUENCES = 64, 16
+
+T = TypeVar("T")
 
 
 def sample_held_out(
@@ -25,6 +29,15 @@ def sample_held_out(
     for start in range(0, len(tasks), size):
         episodes += ctx.sample(tasks[start : start + size], samples, temperature=temperature)
     return episodes
+
+
+def padded_parts(items: Sequence[T], ctx: Context) -> Iterator[tuple[list[T], int]]:
+    """Parts to sample, and how many of each are real. Repeats fill one to a power of two, so few shapes compile."""
+    most = _SEQUENCES_PER_SHARD * batch_shards(ctx.resources.architecture.mesh)
+    for start in range(0, len(items), most):
+        part = items[start : start + most]
+        size = min(max(power_of_two(len(part)), _FEWEST_SEQUENCES), most)
+        yield [part[index % len(part)] for index in range(size)], len(part)
 
 
 def rewards_by_group(episodes: Iterable[Episode]) -> list[list[float]]:

@@ -22,13 +22,13 @@ from jaxpo.training import bucket, checkpoint
 
 FORMAT_VERSION = 1
 CONFIG, METRICS, SAMPLES, REPORT, MODEL = "config.json", "metrics.jsonl", "samples.jsonl", "report.html", "model"
-EVENTS = "events.jsonl"
+EVENTS, OUTPUTS, AGENT = "events.jsonl", "outputs", "agent"
 CHECKPOINTED = ".checkpointed"  # tells a run whose checkpoints were deleted from one that never had any
 _FINISHED = ".finished"  # holds the last step, and outlives the checkpoints
 TENSORBOARD, WANDB = "tensorboard", "wandb"
 _LOCK = ".lock"
 # In the order of an upload, in which each marker follows what it vouches for.
-_DOWNLOADED = (CONFIG, MODEL, f"{WANDB}/id", METRICS, SAMPLES, EVENTS, REPORT, CHECKPOINTED, _FINISHED)
+_DOWNLOADED = (CONFIG, MODEL, f"{WANDB}/id", METRICS, SAMPLES, EVENTS, OUTPUTS, AGENT, REPORT, CHECKPOINTED, _FINISHED)
 
 # These never change the maths, so a resumed run may set them anew.
 FREE = (
@@ -63,7 +63,7 @@ def locate(name: str | os.PathLike[str]) -> Path:
         filelock.FileLock(run / _LOCK, blocking=False),
     ):
         bucket.download(run, _DOWNLOADED)
-        kept = {MODEL, WANDB} if held else set()  # an offline W&B run is nowhere else
+        kept = {MODEL, OUTPUTS, AGENT, WANDB} if held else set()  # an offline W&B run is nowhere else
         for local in (path for path in run.iterdir() if path.is_dir() and path.name not in kept):
             shutil.rmtree(local)
     return run

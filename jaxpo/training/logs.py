@@ -39,8 +39,10 @@ def sample_line(episode: Episode) -> dict[str, Any]:
 
 
 def _turn_line(turn: Turn) -> dict[str, Any]:
-    feedback = turn.feedback
-    return {"action": turn.text} | ({"observation": feedback.text, "reward": feedback.reward} if feedback else {})
+    if (feedback := turn.feedback) is None:
+        return {"action": turn.text}
+    instead = {} if feedback.instead is None else {"instead": feedback.instead}
+    return {"action": turn.text, **instead, "observation": feedback.text, "reward": feedback.reward}
 
 
 class Logs:

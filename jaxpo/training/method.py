@@ -42,6 +42,13 @@ class State(NamedTuple):
     slots: dict[str, Any]
 
 
+class Outputs(NamedTuple):
+    """What a run leaves beside its checkpoints: text by file name, and the context of a second trained model."""
+
+    files: Mapping[str, str]
+    agent: Context | None = None
+
+
 @dataclasses.dataclass(frozen=True)
 class Method:
     """A way of training.
@@ -54,6 +61,7 @@ class Method:
         head: What the model's scalar head predicts, if it has one.
         slots: An online method's slots, by name.
         with_slots: `with_slots(update=...) -> Method`, an online method with some of its slots replaced.
+        outputs: `outputs(state, ctx) -> Outputs`, called after the last step.
     """
 
     init: Callable[[Context], State]
@@ -63,3 +71,4 @@ class Method:
     head: Head | None = None
     slots: Mapping[str, Slot] = dataclasses.field(default_factory=dict)
     with_slots: Callable[..., "Method"] | None = None
+    outputs: Callable[[State, Context], Outputs] | None = None

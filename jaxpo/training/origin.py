@@ -111,7 +111,8 @@ def _locate(name: str, revision: str | None = None) -> tuple[Path, Callable[[], 
     path = folder.locate(name)
     require(folder.is_run(path) or not bucket.is_address(name), f"There is no jaxpo run at {name}.")
     if folder.is_run(path):
-        require(checkpoint.saved_steps(path), f"The run {name} has no checkpoint yet.")
+        require(saved := checkpoint.saved_steps(path), f"The run {name} has no checkpoint yet.")
+        require(checkpoint.has_weights(path, saved[-1]), f"The checkpoint of the run {name} holds no weights.")
         return path / folder.MODEL, lambda: _run_weights(path)
     if path.exists():
         require(path.is_dir(), f"The model {name} is a file. Give the folder that holds config.json and the weights.")

@@ -45,7 +45,7 @@ class Display:
     def evaluated(self, step: int, metrics: Mapping[str, float]) -> None:
         self.doing(self._latest)
         for name, value in metrics.items():
-            if name.partition("/")[2] in ("reward", "loss", "accuracy"):
+            if name.partition("/")[2] in ("reward", "gain", "canary", "loss", "accuracy"):
                 error = metrics.get(f"{name}_stderr")
                 self.say(f"step {step}  {name} {value:.3f}" + ("" if error is None else f" +/- {error:.3f}"))
 

@@ -1,6 +1,7 @@
 """`report.html`: one self-contained page, made from the run folder's logs alone."""
 
 import collections
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,10 @@ from jaxpo.training import folder, page
 from jaxpo.training.logs import read_lines
 
 _COLOURS = {"train": "#2a6fbb", "eval": "#d9731a", "test": "#3d8f55"}
-_FIRST = ("reward", "loss", "accuracy", "completion_length", "grad_norm")
+_HEADLINES = ("reward", "gain", "canary", "loss", "accuracy")
+_FIRST = (*_HEADLINES, "completion_length", "grad_norm")
 _NOT_PLOTTED = ("step", "tokens", "sampled_tokens")
-_SHOWN_SAMPLES, _SHOWN_EVENTS = 12, 1000
+_SHOWN_SAMPLES, _SHOWN_EVENTS, _SHOWN_CHARACTERS = 12, 1000, 20_000
 _Z_95 = 1.96
 
 Curves = dict[str, dict[int, float]]
@@ -31,6 +33,7 @@ def write_report(run: Path) -> Path:
     plotted = [name for name in plotted if name not in _NOT_PLOTTED]
     varying = [name for name in plotted if name in _FIRST or len(set(curves[name].values())) > 1]
     varying.sort(key=lambda name: _FIRST.index(name) if name in _FIRST else len(_FIRST))
+    events = _events(run)
     html = page.render(
         "training/report.html.jinja",
         name=run.resolve().name,
@@ -42,7 +45,9 @@ def write_report(run: Path) -> Path:
         plots={name: _plot(name, curves) for name in varying},
         constants={name: next(iter(curves[name].values())) for name in plotted if name not in varying},
         samples=_samples(run),
-        tables=_tables(run),
+        tables=_tables(events),
+        drawings=[_drawing(event) for event in events if "plot" in event],
+        outputs=_outputs(run),
     )
     folder.write_atomically(run / folder.REPORT, html)
     return run / folder.REPORT
@@ -56,7 +61,7 @@ def _results(curves: Curves) -> list[dict[str, Any]]:
         for cell, step in (("before", min(curves[name])), ("after", max(curves[name]))):
             cells[cell] = f"{curves[name][step]:.3f}" + (f" ± {_Z_95 * errors[step]:.3f}" if step in errors else "")
         if any(curves[name].values()) or (errors and name.partition("/")[2] in _FIRST):
-            results.append({"name": name, "headline": name.partition("/")[2] in _FIRST[:3], **cells})
+            results.append({"name": name, "headline": name.partition("/")[2] in _HEADLINES, **cells})
     return results
 
 
@@ -87,10 +92,41 @@ def _plot(name: str, curves: Curves) -> str:
     return page.embedded(page.svg(figure))
 
 
-def _tables(run: Path) -> list[dict[str, Any]]:
+def _events(run: Path) -> list[dict[str, Any]]:
+    """Those of training, and of the first and last evaluation on validation, or else on test."""
+    events = list(read_lines(run / folder.EVENTS))
+    split = min((event["split"] for event in events if "split" in event), default=None)
+    steps = [event["step"] for event in events if event.get("split") == split]
+    return [e for e in events if "split" not in e or (e["split"] == split and e["step"] in (steps[0], steps[-1]))]
+
+
+def _drawing(event: Mapping[str, Any]) -> dict[str, str]:
+    """What a method gave to `ctx.plot`."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    figure = Figure(figsize=(4.6, 2.9))
+    axes = figure.add_axes((0.125, 0.15, 0.85, 0.72))
+    for (name, values), marker in zip(event["lines"].items(), itertools.cycle("os^v")):
+        axes.plot(event["x"], np.array(values, float), marker=marker, markersize=4, label=name)
+    title = f"{event['plot']}, step {event['step']}"
+    page.label(axes, title, event["x_label"])
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=all(x.is_integer() for x in event["x"])))
+    for text in axes.legend(fontsize=8, frameon=False).get_texts():
+        text.set_parse_math(False)
+    return {"title": title, "image": page.embedded(page.svg(figure))}
+
+
+def _outputs(run: Path) -> dict[str, str]:
+    """The start of each file that the method left."""
+    files = sorted((run / folder.OUTPUTS).glob("*"))
+    return {file.name: file.read_text("utf-8", "replace")[:_SHOWN_CHARACTERS] for file in files if file.is_file()}
+
+
+def _tables(events: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     """What slots gave to `ctx.log`."""
     tables = collections.defaultdict(list)
-    for line in read_lines(run / folder.EVENTS):
+    for line in (event for event in events if "table" in event):
         tables[line.pop("table")].append(line)
     return [
         {"name": name, "columns": {key: None for row in rows for key in row}, "rows": rows[-_SHOWN_EVENTS:]}

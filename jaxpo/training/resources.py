@@ -3,11 +3,13 @@
 A part is built only after the cheaper ones that could fail: rows, then the tokenizer, then lengths, then weights.
 """
 
+import copy
 import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -69,6 +71,7 @@ class Resources:
         self.sampled_tokens = 0  # by the run, outside evaluation
         self.calls_rewards = False  # whether a slot has a use for --reward-threads
         self._others: dict[tuple[str, Head | None], Resources] = {}
+        self._player: Resources | None = None
         self.environment = None if inputs.env is None else self._environment(inputs.env)
         self.rows = {role: self._read(role, *source) for role, source in named.items()}
 
@@ -213,6 +216,29 @@ class Resources:
 
     def policy(self, learner: Learner) -> Model:
         return Model(self.architecture, join_params(self.frozen_params, learner.params))
+
+    def with_lr(self, lr: float | None) -> "Resources":
+        """The same loaded parts, for an update at another peak rate."""
+        if lr is None:
+            return self
+        changed, optimizer = copy.copy(self), dataclasses.replace(self.training.optimizer, lr=lr)
+        changed.training = dataclasses.replace(self.training, optimizer=optimizer)
+        return changed
+
+    def player(
+        self, model: str | None, lr: float | None, row_format: RowFormat, wrap: Callable[[Environment], Environment]
+    ) -> "Resources":
+        """The model that plays the rows in place of this one, by default a second copy. Its limits decide which fit."""
+        if self._player is None:
+            assert self.environment is not None
+            own: dict[str, Any] = {} if model is None else {"model": model, "tokenizer": None, "stop_ids": ()}
+            inputs = dataclasses.replace(self.inputs, env=None, **own)
+            player = type(self)(inputs, self.with_lr(lr).training, row_format, {})
+            player.environment, player.rows, player.dropped = wrap(self.environment), self.rows, self.dropped
+            player.dependencies = self.dependencies
+            self.dependencies["the agent"] = player.origin.weights.fingerprint
+            self._player, self.data = player, player.data
+        return self._player
 
     def other(self, model: str, head: Head | None = None) -> "Resources":
         """Another model on the same devices, with its own tokenizer and no rows."""

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxpo import hosts
 from jaxpo.data import sources
@@ -24,6 +23,7 @@ from jaxpo.training import bucket, checkpoint, codec, dashboard, folder, speed
 from jaxpo.training.context import Context
 from jaxpo.training.logs import Logs, NoLogs, read_lines
 from jaxpo.training.method import Method, State
+from jaxpo.training.outputs import on_first_host, write_outputs
 from jaxpo.training.progress import Display
 from jaxpo.training.report import write_report
 from jaxpo.training.resources import Resources
@@ -162,13 +162,17 @@ def _train(
     def evaluate(step: int, *roles: str) -> None:
         for role in (role for role in roles if role in data):
             display.doing(f"evaluating on {len(data[role])} rows")
-            episodes, metrics = method.evaluate(state, data[role], ctx.at(step, evaluating=True))
+            now = ctx.at(step, evaluating=True)
+            episodes, metrics = method.evaluate(state, data[role], now)
             metrics = {f"{role}/{name}": value for name, value in metrics.items()}
             logs.metrics(step, metrics)
             logs.samples(step, role, episodes[:_LOGGED_HELD_OUT_EPISODES])
+            logs.events(step, ({"split": role, **event} for event in now.events))
             display.evaluated(step, metrics)
 
     def save(step: int) -> None:
+        if method.outputs is not None and _is_last(step, ctx.resources):
+            write_outputs(path, method.outputs(state, ctx.at(step, evaluating=True)))
         log_sizes = logs.sync()
         hosts.on_first(lambda: folder.upload(path))
         checkpoint.save(path, step, *state, log_sizes, output.keep_checkpoints, ctx.resources.sampled_tokens)
@@ -264,7 +268,7 @@ def _describe(path: Path, record: Mapping[str, Any], resources: Resources, is_ne
     """Keep the model's config and tokenizer too, so that the run can be exported and loaded without its source."""
     # An adapter is useless without its base, and an earlier run may replace its checkpoints.
     keeps_base = is_new and resources.architecture.lora and resources.origin.weights.address is None
-    base = jax.tree.map(_on_first_host, resources.load_params()) if keeps_base else None
+    base = jax.tree.map(on_first_host, resources.load_params()) if keeps_base else None
 
     def write() -> None:
         folder.write_atomically(path / folder.CONFIG, json.dumps(record, indent=2))
@@ -279,15 +283,6 @@ def _describe(path: Path, record: Mapping[str, Any], resources: Resources, is_ne
 
     hosts.on_first(write)
     hosts.on_each(lambda: folder.require_shared(path))
-
-
-def _on_first_host(weight: jax.Array) -> np.ndarray | None:
-    """A layer at a time, because gathering puts all of an array on every device."""
-    is_stacked = weight.ndim == 3
-    whole = (
-        np.stack([hosts.fetch(weight[layer]) for layer in range(len(weight))]) if is_stacked else hosts.fetch(weight)
-    )
-    return whole if hosts.is_first() else None
 
 
 def _summary(record: Mapping[str, Any], saved: int | None) -> str:

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 
-import jax
 import numpy as np
 
 from jaxpo.data.sources import Task
@@ -32,7 +31,7 @@ def pats_sft(*, hinted: float = 0.5) -> Method:
         return method.init(ctx)
 
     def step(state: State, tasks: Sequence[Task], ctx: Context) -> tuple[State, list[Episode], Metrics]:
-        rng, episodes = np.random.default_rng(jax.random.key_data(ctx.key).tolist()), demonstrations(tasks, ctx)
+        rng, episodes = ctx.rng(), demonstrations(tasks, ctx)
         taken, prefaces = sorted({action for episode in episodes for action in actions(episode)}), {}
         for episode in (episode for episode in episodes if rng.random() < hinted):
             preface = render(hindsight(actions(episode), taken, rng))

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxpo import hosts
-from jaxpo.data.encoding import Encoder
 from jaxpo.data.sources import Task
 from jaxpo.errors import InputError, require
 from jaxpo.methods.pats.bank import BUDGETS, LEAST_SUPPORT, SHOWN, SHRINKING, Edit, Hint, Mode
@@ -119,7 +118,9 @@ class ModelRefiner:
         writer, tasks = ctx.frozen(self.model), []
         for number, request in enumerate(requests):
             for first in range(len(request.cards)):
-                ids = _prompt_ids(question(request._replace(cards=request.cards[first:])), writer.resources.encoder)
+                ids = writer.resources.encoder.question(
+                    question(request._replace(cards=request.cards[first:])), "Edits:"
+                )
                 if len(ids) + _ANSWER_TOKENS <= writer.resources.max_length:
                     tasks.append(Task({}, "the refiner's request", number, ids))
                     break
@@ -160,14 +161,6 @@ def parse(answer: str) -> list[Edit]:
             case _:
                 edits.append(Edit("unreadable", text=line))
     return edits
-
-
-def _prompt_ids(text: str, encoder: Encoder) -> tuple[int, ...]:
-    encoder, text = dataclasses.replace(encoder, thinking=False), encoder.plain(text)
-    try:
-        return encoder.prompt({"prompt": [{"role": "user", "content": text}]})
-    except InputError:  # no chat template
-        return encoder.prompt({"prompt": f"{text}\n\nEdits:\n"})
 
 
 def load_refiner(refiner: str | Function) -> FunctionRefiner | ModelRefiner:

@@ -55,7 +55,7 @@ def pats(
     inner, propose = as_slot(base), load_refiner(refiner)
 
     def type_of(task: Task) -> str:
-        return str(task.row.get(task_type or _TYPE_COLUMN, "any"))
+        return rows.task_type(task, task_type or _TYPE_COLUMN)
 
     def init(ctx: Context) -> PatsState:
         for task in ctx.resources.rows["train"] if task_type else ():

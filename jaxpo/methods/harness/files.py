@@ -1,0 +1,48 @@
+"""A patch file: rules for every task, then rules for each task type under a `[type]` heading."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from jaxpo.errors import InputError, require
+from jaxpo.methods.harness.language import Patch, PatchError, parse
+
+FORMAT_VERSION = 1
+NAME = "patch.txt"
+_LARGEST = 1_000_000  # bytes
+_VERSION = re.compile(r"# jaxpo patch, format ([0-9]{1,6})\s")
+_HEADING = re.compile(r"^[ \t]*+\[(.*)\][ \t\r]*+(?:#.*)?$", re.MULTILINE)
+
+
+def render(patches: Mapping[str, str]) -> str:
+    sections = (f"\n[{kind}]\n{text.strip()}\n" for kind, text in sorted(patches.items()))
+    return f"# jaxpo patch, format {FORMAT_VERSION}\n{''.join(sections)}"
+
+
+def read(file: Path) -> dict[str | None, Patch]:
+    """By task type. The rules under None are for every task."""
+    require(file.is_file(), f"There is no patch file {file}.")
+    with file.open("rb") as opened:
+        content = opened.read(_LARGEST + 1)
+    require(len(content) <= _LARGEST, f"{file} is larger than a patch file's limit of {_LARGEST:,} bytes.")
+    try:
+        return _sections(content.decode(json.detect_encoding(content)))
+    except UnicodeDecodeError:
+        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+    except PatchError as error:
+        raise PatchError(f"{file}, {error}") from None
+
+
+def _sections(text: str) -> dict[str | None, Patch]:
+    if (version := _VERSION.match(text)) and int(version[1]) > FORMAT_VERSION:
+        raise PatchError(f"line 1, column 1: this is format {version[1]}. Upgrade jaxpo to read it.")
+    for_all, *headed = _HEADING.split(text)
+    patches: dict[str | None, Patch] = {None: parse(for_all)}
+    line = 1 + for_all.count("\n")
+    for kind, rules in zip(map(str.strip, headed[::2]), headed[1::2], strict=True):
+        if kind in patches:
+            raise PatchError(f"line {line}, column 1: the heading [{kind[:40]}] is given twice.")
+        patches[kind] = parse(rules, line)
+        line += rules.count("\n")
+    return patches

@@ -1,0 +1,217 @@
+"""`jaxpo train harness`: cold start from search, then GRPO for the engineer, in turns with fine-tuning the agent."""
+
+import dataclasses
+import functools
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+
+from jaxpo import losses
+from jaxpo.data import encoding
+from jaxpo.data.sources import Task
+from jaxpo.errors import require
+from jaxpo.methods.grpo import grpo
+from jaxpo.methods.harness import evaluation, files, hooks, packets, search
+from jaxpo.methods.harness.language import Patch, parsed
+from jaxpo.methods.harness.packets import Packet
+from jaxpo.methods.harness.reruns import Agent, Trace
+from jaxpo.methods.harness.settings import Engineering
+from jaxpo.methods.rft import rft
+from jaxpo.methods.slots import rewards
+from jaxpo.methods.update import Update, minimize
+from jaxpo.rewards.scoring import RewardSpec
+from jaxpo.rollout.episodes import Episode, Turn
+from jaxpo.rollout.generate import Sampling
+from jaxpo.training import codec
+from jaxpo.training.batch import to_batch
+from jaxpo.training.context import Context
+from jaxpo.training.evaluation import sample_held_out
+from jaxpo.training.method import Method, Metrics, Outputs, State
+from jaxpo.training.objective import Term
+from jaxpo.training.step import Learner, abstract_state, init_learner
+from jaxpo.training.turn_metrics import SOLVED
+from jaxpo.usercode import Function
+
+_CLIP_HIGHER = Update(loss=functools.partial(losses.grpo, clip_high=0.28))
+_LESSONS, _LESSONS_AT_ONCE = 64, 8
+_JOINS = 8  # tokens that a packet may gain where it meets its frame
+
+Stepped = tuple[State, list[Episode], Metrics]
+
+
+@codec.stored_by_name
+class Workshop(NamedTuple):
+    """What a run keeps beside the engineer's weights.
+
+    Attributes:
+        baselines: The present agent's episodes under the default harness, by row.
+        best: Search's best patch for each task type.
+        lessons: The latest packets' ids, each with those of the patch that search found for it.
+        agent: Once it has been fine-tuned, its learner, with the optimizer's arrays by path.
+    """
+
+    baselines: dict[int, Trace]
+    best: dict[str, str]
+    lessons: list[tuple[tuple[int, ...], tuple[int, ...]]]
+    agent: Learner | None = None
+
+
+def harness(
+    *,
+    reward: RewardSpec,
+    settings: Engineering = Engineering(),
+    group_size: int = 8,
+    update: Update = _CLIP_HIGHER,
+    sampling: Sampling = Sampling(),
+) -> Method:
+    """Train an engineer to patch an agent's harness from its failures, by the gain on a rerun (arXiv 2608.02276).
+
+    Args:
+        reward: The agent's reward, by default the environment's. An episode that earns less than 1 has failed.
+        group_size: Patches for each packet.
+    """
+    base = grpo(reward=reward, group_size=group_size, update=update, sampling=sampling)
+    own = _Harness(reward, settings, base, sampling)
+    # The rows are the agent's to read, so its limits decide which fit.
+    row_format = base.rows._replace(length=lambda row, encoder: 0)
+    return Method(own.init, own.step, own.evaluate, row_format, outputs=own.outputs)
+
+
+class _Harness:
+    def __init__(self, reward: RewardSpec, settings: Engineering, base: Method, sampling: Sampling) -> None:
+        self.settings, self.base, self.sampling, self.score = settings, base, sampling, rewards(reward)
+        self.imitate = minimize(Term("sft", losses.sft))
+        exploring = Sampling(settings.action_tokens)
+        self.fine_tuning = rft(reward=reward, min_reward=SOLVED, group_size=1, sampling=exploring)
+
+    def init(self, ctx: Context) -> State:
+        resources, workshop = ctx.resources, Workshop({}, {}, [])
+        require(resources.environment, "harness patches the way that an agent meets an environment. Give an --env.")
+        agent = self._agent(workshop, ctx).ctx
+        self.score.init(agent)
+        resources.calls_rewards |= agent.resources.calls_rewards
+        frame = len(packets.framed("", ctx.data[0], ctx).prompt_ids or ()) + _JOINS
+        needed = frame + self.settings.packet_tokens + self.sampling.max_new_tokens
+        require(
+            needed <= resources.max_length,
+            f"The engineer needs {needed} tokens, above the limit of {resources.max_length}: {frame} of instructions, "
+            f"--packet-tokens {self.settings.packet_tokens} and --max-new-tokens {self.sampling.max_new_tokens}.",
+        )
+        return State(self._grpo(lambda episodes: episodes).init(ctx).learner, {"harness": workshop})
+
+    def step(self, state: State, tasks: Sequence[Task], ctx: Context) -> Stepped:
+        """Each of the tasks stands for the packet that it belongs to."""
+        agent = self._agent(state.slots["harness"], ctx)
+        bundles = [packets.bundles(ctx, self.settings.packet_size)[task.place] for task in tasks]
+        sampled = agent.ctx.resources.sampled_tokens
+        if self.settings.trains_agent(ctx.step):
+            stepped = self._fine_tune(state, [task for bundle in bundles for task in bundle], agent, ctx)
+        else:
+            found = packets.gathered(bundles, agent)
+            asked = {task.id: packet for task, packet in zip(tasks, found, strict=True)}
+            teach = self._cold_start if ctx.step <= self.settings.cold_start else self._reinforce
+            (learner, slots), episodes, metrics = teach(state, asked, agent, ctx)
+            workshop = slots["harness"]._replace(baselines=agent.baselines)
+            stepped = State(learner, {"harness": workshop}), episodes, metrics
+        ctx.resources.sampled_tokens += agent.ctx.resources.sampled_tokens - sampled
+        return stepped
+
+    def evaluate(self, state: State, tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Metrics]:
+        agent = self._agent(state.slots["harness"]._replace(baselines={}), ctx)
+        found, texts = self._write(state.learner, agent, ctx)
+        for packet, text in zip(found, texts, strict=True):
+            ctx.log("Patches", task_type=packet.task_type, patch=text, refused=evaluation.refusal(text))
+        written = {packet.task_type: parsed(text) or () for packet, text in zip(found, texts, strict=True)}
+        others = evaluation.controls(written, found, ctx) if self.settings.controls else {}
+        episodes, metrics = evaluation.compare(tasks, written, others, agent)
+        return episodes, metrics | evaluation.shape_of(list(map(parsed, texts)))
+
+    def outputs(self, state: State, ctx: Context) -> Outputs:
+        agent = self._agent(state.slots["harness"]._replace(baselines={}), ctx)
+        found, texts = self._write(state.learner, agent, ctx)
+        valid = {packet.task_type: text for packet, text in zip(found, texts, strict=True) if parsed(text)}
+        return Outputs({files.NAME: files.render(valid)}, agent.ctx if agent.ctx.learner else None)
+
+    def _agent(self, workshop: Workshop, ctx: Context) -> Agent:
+        settings, learner = self.settings, workshop.agent
+        row_format = encoding.prompts(settings.action_tokens, "--action-tokens")
+        resources = ctx.resources.player(settings.agent, settings.agent_lr, row_format, hooks.harnessed)
+        if learner is not None:
+            moments, like = learner.opt_state, abstract_state(learner.params, resources.training.optimizer.optimizer)
+            learner = learner._replace(opt_state=jax.tree.map_with_path(lambda path, _: moments[_name(path)], like))
+        sampling = Sampling(settings.action_tokens, temperature=settings.agent_temperature)
+        return Agent(
+            ctx.replace(resources=resources, learner=learner, sampling=sampling), self.score, workshop.baselines
+        )
+
+    def _requests(self, asked: dict[int, Packet], ctx: Context) -> list[Task]:
+        return [packets.request(packet, number, self.settings.packet_tokens, ctx) for number, packet in asked.items()]
+
+    def _write(self, learner: Learner, agent: Agent, ctx: Context) -> tuple[list[Packet], list[str]]:
+        """For each task type, a packet of training tasks and the engineer's likeliest patch."""
+        found = packets.one_of_each_type(packets.bundles(ctx, self.settings.packet_size).values(), agent)
+        writer = ctx.replace(learner=learner, sampling=self.sampling)
+        episodes = sample_held_out(self._requests(dict(enumerate(found)), ctx), writer, 1, 0.0)
+        return found, [agent.ctx.resources.encoder.plain(episode.completion) for episode in episodes]
+
+    def _cold_start(self, state: State, asked: dict[int, Packet], agent: Agent, ctx: Context) -> Stepped:
+        learner, workshop, settings, rng = state.learner, state.slots["harness"], self.settings, ctx.rng()
+        encoder, found = ctx.resources.encoder, list(asked.values())
+
+        def ids_of(patch: str) -> tuple[int, ...]:
+            return encoder.stopped(encoder.tokenizer.encode(patch, start=False))
+
+        def fits(patch: str) -> bool:
+            return len(ids_of(patch)) <= self.sampling.max_new_tokens and encoder.plain(patch) == patch
+
+        proposed = [search.candidates(packet, workshop.best, settings.candidates, rng, fits) for packet in found]
+        chosen = search.best_patches(found, proposed, agent)
+        episodes, best = [], dict(workshop.best)
+        for request, packet, (text, gain) in zip(self._requests(asked, ctx), found, chosen, strict=True):
+            turn = Turn(request.prompt_ids or (), ids_of(text), text)
+            episodes.append(Episode(ctx.next_episode_id(), request, (turn,), scored=True, reward=gain))
+            best |= {packet.task_type: text} if gain > 0 else {}
+        new = [(turn.context, turn.ids) for episode in episodes for turn in episode.turns if turn.text]
+        lessons, metrics = (workshop.lessons + new)[-_LESSONS * len(asked) :], Metrics()
+        teacher = ctx.replace(resources=ctx.resources.with_lr(settings.cold_start_lr))
+        for _ in range(settings.cold_start_updates if lessons else 0):
+            drawn = enumerate(rng.integers(len(lessons), size=_LESSONS_AT_ONCE))
+            batch = to_batch([Episode((0, n), Task({}, "", n), (Turn(*lessons[at]),)) for n, at in drawn])
+            _, learner, metrics = self.imitate.step(None, batch, teacher.replace(learner=learner))
+        if ctx.step == settings.cold_start:  # Adam's moments are those of another loss
+            learner = init_learner(learner.params, ctx.resources.training.optimizer)._replace(updates=learner.updates)
+            lessons = []
+        metrics |= {"search_gain": statistics.fmean(gain for _, gain in chosen)}
+        return State(learner, {"harness": workshop._replace(best=best, lessons=lessons)}), episodes, metrics
+
+    def _grpo(self, score: Function) -> Method:
+        assert self.base.with_slots is not None
+        return self.base.with_slots(score=score)
+
+    def _reinforce(self, state: State, asked: dict[int, Packet], agent: Agent, ctx: Context) -> Stepped:
+        def patch_of(episode: Episode) -> Patch | None:
+            return parsed(agent.ctx.resources.encoder.plain(episode.completion))
+
+        def score(episodes: Sequence[Episode]) -> list[Episode]:
+            gains = agent.gains([(patch_of(episode) or (), asked[episode.group].cases) for episode in episodes])
+            return [dataclasses.replace(e, reward=gain) for e, gain in zip(episodes, gains, strict=True)]
+
+        start = State(state.learner, dict.fromkeys(self.base.slots))
+        (learner, _), episodes, metrics = self._grpo(score).step(start, self._requests(asked, ctx), ctx)
+        metrics["gain"] = metrics.pop("reward")
+        return State(learner, state.slots), episodes, metrics | evaluation.shape_of(list(map(patch_of, episodes)))
+
+    def _fine_tune(self, state: State, tasks: Sequence[Task], agent: Agent, ctx: Context) -> Stepped:
+        """On its own successes under the default harness. Its old baselines then no longer hold."""
+        start = State(agent.ctx.learner or agent.ctx.resources.new_learner(), dict.fromkeys(self.fine_tuning.slots))
+        numbered = [dataclasses.replace(task, id=number) for number, task in enumerate(tasks)]
+        (learner, _), episodes, metrics = self.fine_tuning.step(start, numbered, agent.ctx)
+        moments = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(learner.opt_state)}
+        workshop = state.slots["harness"]._replace(baselines={}, agent=learner._replace(opt_state=moments))
+        return State(state.learner, {"harness": workshop}), episodes, {f"agent/{k}": v for k, v in metrics.items()}
+
+
+def _name(path: tuple[object, ...]) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
