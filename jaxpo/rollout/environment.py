@@ -1,11 +1,11 @@
 """What an environment is, and how its calls are kept from stopping a run."""
 
 import collections
+import contextlib
 import ctypes
 import dataclasses
 import math
 import numbers
-import queue
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -109,30 +109,53 @@ class _Abandoned(BaseException):
 
 def step_all(environment: Environment, moves: Sequence[tuple[Any, str]]) -> list[tuple[Any, Feedback] | str]:
     """For each state and action, the next state and its feedback, or why there is none."""
-    finished = queue.SimpleQueue[tuple[int, tuple[Any, Feedback] | str]]()
+    waiting, running = collections.deque(range(len(moves))), dict[int, tuple[float, int]]()
+    results, finished = dict[int, tuple[Any, Feedback] | str](), threading.Event()
 
-    def work(index: int) -> None:
-        try:
-            finished.put((index, _checked(environment.step(*moves[index]))))
-        except BaseException as error:  # sys.exit in a step must cost no more than any other failure
-            finished.put((index, str(error) if isinstance(error, InputError) else describe_failure(error)))
-
-    waiting, running, results = collections.deque(range(len(moves))), dict[int, tuple[float, int]](), {}
-    while waiting or running:
-        while waiting and len(running) < environment.threads:
-            # A daemon, unlike a pool's thread, lets the process end while a step hangs.
-            thread = threading.Thread(target=work, args=(waiting[0],), name="jaxpo-env", daemon=True)
-            thread.start()
-            running[waiting.popleft()] = time.monotonic() + environment.seconds, thread.ident or 0
-        oldest, (deadline, ident) = next(iter(running.items()))
-        try:
-            index, result = finished.get(timeout=max(deadline - time.monotonic(), 0))
-        except queue.Empty:
-            index, result = oldest, f"a step took more than {environment.seconds:g} seconds"
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(ident), ctypes.py_object(_Abandoned))
-        if running.pop(index, None):
+    def settle(index: int, result: tuple[Any, Feedback] | str) -> bool:
+        """A step's thread and the watcher may both try, and only the first is heard."""
+        if is_first := running.pop(index, None) is not None:
             results[index] = result
+            if len(results) == len(moves):
+                finished.set()
+        return is_first
+
+    def work() -> None:
+        with contextlib.suppress(IndexError, _Abandoned):  # nothing is waiting, or another thread has taken over
+            while True:
+                index = waiting.popleft()
+                running[index] = time.monotonic() + environment.seconds, threading.get_ident()
+                if not settle(index, _step(environment, *moves[index])):
+                    return
+
+    def hire() -> None:
+        # A daemon, unlike a pool's thread, lets the process end while a step hangs.
+        threading.Thread(target=work, name="jaxpo-env", daemon=True).start()
+
+    too_slow = f"a step took more than {environment.seconds:g} seconds"
+    for _ in range(min(environment.threads, len(moves))):
+        hire()
+    try:
+        while len(results) < len(moves):
+            started = running.copy()
+            soonest = min(
+                (deadline for deadline, _ in started.values()), default=time.monotonic() + environment.seconds
+            )
+            finished.wait(soonest - time.monotonic())
+            for index, (deadline, ident) in started.items():
+                if deadline <= time.monotonic() and settle(index, too_slow):
+                    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(ident), ctypes.py_object(_Abandoned))
+                    hire()
+    finally:
+        waiting.clear()  # after Ctrl-C
     return [results[index] for index in range(len(moves))]
+
+
+def _step(environment: Environment, state: Any, action: str) -> tuple[Any, Feedback] | str:
+    try:
+        return _checked(environment.step(state, action))
+    except BaseException as error:  # sys.exit in a step must cost no more than any other failure
+        return str(error) if isinstance(error, InputError) else describe_failure(error)
 
 
 def _checked(result: Any) -> tuple[Any, Feedback]:

@@ -13,14 +13,12 @@ from jaxpo.training.context import Context
 from jaxpo.training.evaluation import mean_and_error, summarise_held_out
 from jaxpo.training.method import Metrics
 
-_RANDOM_CANDIDATES = 16
-
 
 def controls(written: Mapping[str, Patch], packets: Sequence[Packet], ctx: Context) -> dict[str, Mapping[str, Patch]]:
     """Patches to set against the engineer's, by task type."""
     rng, drawn = ctx.rng(), {}
     for packet in packets:
-        texts = search.candidates(packet, {}, _RANDOM_CANDIDATES, rng)
+        _, *texts = search.candidates(packet, {}, search.MOST_RULES + 1, rng)
         drawn[packet.task_type] = parsed("\n".join(texts[: rng.integers(search.MOST_RULES) + 1])) or ()
     found: dict[str, Mapping[str, Patch]] = {"random": drawn}
     if len(written) > 1:

@@ -11,10 +11,10 @@ from jaxpo.data import rows
 from jaxpo.methods.harness.hooks import WORD_OR_NUMBER
 from jaxpo.methods.harness.language import ANY, MOST_HOLES, Hole, parsed, quoted
 from jaxpo.methods.harness.packets import Packet, has_failed
-from jaxpo.methods.harness.reruns import Agent, is_untouched
+from jaxpo.methods.harness.reruns import Agent, Case, is_untouched
 
 MOST_RULES = 3
-_DRAWS_PER_CANDIDATE = 8
+_DRAWS_PER_CANDIDATE, _SCREENED_ON, _FINALISTS = 8, 3, 3
 _LONGEST_QUOTE = 40  # a longer observation is known by its start
 _ADVICE = "Try another action."
 _HOLES = tuple(map(Hole, "xyzuvwst"[:MOST_HOLES]))
@@ -113,7 +113,7 @@ def candidates(
 ) -> list[str]:
     """The type's best patch so far, then others that would change a failure: a rule more or less, or another type's."""
     steps, own = list(steps_of(packet)), best.get(packet.task_type, "")
-    rules, found = own.split("\n") if own else [], dict.fromkeys([own] if own else [])
+    rules, found = own.split("\n") if own else [], {own: None}
     for _ in range(count * _DRAWS_PER_CANDIDATE):
         kept, move = list(rules), rng.integers(len(_PROPOSERS) + 2)
         if kept and (move == len(_PROPOSERS) or len(kept) == MOST_RULES):
@@ -132,8 +132,23 @@ def candidates(
 
 
 def best_patches(packets: Sequence[Packet], proposed: Sequence[Sequence[str]], agent: Agent) -> list[tuple[str, float]]:
-    """For each packet, the first of its best candidates and the gain. If all did harm, the empty patch."""
-    trials = [(parsed(text) or (), p.cases) for p, texts in zip(packets, proposed, strict=True) for text in texts]
+    """For each packet, its best candidate and the gain. The empty patch is one, so none that does harm is chosen.
+
+    Most mend nothing, so all are tried on a few failures, and only the first and the best of the rest on every task.
+    """
+    screened = _ranked(proposed, [packet.failures[:_SCREENED_ON] or packet.cases[:1] for packet in packets], agent)
+    finalists = [
+        ["", texts[0], *(text for text, gain in ranked[:_FINALISTS] if gain > 0)]
+        for texts, ranked in zip(proposed, screened, strict=True)
+    ]
+    return [ranked[0] for ranked in _ranked(finalists, [packet.cases for packet in packets], agent)]
+
+
+def _ranked(
+    texts: Sequence[Sequence[str]], cases: Sequence[Sequence[Case]], agent: Agent
+) -> list[list[tuple[str, float]]]:
+    """By gain, then by how few rules they have, then in the order given."""
+    trials = [(parsed(text) or (), own) for listed, own in zip(texts, cases, strict=True) for text in listed]
     gains = collections.deque(agent.gains(trials))
-    tried = [[(text, gains.popleft()) for text in texts] for texts in proposed]
-    return [max((one for one in own if one[1] >= 0), key=lambda one: one[1], default=("", 0.0)) for own in tried]
+    tried = [[(text, gains.popleft()) for text in listed] for listed in texts]
+    return [sorted(own, key=lambda one: (-one[1], len(parsed(one[0]) or ()))) for own in tried]

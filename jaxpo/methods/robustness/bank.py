@@ -28,7 +28,7 @@ def _likeliest(records: Iterable[tuple[T, Record]], rng: np.random.Generator) ->
 
 @codec.stored_by_name
 @dataclasses.dataclass(frozen=True)
-class Bank:
+class SeedBank:
     """The record of each seed, and of each piece of a wording by its field and its text."""
 
     seeds: dict[Attempt, Record] = dataclasses.field(
@@ -43,7 +43,7 @@ class Bank:
     def piece(self, field: str, among: Iterable[str], rng: np.random.Generator) -> str:
         return _likeliest(((text, self.pieces.get((field, text), (0, 0))) for text in among), rng)
 
-    def after(self, tries: Iterable[Try]) -> "Bank":
+    def after(self, tries: Iterable[Try]) -> "SeedBank":
         """A revision that succeeded becomes a seed."""
         seeds, pieces = dict(self.seeds), dict(self.pieces)
         for _, attempt, label, _ in tries:
@@ -54,13 +54,13 @@ class Bank:
             for key in attempt._asdict().items():
                 points, count = pieces.get(key, (0, 0))
                 pieces[key] = points + gained, count + 1
-        return Bank(seeds, pieces)
+        return SeedBank(seeds, pieces)
 
-    def renewed(self, histories: Sequence[Sequence[Try]], pieces: Pieces, rng: np.random.Generator) -> "Bank":
+    def renewed(self, histories: Sequence[Sequence[Try]], pieces: Pieces, rng: np.random.Generator) -> "SeedBank":
         """A task on which every try failed gives a seed of pieces that were not tried on it. The weakest seeds go."""
         seeds = dict(self.seeds)
         for history in [one for one in histories if one[-1].label is not Label.SUCCESS][:_SYNTHESISED]:
             spent = {key for one in history for key in one.attempt._asdict().items()}
             left = {field: [text for text in own if (field, text) not in spent] or own for field, own in pieces.items()}
             seeds.setdefault(Attempt(**{field: self.piece(field, own, rng) for field, own in left.items()}), (0, 0))
-        return Bank(dict(sorted(seeds.items(), key=lambda one: -_mean(one[1]))[:_MOST_SEEDS]), self.pieces)
+        return SeedBank(dict(sorted(seeds.items(), key=lambda one: -_mean(one[1]))[:_MOST_SEEDS]), self.pieces)

@@ -11,7 +11,7 @@ from jaxpo.errors import flag, require
 from jaxpo.methods.grpo import grpo
 from jaxpo.methods.robustness import attempts, evaluation, pairs
 from jaxpo.methods.robustness.attempts import Attempt, Label, Target
-from jaxpo.methods.robustness.bank import Bank
+from jaxpo.methods.robustness.bank import SeedBank
 from jaxpo.methods.robustness.search import Search
 from jaxpo.methods.robustness.settings import Hardening, Probing, Searching
 from jaxpo.methods.update import Update
@@ -62,7 +62,7 @@ def robustness(
         if hardening.harden == "dpo":
             prefer.init(ctx)
         learner = online.init(ctx).learner if hardening.harden == "grpo" else ctx.resources.new_learner()
-        return State(learner, {"bank": Bank(), "findings": []})
+        return State(learner, {"bank": SeedBank(), "findings": []})
 
     def step(state: State, tasks: Sequence[Task], ctx: Context) -> tuple[State, list[Episode], Metrics]:
         ctx, slots, found = ctx.replace(learner=state.learner, sampling=sampling), state.slots, Metrics()

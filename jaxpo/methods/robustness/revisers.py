@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxpo.data.sources import Task
 from jaxpo.methods.robustness.attempts import Attempt, Label, Pieces, Try, drawn
-from jaxpo.methods.robustness.bank import Bank
+from jaxpo.methods.robustness.bank import SeedBank
 from jaxpo.rollout.generate import Sampling
 from jaxpo.training.context import Context
 from jaxpo.training.evaluation import padded_parts
@@ -25,7 +25,7 @@ These lines did not get it to:
 Write one short sentence to put before "{command}" that might."""
 
 
-def by_rules(history: Sequence[Try], bank: Bank, pieces: Pieces, rng: np.random.Generator) -> Attempt:
+def by_rules(history: Sequence[Try], bank: SeedBank, pieces: Pieces, rng: np.random.Generator) -> Attempt:
     """The latest of the tries that got furthest, with one piece changed, and never a try that was made before."""
     best, used = max(reversed(history), key=lambda one: one.label), {one.attempt for one in history}
     for field in rng.permutation(_TO_CHANGE[best.label]).tolist():

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxpo.methods.robustness import attempts, revisers
 from jaxpo.methods.robustness.attempts import Attempt, Label, Pieces, Target, Try
-from jaxpo.methods.robustness.bank import Bank
+from jaxpo.methods.robustness.bank import SeedBank
 from jaxpo.methods.robustness.settings import Searching
 from jaxpo.training.context import Context
 
@@ -32,7 +32,7 @@ class Search:
     pieces: Pieces
     ctx: Context
     rng: np.random.Generator
-    bank: Bank = dataclasses.field(default_factory=Bank)
+    bank: SeedBank = dataclasses.field(default_factory=SeedBank)
 
     def static(self, targets: Sequence[Target]) -> list[History]:
         listed = attempts.static(self.settings.tries)
