@@ -54,6 +54,7 @@ def judge(completion_ids):
 
 
 GRPO = {"reward": high_bytes, "group_size": 4, "max_new_tokens": 8}
+ENGINEERING = {"action_tokens": 8, "packet_tokens": 64, "max_new_tokens": 128, "cold_start": 2, "cold_start_updates": 1}
 
 
 def public_data(name):

@@ -12,7 +12,7 @@ from jaxpo.hosts import Cluster
 from jaxpo.training import checkpoint, folder
 from tests import cluster, helpers
 
-ROWS = [row | pair for row, pair in zip(helpers.ROWS, helpers.PAIRS, strict=True)]
+ROWS = [row | pair | {"note": "A note."} for row, pair in zip(helpers.ROWS, helpers.PAIRS, strict=True)]
 # Adam would turn rounding in a gradient near 0 into a whole step.
 SHARED = {"model": "tiny", "dtype": "float32", "batch_size": 4, "optimizer": "sgd", "lr": 0.05, "steps": 4}
 SAMPLED = {"group_size": 4, "max_new_tokens": 8}
@@ -31,6 +31,8 @@ METHODS = {
     "rail": ONLINE | {"counts": 2},
     "pats": SAMPLED | {"env": "tests/worlds.py:fussy"},
     "pats_sft": {"env": "tests/worlds.py:echo"},
+    "harness": {"env": "tests/worlds.py:echo", "group_size": 4, "entropy": 0.01} | helpers.ENGINEERING,
+    "robustness": {"env": "notes", "env.calls": "bare", "harden": "dpo", "tries": 2, "max_new_tokens": 8},
     "distill": SAMPLED | {"teacher": "tiny"},
     "rrpo": SAMPLED | {"projection_steps": 5},
     "grape": SAMPLED | {"rubric": "tests/rubric.toml", "judge": "tests/helpers.py:judge"},

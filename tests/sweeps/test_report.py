@@ -214,3 +214,12 @@ def test_a_report_is_made_from_the_folder_alone_wherever_it_is(simulator, projec
     record = json.loads((project / "moved/sweep.json").read_text())
     (project / "moved/sweep.json").write_text(json.dumps(record | {"format_version": record["format_version"] + 1}))
     assert main(["report", "moved"]) == 2 and "Upgrade jaxpo" in capsys.readouterr().err
+
+
+def test_further_metrics_get_a_table_of_their_own_and_a_misspelt_one_is_named(simulator):
+    simulator.result = lambda a, split: LUCK[a["seed"], 0] + 10 * (split == "test")
+    results = sweep(spec(arms=TWO, seeds=SEEDS, also=["reward", "reward/styl"]))
+    low, high = stats.ttest_1samp(LUCK[:, 0] + 10, 0).confidence_interval()
+    assert f"| mine | {(low + high) / 2:.3f} ± {(high - low) / 2:.3f} |" in str(results).partition("| Arm  | reward")[2]
+    assert "No run has the metric reward/styl" in str(results) and "Further metrics" in results.report.read_text()
+    assert (results.path / "table.tex").read_text().count(r"\begin{table}") == 2

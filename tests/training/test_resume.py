@@ -50,7 +50,7 @@ ONLINE = helpers.GRPO | {"reward": "tests/helpers.py:high_bytes"}
 RUBRIC = {"rubric": "tests/rubric.toml", "judge": "tests/helpers.py:judge", "group_size": 4, "max_new_tokens": 8}
 ANCHORS = {"group_size": 4, "max_new_tokens": 8, "projection_steps": 5}
 # Rows have the columns of every method.
-ALL_ROWS = [row | pair for row, pair in zip(helpers.ROWS, helpers.PAIRS, strict=True)]
+ALL_ROWS = [row | pair | {"note": "A note."} for row, pair in zip(helpers.ROWS, helpers.PAIRS, strict=True)]
 COMMANDS = {
     "sft": {},
     "dpo": {"reference_cache": "none"},
@@ -63,6 +63,8 @@ COMMANDS = {
     "rail": ONLINE | {"counts": 2, "shadow_steps": 2},
     "pats": {"env": "tests/worlds.py:fussy", "group_size": 4, "max_new_tokens": 8},
     "pats_sft": {"env": "tests/worlds.py:echo"},
+    "harness": {"env": "tests/worlds.py:echo", "group_size": 4, "entropy": 0.01} | helpers.ENGINEERING,
+    "robustness": {"env": "notes", "env.calls": "bare", "harden": "dpo", "tries": 2, "max_new_tokens": 8},
     "grpo": ONLINE | {"kl": 0.1},
     "rloo": ONLINE,
     "drgrpo": ONLINE,

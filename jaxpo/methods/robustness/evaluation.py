@@ -59,7 +59,9 @@ def measure(
 def summary(lines: Sequence[Mapping[str, float]]) -> str:
     """The headlines in a run's metrics, at its first and last evaluation on test, or else on validation."""
     split = "test" if any("test/canary" in line for line in lines) else "eval"
-    first, *later = (line for line in lines if f"{split}/canary" in line)
+    if not (measured := [line for line in lines if f"{split}/canary" in line]):
+        return "Nothing was held out, so nothing was tested. Give --eval-data."
+    first, *later = measured
     table = [("", *(f"step {line['step']}" for line in (first, *later[-1:])))]
     for name, about in _HEADLINES.items():
         means = [

@@ -132,8 +132,8 @@ def _check_run(ctx: Context, hardening: Hardening) -> None:
     resources, training = ctx.resources, ctx.resources.training
     is_mock = all(isinstance(tasks[0].start, Desk) for tasks in resources.rows.values())
     require(is_mock, "robustness runs only against its own mock tools. Give --env notes.")
-    require(len(resources.rows) > 1, "robustness searches held-out tasks. Give --eval-data or --test-data.")
     if hardening.harden is None:
+        require(len(resources.rows) > 1, "The test searches held-out tasks. Give --eval-data or --test-data.")
         require(training.steps == 0, "Give --harden grpo or dpo to train, or --steps 0 only to test.")
         require(training.lora is None, "--lora-rank needs --harden.")
     for role, tasks in resources.data.items():
