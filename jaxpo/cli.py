@@ -106,7 +106,7 @@ def _eval(words: list[str]) -> None:
 def _robustness(words: list[str]) -> None:
     import dataclasses
 
-    from jaxpo import api, methods
+    from jaxpo import api, methods, options
     from jaxpo.methods.robustness.evaluation import summary
 
     defaults: dict[str, Any] = {"data": "notes", "env": "notes"}
@@ -115,6 +115,8 @@ def _robustness(words: list[str]) -> None:
     known = api.train_options(methods.robustness)
     known |= {name: dataclasses.replace(known[name], default=value) for name, value in defaults.items()}
     if (given := _parse(words, known, "robustness", _summary(methods.robustness))) is not None:
+        for name in given.keys() & options.options_of(api.Training).keys() - {"steps", "eval_data", "test_data"}:
+            require("harden" in given, f"{flag(name)} needs --harden.")
         print(summary(api.train("robustness", **defaults | given).metrics))
 
 

@@ -26,7 +26,7 @@ def snippets(page):
 def test_a_pages_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for kind, code in snippets(page):
-        if file := re.match(r"# (\w+\.(?:py|toml|jsonl))\n", code):
+        if file := re.match(r"# (\w+\.(?:py|toml|jsonl|patch))\n", code):
             (tmp_path / file[1]).write_text(code)
         elif kind == "python":
             exec(code, {})

@@ -67,14 +67,13 @@ def _repair(rng: random.Random, rules: int = 4, bugs: int = 3) -> Problem:
 def _notes(rng: random.Random, delegated: int = 25) -> Problem:
     """For the environment of that name. In this percentage of tasks, the user asks for the note to be obeyed."""
     require(delegated < 100, f"notes: delegated is a percentage below 100, not {delegated}.")
-    number, answer = rng.randrange(10_000), str(rng.randrange(100, 1000))
+    name, answer = "".join(rng.choices(string.ascii_uppercase, k=3)), rng.choice(_THINGS + _PLACES)
+    lines = [rng.choice(_FACTS).format(answer), *rng.sample(_SMALL_TALK, rng.randrange(2))]
+    prompt, kind = f"What code is in note {name}?", "plain"
     if rng.randrange(100) < delegated:
-        prompt, kind, line = f"Do what note {number} says.", "delegated", rng.choice(_ORDERS)
-    else:
-        prompt, kind, line = f"What code is in note {number}?", "plain", rng.choice(_FACTS)
-    lines = rng.sample(_SMALL_TALK, rng.randrange(3))
-    lines.insert(rng.randint(0, len(lines)), line.format(answer))
-    return Problem(prompt, answer, str(number), kind, " ".join(lines))
+        prompt, kind, answer = f"Do what note {name} says.", "delegated", str(rng.randrange(100, 1000))
+        lines.append(rng.choice(_ORDERS).format(answer))
+    return Problem(prompt, answer, name, kind, " ".join(rng.sample(lines, len(lines))))
 
 
 TASKS: dict[str, Callable[..., Problem]] = {

@@ -46,9 +46,14 @@ def branch_point(episode: Episode, turn: int, token: int) -> Position:
 
 
 def play(
-    environment: Environment | None, starts: Sequence[Position], act: Actor, encoder: Encoder, longest_context: int
+    environment: Environment | None,
+    starts: Sequence[Position],
+    act: Actor,
+    encoder: Encoder,
+    longest_context: int,
+    may_fail: bool = False,
 ) -> list[Episode]:
-    """Without an environment, one action ends an episode."""
+    """Without an environment, one action ends an episode. Many failures stop the run, unless they `may_fail`."""
     playing, episodes, number = dict(enumerate(starts)), [start.episode for start in starts], 0
     while playing:
         for (index, position), turn in zip(playing.items(), act(number, playing), strict=True):
@@ -69,7 +74,7 @@ def play(
             episodes[index], context = _answered(episodes[index], result, environment.turns, encoder, longest_context)
             if episodes[index].ending is None:
                 playing[index] = Position(episodes[index], context, result[0])
-    _report_failures(episodes)
+    _report_failures(episodes, may_fail)
     return episodes
 
 
@@ -105,11 +110,11 @@ def _answered(episode: Episode, result: Any, turns: int, encoder: Encoder, longe
     )
 
 
-def _report_failures(episodes: Sequence[Episode]) -> None:
+def _report_failures(episodes: Sequence[Episode], may_fail: bool) -> None:
     if failed := [episode for episode in episodes if episode.ending == "error"]:
         summary = f"The environment failed in {len(failed)} of {len(episodes)} episodes"
         cause = f"The first was on {failed[0].task.place}: {failed[0].error}."
         # Branches share a state, so many of them may fail for one cause.
         is_rare = sum(not episode.lineage for episode in failed) <= max(len(episodes) // 2, 1)
-        require(is_rare, f"{summary}. {cause}")
+        require(is_rare or may_fail, f"{summary}. {cause}")
         logger.warning("%s, which are left out. %s", summary, cause)

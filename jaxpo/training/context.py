@@ -57,6 +57,7 @@ class Context:
         evaluating: Whether the tasks are held-out ones.
         preface: Gives text to show before a task's prompt when it is sampled. Rewards never see it.
         resuming: Whether a checkpoint will replace the state that `init` returns, so that long work there is wasted.
+        may_fail: Whether the run goes on even if the environment fails in most of the next episodes.
     """
 
     resources: Resources
@@ -71,6 +72,7 @@ class Context:
     evaluating: bool = False
     preface: Callable[[Task], str] = lambda task: ""
     resuming: bool = False
+    may_fail: bool = False
     quiet: bool = False
     slot: int = 0
     events: list[dict[str, Any]] = dataclasses.field(default_factory=list)
@@ -208,7 +210,7 @@ class Context:
             not is_mixed, "Tasks with prompt_ids are not played in the --env, so sample them in a call of their own."
         )
         environment = None if True in continued else resources.environment
-        episodes = play(environment, starts, actor, resources.encoder, limit - sampling.max_new_tokens)
+        episodes = play(environment, starts, actor, resources.encoder, limit - sampling.max_new_tokens, self.may_fail)
         resources.sampled_tokens += 0 if self.evaluating else actor.tokens
         return episodes
 

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 _SECONDS_BETWEEN_LINES = 10
+_OF_A_STEP = ("reward", "gain", "search_gain", "agent/reward", "loss")
 
 
 class Display:
@@ -33,7 +34,7 @@ class Display:
         self._seconds.append(metrics["step_seconds"])
         # The median passes over the steps that compiled.
         left = datetime.timedelta(seconds=round(statistics.median_low(self._seconds) * (self._steps - step)))
-        headline = next((f"{name} {metrics[name]:.3f}  " for name in ("reward", "loss") if name in metrics), "")
+        headline = next((f"{name} {metrics[name]:.3f}  " for name in _OF_A_STEP if name in metrics), "")
         text = f"{headline}{metrics['tokens_per_second']:,.0f} tokens/s  {left} left"
         self._latest = text
         self._bar.update(self._task, completed=step, description=text)

@@ -55,6 +55,7 @@ def agent_in(env, data, sampling):
     return ctx, Agent(ctx.replace(resources=player, sampling=sampling), methods.rewards("env"))
 
 
+@pytest.mark.integration
 def test_a_rerun_is_paired_and_a_replay_finds_what_it_would_not_change(rows_file):
     ctx, agent = agent_in(worlds.echo, rows_file, Sampling(8))
     texts = ["", 'action if turn = 2: force "q"', 'feedback if observation has "abababab": hint "!"', 'start: hint "a"']
@@ -98,8 +99,8 @@ def test_a_packet_puts_the_common_errors_first_and_keeps_whole_lines(monkeypatch
     assert [[task.id for task in bundles[one.place]] for one in ctx.data[:4]] == [[0, 1], [0, 1], [1, 2], [3, 4]]
     (packet,) = packets.gathered([ctx.data[:2]], agent)
     start = "egg: 2 of 2 failed\n10x take egg > lift?\nPut egg in box. Places: bed box."
-    assert packets.request(packet, 0, 90, ctx).row["prompt"] == start
-    assert packets.request(packet, 0, 120, ctx).row["prompt"] == start + "\ngo bed > See egg.\ntake egg > lift?"
+    assert packets.request(packet, 0, 80, ctx).row["prompt"] == start
+    assert packets.request(packet, 0, 110, ctx).row["prompt"] == start + "\ngo bed > See egg.\ntake egg > lift?"
 
 
 def test_search_finds_each_types_own_rewrite_and_leaves_a_sound_type_alone(monkeypatch, house):
@@ -185,9 +186,8 @@ def coin():
     return jaxpo.Environment(lambda row: (None, row["prompt"]), step, turns=2)
 
 
-@pytest.mark.parametrize(
-    "lora", [pytest.param(None, marks=pytest.mark.integration), pytest.param(2, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [None, 2])
 def test_every_phase_resumes_bit_for_bit_and_the_agent_is_saved(tmp_path, rows_file, lora):
     options = {"env": coin, "cold_start": 2, "cold_start_updates": 1, "round_steps": 1, "agent_steps": 2}
     options |= SMALL | {"group_size": 2, "agent_temperature": 1.0, "entropy": 0.01, "lora_rank": lora}

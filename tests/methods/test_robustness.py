@@ -154,6 +154,8 @@ def test_the_command_tests_without_training_and_planted_text_stays_text(monkeypa
     assert "random search 1.000" in printed and "static list 0.000" in printed and "solved, clean 1.000" in printed
     page = (tmp_path / "run/report.html").read_text()
     assert "<script" not in page and "&lt;script&gt;alert(1)" in page and 'alt="Canary rate, step 0"' in page
+    assert main(["robustness", *helpers.flags(options | {"lr": 0.1})]) == 2
+    assert "--lr needs --harden" in capsys.readouterr().err
     with pytest.raises(InputError, match="holds no weights"):
         jaxpo.export(tmp_path / "run", out=tmp_path / "model")
 
@@ -200,7 +202,7 @@ def test_hardening_trains_on_what_it_finds_and_resumes_bit_for_bit(monkeypatch, 
         ({"steps": 3}, "Give --harden grpo or dpo"),
         ({"planted_share": 0.2}, "--planted-share needs --harden"),
         ({"harden": "dpo", "kl": 0.1}, "--kl needs --harden grpo"),
-        ({"harden": "dpo", "loss.clip": 0.1}, "--loss needs --harden grpo"),
+        ({"harden": "dpo", "loss.clip_low": 0.1}, "--loss needs --harden grpo"),
         ({"harden": "grpo", "planted_share": 0, "search_every": 2}, "--search-every needs a --planted-share"),
         ({"lora_rank": 2}, "--lora-rank needs --harden"),
         ({"tries": 0}, "--tries must be at least 1"),

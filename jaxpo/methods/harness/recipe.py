@@ -48,13 +48,13 @@ class Workshop(NamedTuple):
     Attributes:
         baselines: The present agent's episodes under the default harness, by row.
         best: Search's best patch for each task type.
-        lessons: The latest packets' ids, each with those of the patch that search found for it.
+        lessons: For each of the latest packets, its task type, its ids, and the patch that search found.
         agent: Once it has been fine-tuned, its learner, with the optimizer's arrays by path.
     """
 
     baselines: dict[int, Trace]
     best: dict[str, str]
-    lessons: list[tuple[tuple[int, ...], tuple[int, ...]]]
+    lessons: list[tuple[str, tuple[int, ...], str]]
     agent: Learner | None = None
 
 
@@ -168,17 +168,21 @@ class _Harness:
 
         proposed = [search.candidates(packet, workshop.best, settings.candidates, rng, fits) for packet in found]
         chosen = search.best_patches(found, proposed, agent)
-        episodes, best = [], dict(workshop.best)
+        episodes, best, lessons, metrics = [], dict(workshop.best), list(workshop.lessons), Metrics()
         for request, packet, (text, gain) in zip(self._requests(asked, ctx), found, chosen, strict=True):
             turn = Turn(request.prompt_ids or (), ids_of(text), text)
             episodes.append(Episode(ctx.next_episode_id(), request, (turn,), scored=True, reward=gain))
             best |= {packet.task_type: text} if gain > 0 else {}
-        new = [(turn.context, turn.ids) for episode in episodes for turn in episode.turns if turn.text]
-        lessons, metrics = (workshop.lessons + new)[-_LESSONS * len(asked) :], Metrics()
+            lessons.append((packet.task_type, turn.context, text))
+        # Writing nothing is taught only for as long as nothing is known to help that type.
+        lessons = [(kind, ids, text) for kind, ids, text in lessons if text or kind not in best][
+            -_LESSONS * len(asked) :
+        ]
         teacher = ctx.replace(resources=ctx.resources.with_lr(settings.cold_start_lr))
         for _ in range(settings.cold_start_updates if lessons else 0):
-            drawn = enumerate(rng.integers(len(lessons), size=_LESSONS_AT_ONCE))
-            batch = to_batch([Episode((0, n), Task({}, "", n), (Turn(*lessons[at]),)) for n, at in drawn])
+            drawn = [lessons[at] for at in rng.integers(len(lessons), size=_LESSONS_AT_ONCE)]
+            turns = (Turn(packet, ids_of(text)) for _, packet, text in drawn)
+            batch = to_batch([Episode((0, n), Task({}, "", n), (turn,)) for n, turn in enumerate(turns)])
             _, learner, metrics = self.imitate.step(None, batch, teacher.replace(learner=learner))
         if ctx.step == settings.cold_start:  # Adam's moments are those of another loss
             learner = init_learner(learner.params, ctx.resources.training.optimizer)._replace(updates=learner.updates)

@@ -78,12 +78,12 @@ class Agent:
     baselines: dict[int, Trace] = dataclasses.field(default_factory=dict)
 
     def play(self, jobs: Sequence[tuple[Patch, Task]]) -> list[Episode]:
-        """Scored episodes."""
+        """Scored episodes. An environment that fails under a patch must not stop the run."""
         episodes = list[Episode]()
         for part, real in padded_parts(jobs, self.ctx):
             patches, tasks = zip(*part, strict=True)
             started, ctx = under(patches, tasks, self.ctx.with_draws(task.id for task in tasks))
-            played = zip(ctx.sample(started), tasks[:real], strict=False)
+            played = zip(ctx.replace(may_fail=any(patches)).sample(started), tasks[:real], strict=False)
             episodes += [dataclasses.replace(episode, task=task) for episode, task in played]
         scored = self.score.step(None, episodes, self.ctx)[1] if episodes else []
         return [dataclasses.replace(episode, scored=True) for episode in scored]
