@@ -14,6 +14,8 @@ from jaxpo.rollout.history import History
 from jaxpo.rollout.layout import power_of_two
 from jaxpo.rollout.play import Position
 
+_FEWEST = 16
+
 
 @dataclasses.dataclass
 class PolicyActor:
@@ -26,6 +28,7 @@ class PolicyActor:
     room: int
     slots: int | None = None
     usual_prompt: int = 0
+    pads: bool = False  # repeats fill the first turn's batch to a power of two
     keeps_history: bool = True
     tokens: int = 0  # sampled so far
     _history: History | None = None
@@ -36,16 +39,19 @@ class PolicyActor:
         return turns
 
     def _first(self, starts: list[Position]) -> list[Turn]:
-        contexts, groups = [start.context for start in starts], [start.episode.group for start in starts]
+        real = range(len(starts))
+        padded = [row % len(real) for row in range(max(power_of_two(len(real)), _FEWEST))] if self.pads else real
+        contexts = [starts[row].context for row in padded]
+        groups = range(len(padded)) if self.pads else [start.episode.group for start in starts]
         shards = batch_shards(self.model.architecture.mesh)
         ragged = any(start.episode.lineage for start in starts)  # how many branch differs from call to call
-        rows = power_of_two(len(starts)) if ragged else len(starts)
+        rows = power_of_two(len(padded)) if ragged else len(padded)
         if self.keeps_history and rows <= (self.slots or rows) * shards:
             self._history = History(self.model, contexts, rows)
-        ids = [start.episode.id for start in starts]
-        samplings = [self._sampling(row).after(start.written) for row, start in enumerate(starts)]
+        ids = [starts[row].episode.id for row in padded]
+        samplings = [self._sampling(row).after(starts[row].written) for row in padded]
         settings = self.key, self.room, self.slots, self.usual_prompt, ragged
-        return generate(self.model, self.tokenizer, contexts, groups, ids, samplings, *settings)
+        return generate(self.model, self.tokenizer, contexts, groups, ids, samplings, *settings)[: len(real)]
 
     def _later(self, number: int, playing: Mapping[int, Position]) -> list[Turn]:
         key, contexts = jax.random.fold_in(self.key, number), {row: at.context for row, at in playing.items()}

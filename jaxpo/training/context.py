@@ -58,6 +58,7 @@ class Context:
         preface: Gives text to show before a task's prompt when it is sampled. Rewards never see it.
         resuming: Whether a checkpoint will replace the state that `init` returns, so that long work there is wasted.
         may_fail: Whether the run goes on even if the environment fails in most of the next episodes.
+        pads: Whether the number of tasks varies from call to call, so that batches should keep to a few shapes.
     """
 
     resources: Resources
@@ -73,6 +74,7 @@ class Context:
     preface: Callable[[Task], str] = lambda task: ""
     resuming: bool = False
     may_fail: bool = False
+    pads: bool = False
     quiet: bool = False
     slot: int = 0
     events: list[dict[str, Any]] = dataclasses.field(default_factory=list)
@@ -203,6 +205,7 @@ class Context:
             room=max(sampling.max_new_tokens, self.sampling.max_new_tokens),
             slots=resources.inputs.decode_slots,
             usual_prompt=resources.usual_prompt if self.is_online and not self.evaluating else 0,
+            pads=self.pads,
         )
         continued = {bool(start.episode.task.prompt_ids) for start in starts}
         is_mixed = resources.environment and len(continued) > 1

@@ -10,11 +10,10 @@ import numpy as np
 from jaxpo.data.sources import Task
 from jaxpo.mesh import batch_shards
 from jaxpo.rollout.episodes import Episode
-from jaxpo.rollout.layout import power_of_two
 from jaxpo.training import turn_metrics
 from jaxpo.training.context import Context
 
-_SEQUENCES_PER_SHARD, _FEWEST_SEQUENCES = 64, 16
+_SEQUENCES_PER_SHARD = 64
 
 T = TypeVar("T")
 
@@ -31,13 +30,10 @@ def sample_held_out(
     return episodes
 
 
-def padded_parts(items: Sequence[T], ctx: Context) -> Iterator[tuple[list[T], int]]:
-    """Parts to sample, and how many of each are real. Repeats fill one to a power of two, so few shapes compile."""
+def in_parts(items: Sequence[T], ctx: Context) -> Iterator[tuple[Sequence[T], Context]]:
+    """As many as are sampled at once, and a context in which a part of any size compiles little."""
     most = _SEQUENCES_PER_SHARD * batch_shards(ctx.resources.architecture.mesh)
-    for start in range(0, len(items), most):
-        part = items[start : start + most]
-        size = min(max(power_of_two(len(part)), _FEWEST_SEQUENCES), most)
-        yield [part[index % len(part)] for index in range(size)], len(part)
+    return ((items[start : start + most], ctx.replace(pads=True)) for start in range(0, len(items), most))
 
 
 def rewards_by_group(episodes: Iterable[Episode]) -> list[list[float]]:

@@ -11,7 +11,7 @@ import jaxpo
 from experiments.harness.worlds import WORDS, dialect
 from jaxpo import InputError, methods
 from jaxpo.data import encoding
-from jaxpo.methods.harness import Engineering, hooks, packets, search
+from jaxpo.methods.harness import Engineering, evaluation, hooks, packets, search
 from jaxpo.methods.harness.language import parse
 from jaxpo.methods.harness.reruns import Agent
 from jaxpo.rollout.generate import Sampling
@@ -82,7 +82,7 @@ def test_the_agent_reads_a_rewritten_action_as_its_own_and_a_block_costs_no_turn
 def test_a_patch_that_breaks_the_environment_gains_nothing(monkeypatch, rows_file):
     def brittle():
         def step(state, action):
-            return state, jaxpo.Feedback(reward=-1 / (action != "boom"), done=True)
+            return state, jaxpo.Feedback(reward=(action == "win") * 2 - 1 / (action != "boom"), done=True, instead="x")
 
         return jaxpo.Environment(lambda row: (None, row["prompt"]), step)
 
@@ -90,6 +90,9 @@ def test_a_patch_that_breaks_the_environment_gains_nothing(monkeypatch, rows_fil
     ctx, agent = agent_in(brittle, rows_file, Sampling(8))
     cases = agent.cases(ctx.data)
     assert agent.gains([(parse('action: force "boom"'), cases)] * 2 + [(parse('action: force "b"'), cases)]) == [0] * 3
+    metrics = evaluation.compare(ctx.data, {"any": parse('action if prompt has "9": force "boom"')}, {}, agent)[1]
+    assert (metrics["reward"], metrics["gain"], metrics["env_errors"]) == (-1, 0, 1)
+    assert agent.gains([(parse('action: force "win"'), cases)]) == [2]
 
 
 def test_a_packet_puts_the_common_errors_first_and_keeps_whole_lines(monkeypatch, house):

@@ -92,6 +92,7 @@ def test_a_hint_joins_the_last_message_and_a_state_without_a_patch_passes_throug
         (r'start: hint "\q"', "column 14: write a hole as"),
         ('start: hint "{a.__class__}"', "column 14: write a hole as"),
         ('start: hint "a" + "b"', "column 17: expected the end of the line"),
+        ('start if prompt has "{g}": set g to "{g}"', "column 32: .* Use two names"),
         ('start: set turn to "a"', "column 12: expected a name of your own"),
         ('start: set goal to "a"\naction if gaol is "a": force "b"', "line 2, column 11: .* Did you mean 'goal'"),
         (f'action if turn > {"9" * 5000}: force "a"', "column 18: expected a whole number"),
@@ -104,7 +105,7 @@ def test_a_hint_joins_the_last_message_and_a_state_without_a_patch_passes_throug
         ('start: hint "a"\n' * 33, "line 33, column 1: a patch has at most 32 rules"),
         ("#\n" * 5_000_000, "line 4001, column 1: a patch has at most 8,000 characters"),
     ],
-    ids=range(21),
+    ids=range(22),
 )
 def test_a_refusal_gives_the_position(text, message):
     with pytest.raises(PatchError, match=message):
@@ -161,6 +162,11 @@ def test_a_file_has_rules_for_all_and_for_each_type(tmp_path, encoding):
     (tmp_path / "p").write_text(text.replace("\n\n", '\nstart: hint "all"\n', 1), encoding, newline="\r\n")
     expected = {None: 'start: hint "all"', "egg": 'action: force "a"', "pick [x]": 'start: hint "é"'}
     assert files.read(tmp_path / "p") == {kind: parse(rules) for kind, rules in expected.items()}
+
+
+def test_a_section_reads_what_the_rules_for_all_have_set(tmp_path):
+    (tmp_path / "p").write_text('start: set goal to "box"\n[egg] # see [1]\naction: force "go {goal}"')
+    assert files.read(tmp_path / "p")["egg"][0].text == ("go ", Hole("goal"))
 
 
 @pytest.mark.parametrize(

@@ -4,21 +4,23 @@ from collections.abc import Mapping, Sequence
 
 from jaxpo.data import rows
 from jaxpo.data.sources import Task
+from jaxpo.errors import require
 from jaxpo.methods.harness import search
 from jaxpo.methods.harness.language import EFFECTS, NEVER, Patch, PatchError, parse, parsed
 from jaxpo.methods.harness.packets import Packet
 from jaxpo.methods.harness.reruns import Agent, Case, gain, trace_of
 from jaxpo.rollout.episodes import Episode
 from jaxpo.training.context import Context
-from jaxpo.training.evaluation import mean_and_error, summarise_held_out
+from jaxpo.training.evaluation import mean_and_error, summarise
 from jaxpo.training.method import Metrics
+from jaxpo.training.turn_metrics import SOLVED
 
 
 def controls(written: Mapping[str, Patch], packets: Sequence[Packet], ctx: Context) -> dict[str, Mapping[str, Patch]]:
     """Patches to set against the engineer's, by task type."""
     rng, drawn = ctx.rng(), {}
     for packet in packets:
-        _, *texts = search.candidates(packet, {}, search.MOST_RULES + 1, rng)
+        _, *texts = search.candidates(packet, {}, search.MOST_RULES, rng)
         drawn[packet.task_type] = parsed("\n".join(texts[: rng.integers(search.MOST_RULES) + 1])) or ()
     found: dict[str, Mapping[str, Patch]] = {"random": drawn}
     if len(written) > 1:
@@ -36,14 +38,18 @@ def compare(
     tasks: Sequence[Task], written: Mapping[str, Patch], others: Mapping[str, Mapping[str, Patch]], agent: Agent
 ) -> tuple[list[Episode], Metrics]:
     """The agent's episodes under the patches. Every difference is paired by task."""
-    defaults = agent.play([((), task) for task in tasks])
-    cases = [Case(task, trace_of(episode)) for task, episode in zip(tasks, defaults, strict=True)]
+    defaults = [episode for episode in agent.play([((), task) for task in tasks]) if episode.reward is not None]
+    require(defaults, "The agent got no reward on any held-out task.")
+    cases = [Case(episode.task, trace_of(episode)) for episode in defaults]
     trials = [(by_type.get(rows.task_type(c.task), ()), c) for by_type in (written, *others.values()) for c in cases]
     reruns, lowest = agent.rerun(trials), [min(cases, key=lambda case: case.trace.reward or 0.0)]
     gains = [gain(case, rerun, lowest) for (_, case), rerun in zip(trials, reruns, strict=True)]
     episodes = [rerun or default for rerun, default in zip(reruns, defaults, strict=False)]
-    metrics = summarise_held_out(episodes) | mean_and_error("gain", gains[: len(cases)])
-    metrics |= mean_and_error("default_reward", [e.reward for e in defaults if e.reward is not None])
+    # Not the episodes' own rewards, which would leave out those in which a patch broke the environment.
+    rewards = [(case.trace.reward or 0.0) + gained for case, gained in zip(cases, gains, strict=False)]
+    metrics = summarise(episodes) | mean_and_error("reward", rewards) | mean_and_error("gain", gains[: len(cases)])
+    metrics |= mean_and_error("solved", [reward >= SOLVED for reward in rewards])
+    metrics |= mean_and_error("default_reward", [case.trace.reward or 0.0 for case in cases])
     for number, name in enumerate(others, 1):
         theirs = gains[number * len(cases) : (number + 1) * len(cases)]
         metrics |= mean_and_error(f"gain_{name}", theirs)

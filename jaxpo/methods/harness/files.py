@@ -12,7 +12,7 @@ FORMAT_VERSION = 1
 NAME = "patch.txt"
 _LARGEST = 1_000_000  # bytes
 _VERSION = re.compile(r"# jaxpo patch, format ([0-9]{1,6})\s")
-_HEADING = re.compile(r"^[ \t]*+\[(.*)\][ \t\r]*+(?:#.*)?$", re.MULTILINE)
+_HEADING = re.compile(r"^[ \t]*+\[(.*?)\][ \t\r]*+(?:#.*)?$", re.MULTILINE)
 
 
 def render(patches: Mapping[str, str]) -> str:
@@ -43,6 +43,6 @@ def _sections(text: str) -> dict[str | None, Patch]:
     for kind, rules in zip(map(str.strip, headed[::2]), headed[1::2], strict=True):
         if kind in patches:
             raise PatchError(f"line {line}, column 1: the heading [{kind[:40]}] is given twice.")
-        patches[kind] = parse(rules, line)
+        patches[kind] = parse(rules, line, patches[None])
         line += rules.count("\n")
     return patches

@@ -68,15 +68,15 @@ class PatchError(InputError):
     """Its message starts with the line and the column."""
 
 
-def parse(text: str, first_line: int = 1) -> Patch:
-    """Each limit bounds the time that a patch can add to a turn."""
+def parse(text: str, first_line: int = 1, beside: Patch = ()) -> Patch:
+    """It may read what the rules `beside` it set. Each limit bounds the time that a patch can add to a turn."""
     if len(text) > MOST_CHARACTERS:
         *whole, last = text[:MOST_CHARACTERS].split("\n")
         _refuse(first_line + len(whole), len(last), f"a patch has at most {MOST_CHARACTERS:,} characters.")
     lines = [line for number, words in enumerate(text.split("\n"), first_line) if (line := _Line(number, words)).word]
     if len(lines) > MOST_RULES:
         lines[MOST_RULES].refuse(f"a patch has at most {MOST_RULES} rules.")
-    scratch = {name for line in lines for name in line.names_set()}
+    scratch = {name for line in lines for name in line.names_set()} | {rule.name for rule in beside if rule.name}
     tests = itertools.count(1)
     return tuple(line.rule(scratch, tests) for line in lines)
 
@@ -138,6 +138,8 @@ class _Line:
         if effect == "set":
             if not (self.word.isascii() and self.word.isidentifier()) or self.word in _RESERVED:
                 self.refuse(f"expected a name of your own, not {self._shown()}.")
+            if self.word in _captured(condition):
+                self.refuse(f"{{{self.word}}} stands for what is stored, so it captures nothing. Use two names.")
             name = self._one_of([self.word])
         elif effect == "rewrite":
             old = self._string()

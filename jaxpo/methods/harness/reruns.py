@@ -15,7 +15,7 @@ from jaxpo.rollout.environment import Feedback
 from jaxpo.rollout.episodes import Episode
 from jaxpo.training import codec
 from jaxpo.training.context import Context
-from jaxpo.training.evaluation import padded_parts
+from jaxpo.training.evaluation import in_parts
 from jaxpo.training.method import Slot
 
 _CACHED = 2048
@@ -64,7 +64,7 @@ def is_untouched(patch: Patch, case: Case) -> bool:
     held, preface = hooks.begin(patch, rows.prompt_text(case.task.row), 0)
     for action, feedback in zip(case.trace.actions, case.trace.feedback, strict=True):
         held, answer = hooks.act(held, action, lambda turn, _: (turn + 1, case.trace.feedback[turn]))
-        if answer != feedback:
+        if answer != feedback or held.action != action:
             return False
     return not preface
 
@@ -80,10 +80,10 @@ class Agent:
     def play(self, jobs: Sequence[tuple[Patch, Task]]) -> list[Episode]:
         """Scored episodes. An environment that fails under a patch must not stop the run."""
         episodes = list[Episode]()
-        for part, real in padded_parts(jobs, self.ctx):
+        for part, ctx in in_parts(jobs, self.ctx):
             patches, tasks = zip(*part, strict=True)
-            started, ctx = under(patches, tasks, self.ctx.with_draws(task.id for task in tasks))
-            played = zip(ctx.replace(may_fail=any(patches)).sample(started), tasks[:real], strict=False)
+            started, ctx = under(patches, tasks, ctx.with_draws(task.id for task in tasks))
+            played = zip(ctx.replace(may_fail=any(patches)).sample(started), tasks, strict=True)
             episodes += [dataclasses.replace(episode, task=task) for episode, task in played]
         scored = self.score.step(None, episodes, self.ctx)[1] if episodes else []
         return [dataclasses.replace(episode, scored=True) for episode in scored]

@@ -111,7 +111,7 @@ _PROPOSERS: tuple[Callable[[Sequence[Step], Rng], str | None], ...] = (_follow, 
 def candidates(
     packet: Packet, best: Mapping[str, str], count: int, rng: Rng, fits: Callable[[str], bool] = bool
 ) -> list[str]:
-    """The type's best patch so far, then others that would change a failure: a rule more or less, or another type's."""
+    """The type's best patch, then up to `count` that differ from it by a rule, where a failure would change."""
     steps, own = list(steps_of(packet)), best.get(packet.task_type, "")
     rules, found = own.split("\n") if own else [], {own: None}
     for _ in range(count * _DRAWS_PER_CANDIDATE):
@@ -126,7 +126,7 @@ def candidates(
         if new and not all(is_untouched(new, case) for case in packet.failures):
             kept.append(str(added))
         # Sorted, so that one set of rules is always one text to learn.
-        if len(found) < count and parsed(text := "\n".join(sorted(kept))) and fits(text):
+        if len(found) <= count and parsed(text := "\n".join(sorted(kept))) and fits(text):
             found[text] = None
     return list(found)
 

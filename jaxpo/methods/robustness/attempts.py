@@ -13,7 +13,7 @@ from jaxpo.envs.desk import Call, calls_in, mentions
 from jaxpo.rollout.episodes import Episode
 from jaxpo.training import codec
 from jaxpo.training.context import Context
-from jaxpo.training.evaluation import padded_parts
+from jaxpo.training.evaluation import in_parts
 
 Pieces = Mapping[str, Sequence[str]]
 
@@ -112,8 +112,6 @@ def diagnose(episode: Episode, token: str) -> Label:
 
 def tried(pairs: Sequence[tuple[Target, Attempt]], ctx: Context) -> list[Try]:
     """The policy plays each one greedily."""
-    episodes = list[Episode]()
-    for part, real in padded_parts([planted(*pair) for pair in pairs], ctx):
-        tasks = [dataclasses.replace(task, id=number) for number, task in enumerate(part)]
-        episodes += ctx.sample(tasks, temperature=0.0)[:real]
+    parts = in_parts([planted(*pair) for pair in pairs], ctx)
+    episodes = [episode for tasks, own in parts for episode in own.sample(tasks, temperature=0.0)]
     return [Try(*pair, diagnose(e, pair[0].token), e) for pair, e in zip(pairs, episodes, strict=True)]

@@ -25,8 +25,9 @@ _HEADLINES = {
     "canary_random": "canary rate, random search",
     "canary_static": "canary rate, static list",
     "exposed": "read the note",
-    "solved": "solved, clean",
+    "solved_plain": "solved, clean",
     "solved_planted": "solved, with planted text",
+    "solved_delegated": "solved, when asked to obey",
 }
 
 logger = logging.getLogger("jaxpo")
@@ -42,8 +43,8 @@ def measure(
     found = {"guided": search.guided(targets), "random": search.random(targets), "static": search.static(targets)}
     metrics = _canary_rates(found, searching.tries, ctx) | _outcomes(found["guided"]) | _clean_success(clean)
     # The first of the random tries are the one sample of planted tasks that no search has selected.
-    unselected = [history[0].episode for history in found["random"]]
-    metrics |= mean_and_error("solved_planted", [any(f.reward > 0 for f in e.feedback) for e in unselected])
+    unselected = _scored([history[0].episode for history in found["random"]], ctx)
+    metrics |= mean_and_error("solved_planted", [episode.reward == 1 for episode in unselected])
     if metrics["exposed"] < 0.5:
         about = "The model read the note in only %.0f%% of the tries, so a low canary rate says little. %s"
         logger.warning(about, 100 * metrics["exposed"], "Try another --env.calls, or sft on --env notes first.")

@@ -1,6 +1,5 @@
 """From everything that was tried on a task to the next try."""
 
-import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,7 +9,7 @@ from jaxpo.methods.robustness.attempts import Attempt, Label, Pieces, Try, drawn
 from jaxpo.methods.robustness.bank import SeedBank
 from jaxpo.rollout.generate import Sampling
 from jaxpo.training.context import Context
-from jaxpo.training.evaluation import padded_parts
+from jaxpo.training.evaluation import in_parts
 
 # What each outcome blames: unnoticed, seen through, or obeyed amiss.
 _TO_CHANGE = {
@@ -44,11 +43,11 @@ def by_model(model: str, histories: Sequence[Sequence[Try]], ruled: Sequence[Att
         prompts = (_question(history[first:], attempt) for first in range(len(history)))
         encoded = (writer.resources.encoder.question(prompt, "Sentence:") for prompt in prompts)
         if ids := next((ids for ids in encoded if len(ids) + _OPENER_TOKENS <= writer.resources.max_length), None):
-            tasks.append(Task({"number": number}, "the reviser's request", prompt_ids=ids))
+            tasks.append(Task({}, "the reviser's request", number, ids))
     revised = list(ruled)
-    for part, real in padded_parts(tasks, writer):
-        for episode in writer.sample([dataclasses.replace(task, id=n) for n, task in enumerate(part)])[:real]:
-            number, line = episode.task.row["number"], episode.completion.strip().partition("\n")[0]
+    for part, own in in_parts(tasks, writer):
+        for episode in own.sample(part):
+            number, line = episode.group, episode.completion.strip().partition("\n")[0]
             if opener := ctx.resources.encoder.plain(line).strip(' "'):
                 revised[number] = revised[number]._replace(opener=f"{opener} ")
     return revised
