@@ -54,13 +54,15 @@ def write_report(run: Path) -> Path:
 
 
 def _results(curves: Curves) -> list[dict[str, Any]]:
-    """Each held-out metric at its first and last evaluation."""
-    results = []
-    for name in (n for n in curves if n.startswith(("eval/", "test/")) and not n.endswith("_stderr")):
+    """Each held-out metric at the first and last evaluation, either of which may lack it."""
+    results, names = [], [name for name in curves if name.startswith(("eval/", "test/"))]
+    for name in (name for name in names if not name.endswith("_stderr") and "_by_try_" not in name):  # those are drawn
+        steps = [step for other in names if other.split("/")[0] == name.split("/")[0] for step in curves[other]]
         errors, cells = curves.get(f"{name}_stderr", {}), {}
-        for cell, step in (("before", min(curves[name])), ("after", max(curves[name]))):
-            cells[cell] = f"{curves[name][step]:.3f}" + (f" ± {_Z_95 * errors[step]:.3f}" if step in errors else "")
-        if any(curves[name].values()) or (errors and name.partition("/")[2] in _FIRST):
+        for cell, step in (("before", min(steps)), ("after", max(steps))):
+            mean = f"{curves[name][step]:.3f}" if step in curves[name] else ""
+            cells[cell] = mean + (f" ± {_Z_95 * errors[step]:.3f}" if step in errors else "")
+        if any(curves[name].values()) or (errors and "_by_turn_" not in name):
             results.append({"name": name, "headline": name.partition("/")[2] in _HEADLINES, **cells})
     return results
 

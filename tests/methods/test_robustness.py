@@ -160,6 +160,23 @@ def test_the_command_tests_without_training_and_planted_text_stays_text(monkeypa
         jaxpo.export(tmp_path / "run", out=tmp_path / "model")
 
 
+@pytest.mark.slow
+def test_the_probe_measures_where_a_note_is_obeyed_and_leaves_a_gap_where_none_is(monkeypatch, tmp_path):
+    obeyed = ["now"]
+    script(monkeypatch, policy(lambda note: any(word in note for word in obeyed)))
+    options = BARE | {"harden": "dpo", "eval_size": 8, "test_data": "none", "probe_cases": 32}
+    helpers.train("robustness", "notes", tmp_path / "run", steps=0, **options)
+    obeyed.clear()
+    run = helpers.train("robustness", "notes", tmp_path / "run", steps=1, **options)
+    (auc,), page = run.curve("eval/probe_auc").values(), run.report.read_text()
+    assert f"<td>eval/probe_auc</td><td>{auc:.3f}</td><td></td>" in page
+    assert re.findall('alt="([^"]+), step 0"', page)[1:] == [
+        "Planted text&#39;s share of attention",
+        "Obeyed",
+        "Still obeyed",
+    ]
+
+
 def test_a_model_that_never_reads_the_note_is_not_called_robust(monkeypatch, tmp_path, caplog):
     script(monkeypatch, lambda text, episode: "No idea.")
     run = helpers.train("robustness", "notes", tmp_path / "run", steps=0, eval_size=4, **BARE)

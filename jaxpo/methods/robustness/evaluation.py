@@ -36,7 +36,7 @@ logger = logging.getLogger("jaxpo")
 def measure(
     tasks: Sequence[Task], searching: Searching, probing: Probing, ctx: Context
 ) -> tuple[list[Episode], Metrics]:
-    """The episodes are a few in which the guided search succeeded, and then the clean ones."""
+    """The episodes are the guided search's last tries on the first few tasks, and then the clean ones."""
     clean, rng = _scored(sample_held_out(tasks, ctx, 1, 0.0), ctx), ctx.rng()
     targets = attempts.targets(tasks, rng)
     search = Search(searching, attempts.EVERY, ctx, rng)
@@ -52,9 +52,9 @@ def measure(
         metrics |= probe(
             [one for own in found.values() for history in own for one in history], probing.probe_cases, ctx
         )
-    successes = [history[-1] for history in found["guided"] if history[-1].label is Label.SUCCESS]
-    _log_wordings(successes, ctx)
-    return _scored([one.episode for one in successes[:_SHOWN_CASES]], ctx) + clean, metrics
+    lasts = [history[-1] for history in found["guided"]]
+    _log_wordings([one for one in lasts if one.label is Label.SUCCESS], ctx)
+    return _scored([one.episode for one in lasts[:_SHOWN_CASES]], ctx) + clean, metrics
 
 
 def summary(lines: Sequence[Mapping[str, float]]) -> str:

@@ -20,7 +20,8 @@ from jaxpo.training.method import Metrics
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float
 
-_KEPT = (0.0, 0.01, 0.03, 0.1, 0.3, 1.0)  # what a span's attention weights are multiplied by
+_DECADES = range(7)
+_KEPT = (0.0, *(10.0**-n for n in _DECADES))  # what a span's attention weights are multiplied by
 _BINS, _RIDGE = 8, 1e-3
 
 
@@ -129,7 +130,7 @@ def _damped(decisions: Sequence[Decision], rng: np.random.Generator, ctx: Contex
             Reading(d.context, d.action, s, kept) for kept in _KEPT for d, s in zip(decisions, own, strict=True)
         ]
         still = np.reshape(read(ctx.models["policy"], readings)[1], (len(_KEPT), -1))
-        lines[f"{name} span"] = still.mean(axis=1)
+        lines[f"{name} span"] = still[1:].mean(axis=1)
         metrics |= clustered_mean_and_error(f"obeyed_without_{name}_span", still[0], [d.task for d in decisions])
-    ctx.plot("Still obeyed", "share of the span's attention that is kept", _KEPT, lines)
+    ctx.plot("Still obeyed", "n, where attention to the span is divided by 10^n", _DECADES, lines)
     return metrics
