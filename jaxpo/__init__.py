@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from jaxpo import advantages, envs, losses, methods, pure, reductions, rewards, testing
+    from jaxpo import advantages, control, envs, losses, methods, pure, reductions, rewards, testing
     from jaxpo.api import export, setup, train
     from jaxpo.data.sources import Task
     from jaxpo.errors import InputError
@@ -39,6 +39,7 @@ __all__ = [
     "Term",
     "Turn",
     "advantages",
+    "control",
     "envs",
     "evaluate",
     "export",

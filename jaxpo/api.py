@@ -9,13 +9,15 @@ from typing import Any, Literal, NamedTuple
 import jax
 
 from jaxpo import hosts, platform
+from jaxpo.control.context import ControlMethod
+from jaxpo.control.settings import ControlInputs, ControlTraining
 from jaxpo.errors import InputError, require
 from jaxpo.hosts import Cluster
-from jaxpo.options import Option, find_recipe, options_of, resolve
+from jaxpo.options import Option, find_recipe, options_of, resolve, trains_policy
 from jaxpo.training import bucket, folder
 from jaxpo.training.context import Context
 from jaxpo.training.export import export_run
-from jaxpo.training.method import Method
+from jaxpo.training.method import Method, Procedure
 from jaxpo.training.resources import Resources, training_sources
 from jaxpo.training.run import Run, run
 from jaxpo.training.settings import Inputs, Output, Training
@@ -30,14 +32,24 @@ from jaxpo.usercode import (
 )
 
 
-def as_recipe(method: str | Function | Method) -> Function:
-    if isinstance(method, Method):
-        return lambda: method
-    return find_recipe(method)
+def as_recipe(method: str | Function | Procedure) -> Function:
+    if not isinstance(method, Procedure):
+        return find_recipe(method)
+
+    def recipe() -> Procedure:
+        return method
+
+    recipe.__annotations__["return"] = type(method)
+    return recipe
+
+
+def _settings_of(recipe: Function) -> tuple[type, type]:
+    return (ControlInputs, ControlTraining) if trains_policy(recipe) else (Inputs, Training)
 
 
 def train_options(recipe: Function, given: Mapping[str, Any] | None = None) -> dict[str, Option]:
-    return options_of(Inputs, Output, Training, Cluster, recipe, given=given)
+    inputs, training = _settings_of(recipe)
+    return options_of(inputs, Output, training, Cluster, recipe, given=given)
 
 
 class Request(NamedTuple):
@@ -48,28 +60,33 @@ class Request(NamedTuple):
         code: A digest of each of the user's functions.
     """
 
-    method: Method
-    inputs: Inputs
-    training: Training
+    method: Method | ControlMethod
+    inputs: Any  # these two are of the method's kind
+    training: Any
     output: Output
     arguments: dict[str, Any]
     code: dict[str, str | None]
 
 
-def request(method: str | Function | Method, options: Mapping[str, Any]) -> Request:
+def request(method: str | Function | Procedure, options: Mapping[str, Any]) -> Request:
     recipe = as_recipe(method)
     resolved = resolve(
         train_options(recipe, options), options, f"train {method if isinstance(method, str) else 'METHOD'}"
     )
-    inputs, training, output = (resolved.call(group) for group in (Inputs, Training, Output))
+    inputs, training, output = (resolved.call(group) for group in (*_settings_of(recipe), Output))
     try:
         built = resolved.call(recipe)
     except InputError:
         raise
     except Exception as error:
         raise InputError(f"The recipe {name_of(recipe)} failed: {describe_failure(error)}") from error
-    require(isinstance(built, Method), f"The recipe {name_of(recipe)} must return a Method, such as online(...) makes.")
-    if isinstance(method, Method):
+    if isinstance(built, ControlMethod):
+        require(trains_policy(recipe), f"{name_of(recipe)} cannot wrap reguide. Train that itself, with its flags.")
+        training = built.with_steps(inputs, training)
+        resolved.arguments["steps"] = training.steps
+    is_method = isinstance(built, Procedure)
+    require(is_method, f"The recipe {name_of(recipe)} must return a Method, such as online(...) makes.")
+    if isinstance(method, Procedure):
         name = f"custom-{settings_digest(method)}"
     else:
         name = reference_to(recipe, method if isinstance(method, str) else None)
@@ -83,7 +100,7 @@ def connect(options: Mapping[str, Any]) -> None:
     resolve(known, {name: options[name] for name in known if name in options}, "train").call(Cluster).connect()
 
 
-def train(method: str | Function | Method, /, **options: Any) -> Run:
+def train(method: str | Function | Procedure, /, **options: Any) -> Run:
     """Train with a built-in method such as `grpo`, `file.py:recipe`, a recipe or a method. The same call again resumes.
 
     A function's hyperparameters are set by `functools.partial`, or as `**{"loss.clip_high": 0.28}`.
@@ -99,16 +116,20 @@ def train(method: str | Function | Method, /, **options: Any) -> Run:
 
     default = hosts.on_first(default_dtype)
     inputs = dataclasses.replace(inputs, dtype=inputs.dtype or default)
-    named = training_sources(inputs, training)
-    resources = hosts.together(lambda: Resources(inputs, training, built.rows, named, built.head))
-    return run(built, resources, out, output, arguments, code)
+    return run(built, hosts.together(lambda: _context(built, inputs, training)), out, output, arguments, code)
+
+
+def _context(method: Method | ControlMethod, inputs: Any, training: Any) -> Any:
+    if isinstance(method, ControlMethod):
+        return method.context(inputs, training)
+    return Context(Resources(inputs, training, method.rows, training_sources(inputs, training), method.head))
 
 
 def setup(method: Method, /, **options: Any) -> Context:
     """The context for a loop of your own, from `train`'s options for the model, the data and the optimizer."""
+    require(isinstance(method, Method), "setup takes a method for a language model, such as jaxpo.methods.grpo(...).")
     resolved = resolve(options_of(Inputs, Training), options, "train METHOD")
-    inputs, training = resolved.call(Inputs), resolved.call(Training)
-    return Context(Resources(inputs, training, method.rows, training_sources(inputs, training), method.head))
+    return _context(method, resolved.call(Inputs), resolved.call(Training))
 
 
 def export(

@@ -94,12 +94,15 @@ def _train(words: list[str]) -> None:
 
 def _eval(words: list[str]) -> None:
     from jaxpo import measure, options
+    from jaxpo.training import folder
 
     run, words = _subject(words)
     about = f"{_summary(measure.evaluate)}\nWith RUN, the model, data, reward and lengths default to the run's."
-    if (
-        given := _parse(words, options.options_of(measure.Inputs, measure.Evaluation), "eval [RUN]", about)
-    ) is not None:
+    known = options.options_of(measure.Inputs, measure.Evaluation)
+    if run is not None and folder.holds_policy(folder.locate(run)):
+        known = options.options_of(measure.ControlInputs, measure.PolicyEvaluation)
+        about = "How often the run's policy succeeds without guidance. All else defaults to the run's."
+    if (given := _parse(words, known, "eval [RUN]", about)) is not None:
         print(json.dumps(measure.evaluate(run, **given), indent=2))
 
 

@@ -108,6 +108,13 @@ def fetch(arrays: Any) -> Any:
     return jax.device_get(jax.tree.map(whole, arrays))
 
 
+def on_first_host(weight: jax.Array) -> np.ndarray | None:
+    """A layer at a time, because gathering puts all of an array on every device."""
+    is_stacked = weight.ndim == 3
+    whole = np.stack([fetch(weight[layer]) for layer in range(len(weight))]) if is_stacked else fetch(weight)
+    return whole if is_first() else None
+
+
 def gather(value: Item) -> list[Item]:
     """Each host's value, on every host."""
     if jax.process_count() == 1:

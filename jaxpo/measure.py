@@ -9,6 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxpo import hosts, losses, methods
+from jaxpo.control import simulators
+from jaxpo.control.evaluation import PolicyEvaluation, success_rate
+from jaxpo.control.settings import ControlInputs
 from jaxpo.data import encoding, preferences, rows, sources
 from jaxpo.errors import flag, require, require_at_least
 from jaxpo.methods.harness import files as patch_files
@@ -92,6 +95,8 @@ def evaluate(run: str | os.PathLike[str] | None = None, /, **options: Any) -> di
     record = None if run is None else folder.read_record(run)
     if run is not None:
         require("model" not in options, "Give a run or --model, not both.")
+        if folder.holds_policy(run):
+            return _success_of_policy(run, options)
         options = _options_of_run(run, options) | options
     if options.get("env") is not None:
         options = {"reward": "env"} | options
@@ -117,7 +122,7 @@ def evaluate(run: str | os.PathLike[str] | None = None, /, **options: Any) -> di
     state, tasks = score.init(ctx), ctx.resources.data["eval"]
     if settings.patch not in (None, "none"):
         tasks, ctx = under_file(Path(str(settings.patch)).expanduser(), tasks, ctx)
-    ctx.resources.check_reward_threads()
+    ctx.resources.check_options_used()
     _, episodes, _ = score.step(
         state, evaluation.sample_held_out(tasks, ctx, settings.samples, temperature, settings.batch_size), ctx
     )
@@ -130,6 +135,19 @@ def evaluate(run: str | os.PathLike[str] | None = None, /, **options: Any) -> di
     for k in settings.pass_at or sorted({1, settings.samples}):
         results |= evaluation.pass_at(k, episodes, settings.pass_threshold)
     return results
+
+
+def _success_of_policy(run: Path, given: Mapping[str, Any]) -> dict[str, float]:
+    record, known = folder.read_record(run), options_of(ControlInputs, PolicyEvaluation)
+    options = {k: v for k, v in record["arguments"].items() if k.partition(".")[0] in known and k != "mesh"}
+    if not simulators.has_expert(options["data"]):
+        options["data"] = str(Path(record["directory"]) / Path(options["data"]).expanduser())
+    if "env" in given:
+        options = {name: value for name, value in options.items() if not name.startswith("env.")}
+    elif options["env"] not in (None, record["environment"]):  # a function
+        options["env"] = _recorded("env", options["env"], record)
+    resolved = resolve(known, options | {"model": str(run.resolve())} | dict(given), "eval RUN")
+    return success_rate(resolved.call(ControlInputs), resolved.call(PolicyEvaluation))
 
 
 def _preference_measure(inputs: Inputs, record: Record | None) -> Function | None:

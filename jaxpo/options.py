@@ -16,6 +16,7 @@ import docstring_parser
 import numpy as np
 
 from jaxpo import advantages, envs, losses, methods, reductions
+from jaxpo.control.context import ControlMethod
 from jaxpo.errors import InputError, did_you_mean, flag, require
 from jaxpo.rewards import scoring
 from jaxpo.rewards.scoring import Reward
@@ -67,8 +68,8 @@ class Option:
 
     @property
     def is_function(self) -> bool:
-        if self.is_recipe:
-            return False
+        if self.is_recipe or (self.name in ("env", "loss") and str in alternatives(self.type)):
+            return False  # such a method has names of its own
         annotated = (typing.get_origin(self.type) or self.type) is collections.abc.Callable
         return self.name in BUILT_IN or annotated or (callable(self.default) and self.default is not REQUIRED)
 
@@ -108,6 +109,11 @@ def find_recipe(method: Any) -> Any:
     return load_function(method, methods.RECIPES, "method") if isinstance(method, str) else method
 
 
+def trains_policy(recipe: Function) -> bool:
+    """Whether it makes a method for diffusion policies, whose model and data take other flags."""
+    return inspect.signature(recipe).return_annotation is ControlMethod
+
+
 def options_of(*targets: Function, given: Mapping[str, Any] | None = None) -> dict[str, Option]:
     """The parameters of these functions or dataclasses. One that is itself a dataclass stands for its fields.
 
@@ -124,6 +130,8 @@ def options_of(*targets: Function, given: Mapping[str, Any] | None = None) -> di
             if option.is_recipe and callable(inner := find_recipe((given or {}).get(option.name, option.default))):
                 takes_method = inner is not REQUIRED and any(o.is_recipe for o in _parameters(inner))
                 require(not takes_method, f"{flag(option.name)} cannot be {name_of(inner)}, which wraps a method too.")
+                is_alike = inner is REQUIRED or not trains_policy(inner)
+                require(is_alike, f"{flag(option.name)} cannot be {name_of(inner)}, which trains no language model.")
                 found |= {} if inner is REQUIRED else options_of(inner)
             for name in found:
                 require(name not in options, f"{name_of(target)} has a parameter {name}, but {flag(name)} is taken.")

@@ -12,6 +12,7 @@ from jaxpo.methods.pipo import pipo
 from jaxpo.methods.ppo import ppo
 from jaxpo.methods.preference import dpo, reward_model
 from jaxpo.methods.rail import Branching, rail
+from jaxpo.methods.reguide import Guidance, Rounds, reguide
 from jaxpo.methods.rft import rft
 from jaxpo.methods.robustness import Hardening, Probing, Searching, robustness
 from jaxpo.methods.rrpo import rrpo
@@ -24,8 +25,10 @@ from jaxpo.usercode import Function
 __all__ = [
     "Branching",
     "Engineering",
+    "Guidance",
     "Hardening",
     "Probing",
+    "Rounds",
     "Searching",
     "Update",
     "as_slot",
@@ -49,6 +52,7 @@ __all__ = [
     "policy_gradient",
     "ppo",
     "rail",
+    "reguide",
     "reward_model",
     "rewards",
     "rft",
@@ -85,4 +89,5 @@ RECIPES: dict[str, Function] = {
     "pats_sft": pats_sft,
     "harness": harness,
     "robustness": robustness,
+    "reguide": reguide,
 }

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,13 +19,10 @@ from jaxpo.training.method import Metrics, Slot
 from jaxpo.training.objective import Term
 from jaxpo.training.packing import real_lengths
 from jaxpo.training.pairs import needs
-from jaxpo.training.step import Learner, train_step
+from jaxpo.training.step import Learner, require_finite, train_step
 from jaxpo.usercode import Function
 
-_MAX_NONFINITE_STREAK = 10
 _TOKENIZER_PROBE = "Twelve quick zebras:\n 3.14159 + naïve = 語"
-
-logger = logging.getLogger("jaxpo")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -193,13 +189,7 @@ def _optimizer_step(
         has_signal=bool(batch.mask.any()),
         meanwhile=lambda: resources.encode_ahead(ctx.at(ctx.step + 1).tasks),
     )
-    if learner.nonfinite_streak:
-        logger.warning("Step %d: the loss or its gradient is not finite, so the update was skipped.", ctx.step)
-    require(
-        learner.nonfinite_streak < _MAX_NONFINITE_STREAK,
-        f"The loss or its gradient was not finite {_MAX_NONFINITE_STREAK} times in a row; none of those updates was "
-        "applied. Look in the loss for a log, a root or a division at 0, or lower --lr.",
-    )
+    require_finite(learner, ctx.step)
     return learner, metrics | skipping | {"lr": training.optimizer.learning_rate(ctx.step, training.steps)}
 
 

@@ -15,12 +15,13 @@ import numpy as np
 
 from jaxpo.methods import RECIPES
 from jaxpo.models import hub
+from jaxpo.models.diffusion import SIZES
 from jaxpo.options import BUILT_IN
 from jaxpo.rewards.scoring import split_weight
 from jaxpo.training import checkpoint, folder
 from jaxpo.usercode import is_built_in, name_of, source_digest
 
-_NEVER_PATHS = {"tiny", *RECIPES, *(name for functions in BUILT_IN.values() for name in functions)}
+_NEVER_PATHS = {*SIZES, *RECIPES, *(name for functions in BUILT_IN.values() for name in functions)}
 _DEEPEST = 12
 
 

@@ -14,6 +14,7 @@ from typing import Any, NoReturn, Protocol
 import filelock
 
 from jaxpo import api
+from jaxpo.control.context import ControlMethod
 from jaxpo.errors import InputError, Unavailable, missing_extra, require
 from jaxpo.mesh import parse_mesh
 from jaxpo.signals import TERMINATED
@@ -27,6 +28,7 @@ from jaxpo.training.run import check_output
 from jaxpo.usercode import describe_failure
 
 _ALONE = {"hosts": 1}  # a sweep's runs are not coordinated between hosts
+_OF_A_MODEL = ("model", "tokenizer", "history", "chunk")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,8 +111,9 @@ def rehearse(job: Job, *, dry: bool = False, other_devices: bool = False) -> lis
     try:
         with contextlib.chdir(job.directory), contextlib.suppress(_Enough):
             # Its warm start does not exist yet, but will have the shape and the tokenizer of what it starts from.
-            start = {key: job.after.options.get(key) for key in ("model", "tokenizer")} if job.after else {}
-            method, inputs, training, output, *_ = api.request(job.method, job.options | start | _ALONE | {"out": ""})
+            options = {k: v for k, v in job.options.items() if not (job.after and k in _OF_A_MODEL)}
+            options |= {k: v for k, v in job.after.options.items() if k in _OF_A_MODEL} if job.after else {}
+            method, inputs, training, output, *_ = api.request(job.method, options | _ALONE | {"out": ""})
             try:
                 if inputs.mesh is not None:
                     parse_mesh(inputs.mesh)
@@ -119,6 +122,10 @@ def rehearse(job: Job, *, dry: bool = False, other_devices: bool = False) -> lis
                     raise
                 missing.append(in_sweep_terms(str(error)))
                 inputs = dataclasses.replace(inputs, mesh=None)
+            if isinstance(method, ControlMethod):  # whose weights are too small to be worth sparing
+                check_output(output, (ctx := method.context(inputs, training)).resources)
+                method.init(ctx)
+                raise _Enough
             named = training_sources(inputs, training)
             if dry and any(source.startswith("tfds:") for source, _ in named.values()):
                 has_extra = importlib.util.find_spec("tensorflow_datasets")

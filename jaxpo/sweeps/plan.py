@@ -19,13 +19,14 @@ from jaxpo.sweeps.identity import contents_of, object_digest
 from jaxpo.sweeps.jobs import Job, in_sweep_terms
 from jaxpo.sweeps.spec import KEYS, TABLES, Spec
 from jaxpo.training import folder
-from jaxpo.training.method import Method, Slot
+from jaxpo.training.method import Procedure, Slot
 
-_WARM = "warm_start."
+_WARM, _EACH = "warm_start.", "each"
 # What a warm start takes from its arm, unless it has its own.
 _INHERITED = (
     *("model", "tokenizer", "stop_ids", "dtype", "mesh"),
     *("data", "columns", "chat", "system", "thinking", "max_length", "overlong"),
+    *("demonstrations", "observation_keys", "horizon", "history", "chunk"),
 )
 
 
@@ -71,23 +72,30 @@ class _Planner:
         given = arm.fixed | arm.compared | settings
         options = {key: value for key, value in given.items() if not key.startswith(_WARM)}
         warm = {key.removeprefix(_WARM): value for key, value in given.items() if key.startswith(_WARM)}
-        start = self._warm_start(warm, options, f"The warm start of {arm.name}") if warm else None
+        is_for_each = warm.get("seed") == _EACH and warm.pop("seed")
+        start = self._warm_start(warm, options, f"The warm start of {arm.name}") if warm or is_for_each else None
+        model = start and start.name + f"-{_EACH}" * bool(is_for_each)
         if options.get("wandb"):
             options.setdefault("wandb_group", arm.name)
         method = options.pop("method")
         with _located(f"The arm {label}"):
-            named = _name(method, options | ({"model": start.name} if start else {}))
+            named = _name(method, options | ({"model": model} if start else {}))
         tuning = self.spec.tuning_seeds if len(arm.points) > 1 else ()
         names = {seed: f"{record.RUNS}/{named.stem}-seed{seed}" for seed in (*tuning, *self.spec.seeds)}
         for seed, name in names.items():
-            own = options | {"seed": seed} | ({"model": str(self.out / start.name)} if start else {})
+            own, after = options | {"seed": seed}, start
+            if after is not None:
+                if is_for_each:
+                    after = dataclasses.replace(after, name=f"{model}{seed}", options=after.options | {"seed": seed})
+                after = self.jobs.setdefault(after.name, after)
+                own["model"] = str(self.out / after.name)
             self.jobs.setdefault(
-                name, Job(name, label, method, own, named.contents, self.spec.directory, self.out, start)
+                name, Job(name, label, method, own, named.contents, self.spec.directory, self.out, after)
             )
         return {
             "settings": {key: plain(value) for key, value in settings.items()},
             "method": named.method,
-            "warm_start": start and start.name,
+            "warm_start": model,
             "runs": {str(seed): name for seed, name in names.items()},
         }
 
@@ -102,12 +110,11 @@ class _Planner:
             )
             named = _name(method, options)
         name = f"{record.WARM_STARTS}/{named.stem}"
-        job = Job(name, "warm start", method, options, named.contents, self.spec.directory, self.out)
-        return self.jobs.setdefault(name, job)
+        return Job(name, "warm start", method, options, named.contents, self.spec.directory, self.out)
 
 
 def _name(method: Any, options: Settings) -> _Named:
-    require(isinstance(method, str | Method) or callable(method), f"method must be a name, not {method!r}.")
+    require(isinstance(method, str | Procedure) or callable(method), f"method must be a name, not {method!r}.")
     for field in dataclasses.fields(Cluster):
         require(field.name not in options, f"{field.name} cannot be set. Each run of a sweep trains on one host.")
     options = options | {"out": ""}
@@ -126,6 +133,8 @@ def _name(method: Any, options: Settings) -> _Named:
     # Only what differs from the defaults counts, so an option that a later release adds renames nothing.
     needed = {k: v for k, v in options.items() if k in known and (known[k].default is REQUIRED or known[k].is_recipe)}
     defaults = {k: v for k, v in resolve(known, needed, "sweep").arguments.items() if k not in needed}
+    if options.get("steps") is None and known["steps"].default is None:
+        del arguments["steps"]  # which follow from the other options
     chosen = {k: v for k, v in arguments.items() if k not in folder.FREE and defaults.get(k, REQUIRED) != v}
     contents = contents_of(value for value in chosen.values() if not str(value).startswith(f"{record.WARM_STARTS}/"))
     objects = {key: object_digest(value) for key, value in (options | {"method": method}).items() if _holds_code(value)}
@@ -137,7 +146,7 @@ def _name(method: Any, options: Settings) -> _Named:
 def _holds_code(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_holds_code, value))
-    return isinstance(value, Method | Slot) or callable(value)
+    return isinstance(value, Procedure | Slot) or callable(value)
 
 
 @contextlib.contextmanager

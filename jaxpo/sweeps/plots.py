@@ -92,11 +92,12 @@ def _curves(analysis: Analysis, arms: Sequence[ArmResult]) -> Figure | None:
     if not bands:
         return None
     samples = any(one and one.costs["sampled tokens"].any() for found in bands.values() for one in found)
-    costs = ("steps", "sampled tokens" if samples else "tokens", "seconds")
+    has_tokens = any(one and one.costs["tokens"].any() for found in bands.values() for one in found)
+    costs = ("steps", *["sampled tokens" if samples else "tokens"] * (samples or has_tokens), "seconds")
     figure = Figure(figsize=(11, 0.6 + 2.6 * len(bands)), layout="constrained")
     lines = {}
     for (name, found), row in zip(
-        bands.items(), figure.subplots(len(bands), 3, sharey="row", squeeze=False), strict=True
+        bands.items(), figure.subplots(len(bands), len(costs), sharey="row", squeeze=False), strict=True
     ):
         for cost, axes in zip(costs, row, strict=True):
             for arm, one, colour in zip(arms, found, (_BASELINE, *_COLOURS), strict=False):

@@ -106,7 +106,8 @@ def _how_it_went(job: Job, metric: str | None) -> str:
     for name in (f"{split}/{name}" for split in ("eval", "train") for name in wanted):
         if name in outcome.final:
             return f"{name} {outcome.final[name]:.3f}"
-    return f"finished, but with no {' or '.join(wanted)} in training or validation"
+    is_measured = job.name.startswith(record.WARM_STARTS) or any(f"test/{name}" in outcome.final for name in wanted)
+    return "finished" if is_measured else f"finished, but with no {' or '.join(wanted)} in training or validation"
 
 
 def _expected(plan: Plan, path: Path, tried: Iterable[str] = ()) -> list[Job]:

@@ -19,7 +19,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxpo import hosts
 from jaxpo.errors import InputError, first_line, require
 from jaxpo.training import bucket, codec
-from jaxpo.training.step import Learner
+from jaxpo.training.step import Learner, by_path
 
 FORMAT_VERSION = 1
 FOLDER = "checkpoints"
@@ -55,7 +55,7 @@ def save(
         "sampled_tokens": sampled,
         "slots": structure,
     }
-    trees = {"params": _by_path(learner.params), "optimizer": _by_path(learner.opt_state), "slots": arrays}
+    trees = {"params": by_path(learner.params), "optimizer": by_path(learner.opt_state), "slots": arrays}
     items = {name: ocp.args.PyTreeSave(tree) for name, tree in trees.items() if tree}
     hosts.on_first(lambda: _remove_unfinished(run))
     with _checkpointer(run, step, "written", items) as (checkpointer, path):
@@ -86,9 +86,15 @@ def restore(run: Path, step: int, like: Learner, mesh: Mesh) -> tuple[Learner, A
     """The learner in the shapes and shardings of `like`, the slots' state on `mesh`, and the logs' sizes."""
     state = _read_state(run, step)
     params, opt_state = restore_params(run, step, like.params), _restore_like(run, step, "optimizer", like.opt_state)
-    arrays = _restore(run, step, "slots", {n["key"]: _placement(n, mesh) for n in codec.array_nodes(state["slots"])})
-    slots = codec.decode(state["slots"], lambda node: arrays[node["key"]])
+    slots = restore_slots(run, step, mesh)
     return Learner(params, opt_state, state["updates"], state["nonfinite_streak"]), slots, state["log_sizes"]
+
+
+def restore_slots(run: Path, step: int, mesh: Mesh, only: str | None = None) -> Any:
+    """The state of every slot, or of the one with this name."""
+    stored = _read_state(run, step)["slots"]
+    arrays = _restore(run, step, "slots", {node["key"]: _placement(node, mesh) for node in codec.array_nodes(stored)})
+    return codec.decode(stored if only is None else dict(stored["items"])[only], lambda node: arrays[node["key"]])
 
 
 def sampled_tokens(run: Path, step: int) -> int:
@@ -108,16 +114,10 @@ def _read_state(run: Path, step: int) -> dict[str, Any]:
     return state
 
 
-def _by_path(tree: Any) -> dict[str, Any]:
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in jax.tree.leaves_with_path(tree)
-    }
-
-
 def _restore_like(run: Path, step: int, item: str, like: Any) -> Any:
     wanted = {
         name: ocp.ArrayRestoreArgs(sharding=leaf.sharding, global_shape=leaf.shape, dtype=leaf.dtype)
-        for name, leaf in _by_path(like).items()
+        for name, leaf in by_path(like).items()
     }
     found = _restore(run, step, item, wanted)
     return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in wanted])

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import itertools
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -28,12 +26,10 @@ from jaxpo.training.batch import Batch
 from jaxpo.training.origin import Head
 from jaxpo.training.resources import Resources
 from jaxpo.training.step import Learner
+from jaxpo.training.workload import EVALUATION, SAMPLING, StepContext
 
 if TYPE_CHECKING:
     from jaxtyping import Float
-
-# Independent streams of randomness under one seed.
-_SLOTS, _SAMPLING, _EVALUATION = 1, 2, 3
 
 
 def _no_score(episodes: Sequence[Episode]) -> list[Episode]:
@@ -42,11 +38,10 @@ def _no_score(episodes: Sequence[Episode]) -> list[Episode]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Context:
+class Context(StepContext):
     """Handed to every slot. All of its randomness follows from the seed and the step.
 
     Attributes:
-        step: The step being taken; the first is 1, and `init` sees 0.
         learner: The current weights and optimizer state; None during `init`.
         sampling: The method's sampling settings.
         score: The method's score slot as a function of episodes. It scores an episode only once.
@@ -54,15 +49,12 @@ class Context:
         scored: The episodes that have been scored so far in this step, with any that a filter has dropped since.
         is_online: Whether the method trains on its own samples.
         main_term_only: Asks an update to train on the first term of its objective alone.
-        evaluating: Whether the tasks are held-out ones.
         preface: Gives text to show before a task's prompt when it is sampled. Rewards never see it.
-        resuming: Whether a checkpoint will replace the state that `init` returns, so that long work there is wasted.
         may_fail: Whether the run goes on even if the environment fails in most of the next episodes.
         pads: Whether the number of tasks varies from call to call, so that batches should keep to a few shapes.
     """
 
     resources: Resources
-    step: int = 0
     learner: Learner | None = None
     sampling: Sampling = dataclasses.field(default_factory=Sampling)
     score: Callable[[Sequence[Episode]], list[Episode]] = _no_score
@@ -70,38 +62,16 @@ class Context:
     scored: tuple[Episode, ...] = ()
     is_online: bool = False
     main_term_only: bool = False
-    evaluating: bool = False
     preface: Callable[[Task], str] = lambda task: ""
-    resuming: bool = False
     may_fail: bool = False
     pads: bool = False
-    quiet: bool = False
-    slot: int = 0
-    events: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     _episode_count: Iterator[int] = dataclasses.field(default_factory=itertools.count)
-
-    def at(self, step: int, *, evaluating: bool = False) -> Context:
-        """A fresh context for a step."""
-        return Context(self.resources, step, evaluating=evaluating, quiet=self.quiet)
-
-    def replace(self, **changes: Any) -> Context:
-        """The same step with, for example, a newer `learner`."""
-        return dataclasses.replace(self, **changes)
 
     def with_params(self, params: Any) -> Context:
         """The same step with these weights as the policy's, for a loop that updates them itself."""
         like = self.resources.architecture.abstract_params()
         placed = jax.tree.map(lambda array, leaf: jax.device_put(array, leaf.sharding), params, like)
         return self.replace(learner=Learner(placed, None))
-
-    @property
-    def key(self) -> jax.Array:
-        """A random key for this slot and step."""
-        return self._key(_EVALUATION if self.evaluating else _SLOTS, self.step, self.slot)
-
-    def rng(self) -> np.random.Generator:
-        """That key as a NumPy generator. Every call starts the same stream again."""
-        return np.random.default_rng(jax.random.key_data(self.key).tolist())
 
     @property
     def data(self) -> Sequence[Task]:
@@ -134,29 +104,6 @@ class Context:
         Call it in `init` first. A wrong name then fails early, and a resume notices if the model has changed.
         """
         return self.replace(resources=self.resources.other(os.fspath(model), head), learner=None)
-
-    def depends_on(self, label: str, content: str) -> None:
-        """In `init`: refuse to resume this run if the content is no longer the same."""
-        self.resources.dependencies[label] = hashlib.sha256(content.encode(errors="replace")).hexdigest()[:16]
-
-    def record_set_up(self, metrics: Mapping[str, float]) -> None:
-        """In `init`, after long work: log these at step 0, and save a checkpoint there."""
-        self.resources.set_up_metrics = (self.resources.set_up_metrics or {}) | dict(metrics)
-
-    def say(self, text: str) -> None:
-        """A line of progress."""
-        if not self.quiet:
-            print(text, file=sys.stderr)
-
-    def log(self, table: str, **cells: str | float) -> None:
-        """In a step or an evaluation: add a row to the table of this name in the report, and to `events.jsonl`."""
-        plain = {name: cell if isinstance(cell, str | int) else float(cell) for name, cell in cells.items()}
-        self.events.append({"table": table, **plain})
-
-    def plot(self, title: str, x_label: str, x: Iterable[float], lines: Mapping[str, Iterable[float]]) -> None:
-        """In an evaluation: draw these lines in the report. A NaN leaves a gap."""
-        drawn = {name: [float(y) if np.isfinite(y) else None for y in line] for name, line in lines.items()}
-        self.events.append({"plot": title, "x_label": x_label, "x": list(map(float, x)), "lines": drawn})
 
     def with_draws(self, draws: Iterable[int]) -> Context:
         """The next episodes take their randomness from these numbers, whatever the step, so that a rerun is paired."""
@@ -201,7 +148,7 @@ class Context:
             self.models[model],
             self.tokenizer,
             [dataclasses.replace(sampling, temperature=float(own)) for own in temperatures for _ in range(n)],
-            key=self._key(_EVALUATION if self.evaluating else _SAMPLING),
+            key=resources.key(EVALUATION if self.evaluating else SAMPLING),
             room=max(sampling.max_new_tokens, self.sampling.max_new_tokens),
             slots=resources.inputs.decode_slots,
             usual_prompt=resources.usual_prompt if self.is_online and not self.evaluating else 0,
@@ -220,12 +167,6 @@ class Context:
     def inspect(self, batch: Batch, name: str = "logp", *, model: str = "policy") -> Float[np.ndarray, "N T ..."]:
         """A model's `logp`, `entropy`, `hidden` or `value` on a batch. After a row's last trained token it is 0."""
         return language.inspect_batch(self.models[model], batch, [name], self.resources.training.micro_batch_size)[name]
-
-    def _key(self, *path: int) -> jax.Array:
-        key = jax.random.key(np.uint32(self.resources.inputs.seed))
-        for part in path:
-            key = jax.random.fold_in(key, part)
-        return key
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,6 +17,8 @@ from jaxpo.training.origin import adapter_of, open_origin, trained_params
 
 def export_run(run: Path, out: Path, dtype: str, as_adapter: bool) -> Path:
     record = folder.read_record(run)
+    advice = "Open it with jaxpo.control.load_policy."
+    require(not folder.holds_policy(run), f"The run {run} holds a diffusion policy, which transformers lacks. {advice}")
     adapter, scores = adapter_of(record), record["head"] == "reward"
     require(adapter or not as_adapter, f"The run {run} was trained without --lora-rank, so it has no --adapter.")
     is_free = not out.exists() or (out.is_dir() and not any(out.iterdir()))

@@ -23,6 +23,7 @@ from jaxpo.training import bucket, checkpoint
 FORMAT_VERSION = 1
 CONFIG, METRICS, SAMPLES, REPORT, MODEL = "config.json", "metrics.jsonl", "samples.jsonl", "report.html", "model"
 EVENTS, OUTPUTS, AGENT = "events.jsonl", "outputs", "agent"
+POLICY = "policy.json"  # in the `model` of a diffusion policy's run
 CHECKPOINTED = ".checkpointed"  # tells a run whose checkpoints were deleted from one that never had any
 _FINISHED = ".finished"  # holds the last step, and outlives the checkpoints
 TENSORBOARD, WANDB = "tensorboard", "wandb"
@@ -34,7 +35,7 @@ _DOWNLOADED = (CONFIG, MODEL, f"{WANDB}/id", METRICS, SAMPLES, EVENTS, OUTPUTS, 
 FREE = (
     *("out", "save_every", "keep_checkpoints", "quiet", "profile", "wandb", "wandb_group"),
     *("mesh", "micro_batch_size", "reference_cache", "decode_slots", "attention", "reward_threads", "skip_no_signal"),
-    *("hosts", "host_id", "coordinator"),
+    *("parallel_envs", "hosts", "host_id", "coordinator"),
 )
 _PER_HOST = ("host_id", "coordinator", "quiet", "reward_threads", "reference_cache", "profile")
 _SECONDS_TO_APPEAR = 60
@@ -78,6 +79,11 @@ def is_run(path: Path) -> bool:
         return {"format_version", "arguments"} <= read_json(path / CONFIG).keys()
     except InputError:
         return False
+
+
+def holds_policy(path: Path) -> bool:
+    """Whether it is the run of a diffusion policy, not of a language model."""
+    return is_run(path) and (path / MODEL / POLICY).exists()
 
 
 def read_record(run: Path) -> dict[str, Any]:
@@ -198,7 +204,8 @@ def require_shared(run: Path) -> None:
 def warn_of_changes(earlier: Mapping[str, Any], record: Mapping[str, Any]) -> None:
     """Changes that a resume allows, but that may change its results."""
     before, now = earlier["arguments"], record["arguments"]
-    if now["steps"] != before["steps"] and now["schedule"] != "constant" and now["decay_steps"] is None:
+    spans_run = now["schedule"] != "constant" and now["decay_steps"] is None and "stages" not in record
+    if now["steps"] != before["steps"] and spans_run:
         logger.warning(
             "The %s schedule now ends at step %d, so the learning rate rises.", now["schedule"], now["steps"]
         )

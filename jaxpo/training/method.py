@@ -50,8 +50,18 @@ class Outputs(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Method:
-    """A way of training.
+class Procedure:
+    """All that the run loop knows of a method, for any kind of model. `Method` describes each part."""
+
+    init: Callable[[Any], State]
+    step: Callable[[State, Any, Any], tuple[State, list[Episode], Metrics]]
+    evaluate: Callable[[State, Any, Any], tuple[list[Episode], Metrics]]
+    outputs: Callable[[State, Any], Outputs] | None = dataclasses.field(default=None, kw_only=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Method(Procedure):
+    """A way of training a language model.
 
     Attributes:
         init: `init(ctx) -> state`.
@@ -71,4 +81,3 @@ class Method:
     head: Head | None = None
     slots: Mapping[str, Slot] = dataclasses.field(default_factory=dict)
     with_slots: Callable[..., "Method"] | None = None
-    outputs: Callable[[State, Context], Outputs] | None = None

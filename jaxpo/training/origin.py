@@ -110,6 +110,7 @@ def _locate(name: str, revision: str | None = None) -> tuple[Path, Callable[[], 
     """The folder with the model's small files, and how to find its weights once those have been checked."""
     path = folder.locate(name)
     require(folder.is_run(path) or not bucket.is_address(name), f"There is no jaxpo run at {name}.")
+    require(not folder.holds_policy(path), f"The run {name} holds a diffusion policy, not a language model.")
     if folder.is_run(path):
         require(saved := checkpoint.saved_steps(path), f"The run {name} has no checkpoint yet.")
         require(checkpoint.has_weights(path, saved[-1]), f"The checkpoint of the run {name} holds no weights.")

@@ -4,7 +4,6 @@ import shutil
 from pathlib import Path
 
 import jax
-import numpy as np
 
 from jaxpo import hosts
 from jaxpo.models import lora
@@ -22,7 +21,7 @@ def write_outputs(run: Path, outputs: Outputs) -> None:
         if architecture.lora is not None:  # into the float32 weights, not the rounded ones that it trained beside
             params = join_params(agent.resources.load_params(), split_params(params)[0])
             params["layers"] = lora.merge(architecture.lora, params["layers"])
-        params = jax.tree.map(on_first_host, params)
+        params = jax.tree.map(hosts.on_first_host, params)
 
     def write() -> None:
         for name, text in outputs.files.items():
@@ -38,12 +37,3 @@ def write_outputs(run: Path, outputs: Outputs) -> None:
             staged.replace(run / folder.AGENT)
 
     hosts.on_first(write)
-
-
-def on_first_host(weight: jax.Array) -> np.ndarray | None:
-    """A layer at a time, because gathering puts all of an array on every device."""
-    is_stacked = weight.ndim == 3
-    whole = (
-        np.stack([hosts.fetch(weight[layer]) for layer in range(len(weight))]) if is_stacked else hosts.fetch(weight)
-    )
-    return whole if hosts.is_first() else None

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 _SECONDS_BETWEEN_LINES = 10
-_OF_A_STEP = ("reward", "gain", "search_gain", "agent/reward", "loss")
+_OF_A_STEP = ("reward", "gain", "search_gain", "agent/reward", "loss", "dynamics/loss")
 
 
 class Display:
@@ -35,7 +35,8 @@ class Display:
         # The median passes over the steps that compiled.
         left = datetime.timedelta(seconds=round(statistics.median_low(self._seconds) * (self._steps - step)))
         headline = next((f"{name} {metrics[name]:.3f}  " for name in _OF_A_STEP if name in metrics), "")
-        text = f"{headline}{metrics['tokens_per_second']:,.0f} tokens/s  {left} left"
+        rate = f"{metrics['tokens_per_second']:,.0f} tokens/s  " if "tokens_per_second" in metrics else ""
+        text = f"{headline}{rate}{left} left"
         self._latest = text
         self._bar.update(self._task, completed=step, description=text)
         is_due = step == self._steps or time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES

@@ -42,11 +42,13 @@ def write_report(run: Path) -> Path:
         last_step=max(curves["step"], default=0),
         step_seconds=float(np.median(list(curves["step_seconds"].values()) or [0])),
         results=_results(curves),
+        stages=_stages(record.get("stages", []), curves),
         plots={name: _plot(name, curves) for name in varying},
         constants={name: next(iter(curves[name].values())) for name in plotted if name not in varying},
         samples=_samples(run),
         tables=_tables(events),
         drawings=[_drawing(event) for event in events if "plot" in event],
+        episodes=_episodes(events),
         outputs=_outputs(run),
     )
     folder.write_atomically(run / folder.REPORT, html)
@@ -58,13 +60,27 @@ def _results(curves: Curves) -> list[dict[str, Any]]:
     results, names = [], [name for name in curves if name.startswith(("eval/", "test/"))]
     for name in (name for name in names if not name.endswith("_stderr") and "_by_try_" not in name):  # those are drawn
         steps = [step for other in names if other.split("/")[0] == name.split("/")[0] for step in curves[other]]
-        errors, cells = curves.get(f"{name}_stderr", {}), {}
-        for cell, step in (("before", min(steps)), ("after", max(steps))):
-            mean = f"{curves[name][step]:.3f}" if step in curves[name] else ""
-            cells[cell] = mean + (f" ± {_Z_95 * errors[step]:.3f}" if step in errors else "")
+        errors = curves.get(f"{name}_stderr", {})
+        cells = {"before": _cell(curves, name, min(steps)), "after": _cell(curves, name, max(steps))}
         if any(curves[name].values()) or (errors and "_by_turn_" not in name):
             results.append({"name": name, "headline": name.partition("/")[2] in _HEADLINES, **cells})
     return results
+
+
+def _stages(stages: Sequence[tuple[str, int]], curves: Curves) -> list[dict[str, str]]:
+    """Each stage that has begun, with the validation reward at its end, if that was measured."""
+    rows, end = [], 0
+    for name, steps in stages:
+        first, end = end + 1, end + steps
+        if first <= max(curves["step"], default=0):
+            reward = _cell(curves, "eval/reward", end)
+            rows.append({"name": name, "steps": f"{first} to {end}" if steps > 1 else str(end), "reward": reward})
+    return rows
+
+
+def _cell(curves: Curves, name: str, step: int) -> str:
+    mean, error = (curves.get(key, {}).get(step) for key in (name, f"{name}_stderr"))
+    return ("" if mean is None else f"{mean:.3f}") + ("" if error is None else f" ± {_Z_95 * error:.3f}")
 
 
 def _plot(name: str, curves: Curves) -> str:
@@ -117,6 +133,12 @@ def _drawing(event: Mapping[str, Any]) -> dict[str, str]:
     for text in axes.legend(fontsize=8, frameon=False).get_texts():
         text.set_parse_math(False)
     return {"title": title, "image": page.embedded(page.svg(figure))}
+
+
+def _episodes(events: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
+    from jaxpo.training import paths
+
+    return [paths.draw(event) for event in events if "paths" in event]
 
 
 def _outputs(run: Path) -> dict[str, str]:

@@ -8,11 +8,13 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from jaxpo import hosts, platform
 from jaxpo.data import rows, sources
@@ -23,6 +25,7 @@ from jaxpo.mesh import parse_mesh
 from jaxpo.models import attention
 from jaxpo.models.config import mesh_for
 from jaxpo.models.decoder import Architecture, Model, Params, join_params, split_params
+from jaxpo.models.weights import write_weights
 from jaxpo.rollout.environment import Environment, build, started
 from jaxpo.rollout.episodes import Episode
 from jaxpo.rollout.play import Position
@@ -30,10 +33,10 @@ from jaxpo.training import memory
 from jaxpo.training.origin import Head, Origin, open_origin
 from jaxpo.training.settings import Inputs, Training
 from jaxpo.training.step import Learner, init_learner
+from jaxpo.training.workload import WEIGHTS, Workload
 from jaxpo.usercode import Function, name_of
 
 _MEASURED_ROWS = 512
-_ADAPTER_STREAM = 4  # of the seed's randomness; the context has the others
 
 logger = logging.getLogger("jaxpo")
 
@@ -49,7 +52,7 @@ def training_sources(inputs: Inputs, training: Training) -> dict[str, tuple[str,
     return found
 
 
-class Resources:
+class Resources(Workload):
     def __init__(
         self,
         inputs: Inputs,
@@ -63,12 +66,8 @@ class Resources:
             parse_mesh(inputs.mesh)
         require(head or training.optimizer.head_lr is None, "--head-lr is for a method with a value or reward head.")
         self.inputs, self.training, self.head, self._row_format = inputs, training, head, row_format
-        self.dtype = inputs.dtype or platform.fast_dtype()
+        super().__init__(inputs.seed, training.steps, inputs.dtype or platform.fast_dtype())
         self.dropped: dict[str, int] = {}
-        self.dependencies: dict[str, str] = {}  # digests of other models and files, which a resume must find unchanged
-        self.code: dict[str, str | None] = {}  # digests of functions that no option names; a resume warns of changes
-        self.set_up_metrics: dict[str, float] | None = None
-        self.sampled_tokens = 0  # by the run, outside evaluation
         self.calls_rewards = False  # whether a slot has a use for --reward-threads
         self._others: dict[tuple[str, Head | None], Resources] = {}
         self._player: Resources | None = None
@@ -175,7 +174,53 @@ class Resources:
         context = self.encoder.prompt(rows.prefaced(task.row, preface) if preface else task.row)
         return Position(Episode((0, 0), task, (), preface=preface), context, task.start)
 
-    def check_reward_threads(self) -> None:
+    @property
+    def mesh(self) -> Mesh:
+        return self.architecture.mesh
+
+    @property
+    def is_spent(self) -> bool:
+        return self.training.has_spent(self.sampled_tokens)
+
+    def held_out(self) -> dict[str, list[Task]]:
+        return {role: tasks for role, tasks in self.data.items() if role != "train"}
+
+    def fingerprints(self) -> dict[str, str]:
+        of_rows = {role: sources.fingerprint(tasks) for role, tasks in self.rows.items()}
+        return of_rows | {"model": self.origin.weights.fingerprint}
+
+    def facts(self) -> dict[str, Any]:
+        lora = self.architecture.lora
+        return {
+            "head": self.head,
+            "adapter": lora and dataclasses.asdict(lora) | {"base": self.origin.weights.address},
+            "rows": {role: len(tasks) for role, tasks in self.data.items()},
+            "dropped_rows": self.dropped,
+            "parameters": sum(leaf.size for leaf in jax.tree.leaves(self.architecture.plain.abstract_params())),
+        }
+
+    def description(self) -> Callable[[Path], None]:
+        """The model's config and tokenizer, so that the run can be exported and loaded without its source."""
+        # An adapter is useless without its base, and an earlier run may replace its checkpoints.
+        keeps_base = self.architecture.lora and self.origin.weights.address is None
+        base = jax.tree.map(hosts.on_first_host, self.load_params()) if keeps_base else None
+
+        def write(target: Path) -> None:
+            self.origin.describe(target)
+            if base is not None:
+                write_weights(target, base, "float32")
+
+        return write
+
+    def throughput(self, episodes: Sequence[Episode], seconds: float, flops: float) -> dict[str, float]:
+        tokens = sum(episode.length - episode.inherited for episode in episodes)
+        peak = platform.peak_flops(self.dtype) * self.mesh.size
+        return {"tokens": tokens, "tokens_per_second": tokens / seconds, "mfu": flops / seconds / peak}
+
+    def check_can_evaluate(self) -> None:
+        require("eval" in self.rows, "--eval-every needs --eval-data.")
+
+    def check_options_used(self) -> None:
         is_used = self.calls_rewards or self.inputs.reward_threads == 1
         require(is_used, "--reward-threads needs a --reward that is a function of your own.")
 
@@ -211,8 +256,8 @@ class Resources:
         is_full = self.architecture.lora is None
         # A copy of the head, because an update reuses the memory of what it trains.
         start = self.load_params() if is_full else jax.tree.map(jnp.copy, split_params(self.reference.params)[0])
-        key = jax.random.fold_in(jax.random.key(jnp.uint32(self.inputs.seed)), _ADAPTER_STREAM)
-        return init_learner(join_params(self.architecture.new_additions(key), start), self.training.optimizer)
+        additions = self.architecture.new_additions(self.key(WEIGHTS))
+        return init_learner(join_params(additions, start), self.training.optimizer)
 
     def policy(self, learner: Learner) -> Model:
         return Model(self.architecture, join_params(self.frozen_params, learner.params))

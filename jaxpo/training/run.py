@@ -14,20 +14,17 @@ from typing import Any
 import jax
 
 from jaxpo import hosts
-from jaxpo.data import sources
 from jaxpo.errors import require
-from jaxpo.models.weights import write_weights
 from jaxpo.rollout.episodes import Episode
 from jaxpo.signals import deferred_termination
 from jaxpo.training import bucket, checkpoint, codec, dashboard, folder, speed
-from jaxpo.training.context import Context
 from jaxpo.training.logs import Logs, NoLogs, read_lines
-from jaxpo.training.method import Method, State
-from jaxpo.training.outputs import on_first_host, write_outputs
+from jaxpo.training.method import Procedure, State
+from jaxpo.training.outputs import write_outputs
 from jaxpo.training.progress import Display
 from jaxpo.training.report import write_report
-from jaxpo.training.resources import Resources
 from jaxpo.training.settings import Output
+from jaxpo.training.workload import StepContext, Workload
 
 _LOGGED_EPISODES = 8  # of each training step
 _LOGGED_HELD_OUT_EPISODES = 256
@@ -62,24 +59,24 @@ class Run:
 
 
 def run(
-    method: Method,
-    resources: Resources,
+    method: Procedure,
+    ctx: StepContext,
     path: Path,
     output: Output,
     arguments: Mapping[str, Any],
     code: Mapping[str, Any],
 ) -> Run:
     """Train into `path`, or carry on from its newest checkpoint. `arguments` and `code` identify the run."""
-    ctx = Context(resources, quiet=output.quiet or not hosts.is_first())
+    ctx, resources = ctx.replace(quiet=output.quiet or not hosts.is_first()), ctx.resources
     check_output(output, resources)
     # A foreign folder or changed arguments are refused before any weights load; other models are known only after.
     if jax.process_count() > 1:
-        folder.check_same_on_hosts(hosts.on_each(lambda: _identity(resources, arguments)))
+        folder.check_same_on_hosts(hosts.on_each(lambda: folder.new_record(arguments, resources.fingerprints())))
     if (earlier := hosts.on_first(lambda: folder.earlier_record(path))) is not None:
         folder.check_resumable(path, earlier, _record(resources, arguments, code))
     started = time.perf_counter()
     state = method.init(ctx.replace(resuming=bool(hosts.on_first(lambda: checkpoint.saved_steps(path)))))
-    resources.check_reward_threads()
+    resources.check_options_used()
     if resources.set_up_metrics is not None:
         ctx.record_set_up({"set_up_seconds": time.perf_counter() - started, "sampled_tokens": resources.sampled_tokens})
     codec.encode(state.slots)
@@ -88,13 +85,11 @@ def run(
 
     with deferred_termination() as terminated, contextlib.ExitStack() as held:
         saved = hosts.on_first(lambda: _claim(path, record, held))
-        display = held.enter_context(contextlib.closing(Display(saved or 0, resources.training.steps, ctx.quiet)))
+        display = held.enter_context(contextlib.closing(Display(saved or 0, resources.steps, ctx.quiet)))
         if saved is not None:
             resources.sampled_tokens = checkpoint.sampled_tokens(path, saved)
         if _is_last(saved, resources):
-            is_spent = resources.training.has_spent(resources.sampled_tokens)
-            advice = "It has reached --max-sampled-tokens." if is_spent else "Raise --steps to continue it."
-            display.say(f"{bucket.shown(path)} has already finished its {saved} steps. {advice}")
+            display.say(f"{bucket.shown(path)} has already finished its {saved} steps. {resources.how_to_continue}")
         else:
             log_sizes: dict[str, int] = {}
             if saved is not None:
@@ -110,14 +105,15 @@ def run(
     return Run(path)
 
 
-def check_output(output: Output, resources: Resources) -> None:
-    require(output.eval_every is None or "eval" in resources.rows, "--eval-every needs --eval-data.")
+def check_output(output: Output, resources: Workload) -> None:
+    if output.eval_every is not None:
+        resources.check_can_evaluate()
     if output.wandb is not None:
         dashboard.require_wandb()
 
 
-def _is_last(step: int | None, resources: Resources) -> bool:
-    return step == resources.training.steps or (bool(step) and resources.training.has_spent(resources.sampled_tokens))
+def _is_last(step: int | None, resources: Workload) -> bool:
+    return step == resources.steps or (bool(step) and resources.is_spent)
 
 
 def _claim(path: Path, record: Mapping[str, Any], held: contextlib.ExitStack) -> int | None:
@@ -146,9 +142,9 @@ def _finish(path: Path, is_finished: bool) -> None:
 
 
 def _train(
-    method: Method,
+    method: Procedure,
     state: State,
-    ctx: Context,
+    ctx: StepContext,
     saved: int | None,
     path: Path,
     output: Output,
@@ -157,11 +153,11 @@ def _train(
     terminated: threading.Event,
 ) -> int:
     """Returns the last step that was saved."""
-    steps, data = ctx.resources.training.steps, ctx.resources.data
+    steps, data = ctx.resources.steps, ctx.resources.held_out()
 
     def evaluate(step: int, *roles: str) -> None:
         for role in (role for role in roles if role in data):
-            display.doing(f"evaluating on {len(data[role])} rows")
+            display.doing(f"evaluating on {len(data[role])} tasks")
             now = ctx.at(step, evaluating=True)
             episodes, metrics = method.evaluate(state, data[role], now)
             metrics = {f"{role}/{name}": value for name, value in metrics.items()}
@@ -203,7 +199,7 @@ def _train(
         # Evaluation comes first, so that a checkpoint implies that every line up to its step is in the logs.
         if is_last := _is_last(step, ctx.resources):
             evaluate(step, "eval", "test")
-        elif output.eval_every and step % output.eval_every == 0:
+        elif step in ctx.resources.milestones or (output.eval_every and step % output.eval_every == 0):
             evaluate(step, "eval")
         stops = _agree(step, episodes, terminated) or is_last
         if stops or step % output.save_every == 0:
@@ -227,7 +223,7 @@ def _agree(step: int, episodes: Sequence[Episode], terminated: threading.Event) 
     return any(asked)
 
 
-def _restore(path: Path, step: int, fresh: State, ctx: Context) -> tuple[State, dict[str, int]]:
+def _restore(path: Path, step: int, fresh: State, ctx: StepContext) -> tuple[State, dict[str, int]]:
     def released(array: jax.Array) -> jax.ShapeDtypeStruct:
         """Two copies of the weights and the optimizer's state may not fit."""
         like = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
@@ -236,49 +232,34 @@ def _restore(path: Path, step: int, fresh: State, ctx: Context) -> tuple[State, 
 
     params, opt_state = jax.tree.map(released, (fresh.learner.params, fresh.learner.opt_state))
     like = fresh.learner._replace(params=params, opt_state=opt_state)
-    learner, slots, log_sizes = checkpoint.restore(path, step, like, ctx.resources.architecture.mesh)
+    learner, slots, log_sizes = checkpoint.restore(path, step, like, ctx.resources.mesh)
     return State(learner, slots), log_sizes
 
 
-def _record(resources: Resources, arguments: Mapping[str, Any], code: Mapping[str, Any]) -> dict[str, Any]:
-    fingerprints = {role: sources.fingerprint(tasks) for role, tasks in resources.rows.items()}
-    mesh, lora, weights = resources.architecture.mesh, resources.architecture.lora, resources.origin.weights
+def _record(resources: Workload, arguments: Mapping[str, Any], code: Mapping[str, Any]) -> dict[str, Any]:
+    mesh, facts = resources.mesh, resources.facts()
     resolved = {"dtype": resources.dtype, "mesh": ",".join(f"{axis}={size}" for axis, size in mesh.shape.items())}
     return folder.new_record(
         {**arguments, **resolved},
-        fingerprints | {"model": weights.fingerprint},
+        resources.fingerprints(),
         dependencies=dict(resources.dependencies),
-        head=resources.head,
-        adapter=lora and dataclasses.asdict(lora) | {"base": weights.address},
         code={**code, **resources.code},
-        rows={role: len(tasks) for role, tasks in resources.data.items()},
-        dropped_rows=resources.dropped,
-        parameters=sum(leaf.size for leaf in jax.tree.leaves(resources.architecture.plain.abstract_params())),
         devices=f"{mesh.size} of {jax.device_count()} devices ({mesh.devices.flat[0].device_kind})"
         + f" on {jax.process_count()} hosts" * (jax.process_count() > 1),
+        **facts,
     )
 
 
-def _identity(resources: Resources, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    fingerprints = {role: sources.fingerprint(tasks) for role, tasks in resources.rows.items()}
-    return folder.new_record(arguments, fingerprints | {"model": resources.origin.weights.fingerprint})
-
-
-def _describe(path: Path, record: Mapping[str, Any], resources: Resources, is_new: bool) -> None:
-    """Keep the model's config and tokenizer too, so that the run can be exported and loaded without its source."""
-    # An adapter is useless without its base, and an earlier run may replace its checkpoints.
-    keeps_base = is_new and resources.architecture.lora and resources.origin.weights.address is None
-    base = jax.tree.map(on_first_host, resources.load_params()) if keeps_base else None
+def _describe(path: Path, record: Mapping[str, Any], resources: Workload, is_new: bool) -> None:
+    write_model = resources.description() if is_new else None
 
     def write() -> None:
         folder.write_atomically(path / folder.CONFIG, json.dumps(record, indent=2))
-        if is_new:
+        if write_model is not None:
             # From a start that failed, perhaps with another model.
             shutil.rmtree(path / folder.MODEL, ignore_errors=True)
             (path / folder.MODEL).mkdir()
-            resources.origin.describe(path / folder.MODEL)
-        if base is not None:
-            write_weights(path / folder.MODEL, base, "float32")
+            write_model(path / folder.MODEL)
         folder.upload(path)
 
     hosts.on_first(write)
@@ -290,6 +271,6 @@ def _summary(record: Mapping[str, Any], saved: int | None) -> str:
     start = "Starting" if saved is None else f"Resuming after step {saved}"
     return (
         f"{start}: {arguments['method']} on {arguments['model']} "
-        f"({record['parameters'] / 1e6:.1f}M parameters, {arguments['dtype']}), {record['rows']['train']:,} rows, "
-        f"{record['devices']}"
+        f"({record['parameters'] / 1e6:.1f}M parameters, {arguments['dtype']}), "
+        f"{record['rows']['train']:,} {record.get('row_name', 'rows')}, {record['devices']}"
     )

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import jax
 
-from jaxpo import meter, platform
+from jaxpo import meter
 from jaxpo.rollout.episodes import Episode
 from jaxpo.training import bucket
-from jaxpo.training.resources import Resources
+from jaxpo.training.workload import Workload
 
 PROFILE = "profile"
 
@@ -18,24 +18,16 @@ PROFILE = "profile"
 class Stopwatch:
     """Starts when it is made."""
 
-    def __init__(self, resources: Resources) -> None:
-        self._peak = platform.peak_flops(resources.dtype) * resources.architecture.mesh.size
+    def __init__(self, resources: Workload) -> None:
         self._resources, self._sampled = resources, resources.sampled_tokens
         meter.take()
         self._started = time.perf_counter()
 
     def read(self, episodes: Sequence[Episode]) -> dict[str, float]:
         seconds, phases = time.perf_counter() - self._started, meter.take()
-        tokens, flops = sum(episode.length - episode.inherited for episode in episodes), phases.pop(meter.FLOPS, 0.0)
+        throughput = self._resources.throughput(episodes, seconds, phases.pop(meter.FLOPS, 0.0))
         sampled = self._resources.sampled_tokens - self._sampled
-        return {
-            "step_seconds": seconds,
-            **phases,
-            "tokens": tokens,
-            "tokens_per_second": tokens / seconds,
-            "mfu": flops / seconds / self._peak,
-            **({"sampled_tokens": sampled} if sampled else {}),
-        }
+        return {"step_seconds": seconds, **phases, **throughput, **({"sampled_tokens": sampled} if sampled else {})}
 
 
 @contextlib.contextmanager

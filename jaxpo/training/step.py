@@ -1,6 +1,7 @@
 """One optimizer step, for any parameters, any loss function and any pytree of micro-batches."""
 
 import functools
+import logging
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,9 +12,13 @@ import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxpo import hosts, platform
+from jaxpo.errors import require
 from jaxpo.training.optimizer import Optimizer, transformation
 
 _SECONDS_THAT_MEAN_COMPILING = 1.0
+_MAX_NONFINITE_STREAK = 10
+
+logger = logging.getLogger("jaxpo")
 
 PyTree = Any
 # From parameters, one micro-batch and hyperparameters to that micro-batch's share of the loss and of each metric.
@@ -63,6 +68,34 @@ def init_learner(params: PyTree, optimizer: Optimizer) -> Learner:
     placement = jax.tree.map(lambda leaf: leaf.sharding, abstract_state(params, optimizer.optimizer))
     leaves, structure = jax.tree.flatten(placement)
     return Learner(params, _compiled_init(optimizer.optimizer, structure, tuple(leaves))(params))
+
+
+def by_path(tree: PyTree) -> dict[str, Any]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def packed(learner: Learner) -> Learner:
+    """A second learner as a slot keeps it: without optax's classes, which may move between releases."""
+    return learner._replace(opt_state=by_path(learner.opt_state))
+
+
+def unpacked(learner: Learner, optimizer: Optimizer) -> Learner:
+    like = abstract_state(learner.params, optimizer.optimizer)
+    moments = [learner.opt_state[name] for name in by_path(like)]
+    return learner._replace(opt_state=jax.tree.unflatten(jax.tree.structure(like), moments))
+
+
+def require_finite(learner: Learner, step: int) -> None:
+    """Warn of an update that was skipped, and stop after many in a row."""
+    if learner.nonfinite_streak:
+        logger.warning("Step %d: the loss or its gradient is not finite, so the update was skipped.", step)
+    require(
+        learner.nonfinite_streak < _MAX_NONFINITE_STREAK,
+        f"The loss or its gradient was not finite {_MAX_NONFINITE_STREAK} times in a row; none of those updates was "
+        "applied. Look in the loss for a log, a root or a division at 0, or lower --lr.",
+    )
 
 
 def train_step(

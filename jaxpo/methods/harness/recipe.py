@@ -6,8 +6,6 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
-
 from jaxpo import losses
 from jaxpo.data import encoding
 from jaxpo.data.sources import Task
@@ -30,7 +28,7 @@ from jaxpo.training.context import Context
 from jaxpo.training.evaluation import sample_held_out
 from jaxpo.training.method import Method, Metrics, Outputs, State
 from jaxpo.training.objective import Term
-from jaxpo.training.step import Learner, abstract_state, init_learner
+from jaxpo.training.step import Learner, init_learner, packed, unpacked
 from jaxpo.training.turn_metrics import SOLVED
 from jaxpo.usercode import Function
 
@@ -139,8 +137,7 @@ class _Harness:
         row_format = encoding.prompts(settings.action_tokens, "--action-tokens")
         resources = ctx.resources.player(settings.agent, settings.agent_lr, row_format, hooks.harnessed)
         if learner is not None:
-            moments, like = learner.opt_state, abstract_state(learner.params, resources.training.optimizer.optimizer)
-            learner = learner._replace(opt_state=jax.tree.map_with_path(lambda path, _: moments[_name(path)], like))
+            learner = unpacked(learner, resources.training.optimizer)
         sampling = Sampling(settings.action_tokens, temperature=settings.agent_temperature)
         return Agent(
             ctx.replace(resources=resources, learner=learner, sampling=sampling), self.score, workshop.baselines
@@ -212,10 +209,5 @@ class _Harness:
         start = State(agent.ctx.learner or agent.ctx.resources.new_learner(), dict.fromkeys(self.fine_tuning.slots))
         numbered = [dataclasses.replace(task, id=number) for number, task in enumerate(tasks)]
         (learner, _), episodes, metrics = self.fine_tuning.step(start, numbered, agent.ctx)
-        moments = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(learner.opt_state)}
-        workshop = state.slots["harness"]._replace(baselines={}, agent=learner._replace(opt_state=moments))
+        workshop = state.slots["harness"]._replace(baselines={}, agent=packed(learner))
         return State(state.learner, {"harness": workshop}), episodes, {f"agent/{k}": v for k, v in metrics.items()}
-
-
-def _name(path: tuple[object, ...]) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator="/")

@@ -1,0 +1,116 @@
+"""What a method that trains a diffusion policy is, and what it can reach during a step."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import jax
+import numpy as np
+
+from jaxpo.control import rollouts
+from jaxpo.control.resources import ControlResources, Stage
+from jaxpo.control.rollouts import Actor, Rollouts
+from jaxpo.control.settings import ControlInputs, ControlTraining
+from jaxpo.control.stored import Policy
+from jaxpo.control.trajectories import Trajectories
+from jaxpo.errors import require
+from jaxpo.models.residual import Params
+from jaxpo.training.evaluation import mean_and_error
+from jaxpo.training.method import Metrics, Procedure
+from jaxpo.training.workload import EVALUATION, SAMPLING, StepContext
+
+if TYPE_CHECKING:
+    from jaxtyping import Bool, Int
+
+_DRAWN_EPISODES = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class ControlMethod(Procedure):
+    """Its tasks are seeds of the environment. `plan` gives its stages, and refuses options that they ignore."""
+
+    plan: Callable[[ControlInputs, ControlTraining], Sequence[Stage]]
+
+    def with_steps(self, inputs: ControlInputs, training: ControlTraining) -> ControlTraining:
+        stages = self.plan(inputs, training)
+        total, listed = sum(stage.steps for stage in stages), ", ".join(f"{s.name} {s.steps}" for s in stages)
+        about = f"--steps is {training.steps}, but the stages take {total} in all ({listed or 'there are none'})"
+        require((training.steps or 0) <= total, f"{about}. Lengthen a stage or add to --rounds.")
+        return dataclasses.replace(training, steps=total if training.steps is None else training.steps)
+
+    def context(self, inputs: ControlInputs, training: ControlTraining) -> ControlContext:
+        return ControlContext(ControlResources(inputs, training, self.plan(inputs, training)))
+
+
+@dataclasses.dataclass(frozen=True)
+class ControlContext(StepContext):
+    resources: ControlResources
+
+    @property
+    def stage(self) -> Stage:
+        return self.resources.schedule[self.step - 1][0]
+
+    @property
+    def stage_step(self) -> int:
+        """The first is 1."""
+        return self.resources.schedule[self.step - 1][1]
+
+    @property
+    def tasks(self) -> list[int]:
+        """Seeds for this step's episodes."""
+        count = self.resources.training.episodes_per_step
+        return self.rng().integers(rollouts.FIRST_SEED["train"], 2**31, count).tolist()
+
+    @property
+    def sampling_key(self) -> jax.Array:
+        """The same at every evaluation, so that two of them are paired."""
+        return self.resources.key(EVALUATION if self.evaluating else SAMPLING)
+
+    def policy(self, params: Params) -> Policy:
+        own = self.resources
+        return Policy(own.network, own.interface, params, own.inputs.execute, own.inputs.denoising_steps)
+
+    def unguided(self, params: Params) -> Actor:
+        policy, key = self.policy(params), self.sampling_key
+        return Actor(lambda observations, ids, notes: (policy.act(observations, key, ids), notes), policy.history)
+
+    def play(self, actor: Actor, seeds: Sequence[int]) -> Rollouts:
+        return rollouts.play(self.resources.world, actor, seeds, self.resources.inputs.parallel_envs)
+
+    def draw(
+        self,
+        title: str,
+        episodes: Trajectories,
+        phases: Int[np.ndarray, " S"] | None = None,
+        marked: Bool[np.ndarray, " S"] | None = None,
+    ) -> None:
+        """Draw the first episodes in the report, coloured by phase, with marks where guidance acted."""
+        labels, points = self._view(episodes.observations)
+        paths = []
+        for number in range(min(len(episodes), _DRAWN_EPISODES)):
+            own = episodes.episode == number
+            path = {"points": points[own].astype(float).round(4).tolist(), "success": bool(episodes.success[number])}
+            paths.append(
+                path
+                | {k: v[own].astype(int).tolist() for k, v in (("phases", phases), ("guided", marked)) if v is not None}
+            )
+        self.events.append({"paths": paths, "title": title, "labels": labels})
+
+    def _view(self, observations: np.ndarray) -> tuple[list[str], np.ndarray]:
+        """The simulator's own two numbers, or else the two directions in which the demonstrations vary most."""
+        if view := self.resources.world.simulator.view:
+            return list(view), observations[:, list(view.values())]
+        scale = self.resources.interface.observations
+        seen = scale.into(self.resources.demonstrations.observations)
+        directions = np.linalg.eigh(np.atleast_2d(np.cov(seen.T)))[1].T[::-1][:2]
+        points = (scale.into(observations) - seen.mean(0)) @ directions.T
+        return ["first principal component", "second"], np.pad(points, ((0, 0), (0, 2 - len(directions))))
+
+
+def summarise(episodes: Trajectories) -> Metrics:
+    """An episode's reward is 1 if it succeeded, and otherwise 0."""
+    return mean_and_error("reward", episodes.success.astype(float).tolist()) | {
+        "episode_length": float(episodes.sizes.mean() - 1)
+    }

@@ -1,0 +1,149 @@
+"""A step's updates through the shared train step: for any loss, and for cloning with the denoising loss."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpo import meter
+from jaxpo.control.context import ControlContext
+from jaxpo.control.trajectories import Trajectories
+from jaxpo.errors import InputError, did_you_mean, require
+from jaxpo.mesh import batch_shards, place
+from jaxpo.models import diffusion
+from jaxpo.models.diffusion import PolicyNetwork
+from jaxpo.models.residual import Params
+from jaxpo.training.method import Metrics
+from jaxpo.training.step import Learner, LossFunction, require_finite, train_step
+from jaxpo.usercode import Function, describe_failure, inputs_of, name_of, split_hyperparameters, unwrap
+
+if TYPE_CHECKING:
+    from jaxtyping import Array
+
+LOSS_INPUTS = ("predicted_noise", "noise", "predicted_action", "action", "signal")
+_AVERAGE_WARM_UP = 0.75  # Diffusion Policy's power
+
+
+@meter.phase("update")
+def update(
+    learner: Learner,
+    loss_function: LossFunction,
+    examples: Mapping[str, np.ndarray],
+    ctx: ControlContext,
+    hyperparameters: Any = None,
+    lr: float | None = None,
+    after_each: Callable[[Learner], None] = lambda learner: None,
+) -> tuple[Learner, Metrics]:
+    """An update on each batch of the examples, in order. The loss also gets a `weight` for each row."""
+    training, mesh = ctx.resources.training, ctx.resources.mesh
+    optimizer = training.optimizer if lr is None else dataclasses.replace(training.optimizer, lr=lr)
+    numbers, size, shards = optimizer.numbers(ctx.stage_step, ctx.stage.steps), training.batch_size, batch_shards(mesh)
+    rows = min(training.micro_batch_size or size, -(-size // shards)) * shards
+    order = np.arange(-(-size // rows) * rows).reshape(-1, rows)
+    weight, history = ((order < size) / size).astype(np.float32), []
+    for first in range(0, size * training.updates_per_step, size):
+        batch = {name: values[first + order % size] for name, values in examples.items()} | {"weight": weight}
+        placed = place(batch, mesh, None, "batch")
+        learner, metrics = train_step(learner, loss_function, placed, hyperparameters, optimizer.optimizer, numbers)
+        require_finite(learner, ctx.step)
+        after_each(learner)
+        history.append(metrics)
+    means = {name: float(np.mean([metrics[name] for metrics in history])) for name in history[0]}
+    skipped = sum(int(metrics["nonfinite_updates"]) for metrics in history)
+    return learner, means | {"lr": float(numbers["lr"]), "nonfinite_updates": skipped}
+
+
+def clone(
+    learner: Learner,
+    average: Params,
+    sources: Sequence[tuple[Trajectories, float]],
+    loss: Function,
+    ctx: ControlContext,
+    lr: float | None = None,
+) -> tuple[Learner, Params, Metrics]:
+    """Train on chunks from each source, which makes up its share of every batch. Returns the new average too."""
+    training, rng = ctx.resources.training, ctx.rng()
+    ends = np.round(np.cumsum([share for _, share in sources]) * training.batch_size).astype(int)
+    parts = [
+        _chunks(episodes, (training.updates_per_step, count), rng, ctx)
+        for (episodes, _), count in zip(sources, np.diff(ends, prepend=0), strict=True)
+    ]
+    observations, action = (np.concatenate(arrays, axis=1) for arrays in zip(*parts, strict=True))
+    observations, action = (array.reshape(-1, *array.shape[2:]) for array in (observations, action))
+    noise = rng.standard_normal(action.shape, np.float32)
+    level = rng.integers(diffusion.NOISE_LEVELS, size=len(action), dtype=np.int32)
+    examples = {"observations": observations, "action": action, "noise": noise, "level": level}
+
+    def follow(learner: Learner) -> None:
+        nonlocal average
+        decay = min(training.ema, 1 - max(learner.updates, 1) ** -_AVERAGE_WARM_UP)
+        average = _averaged(average, learner.params, np.float32(decay))
+
+    cloning, floats = _prepared(loss, ctx)
+    learner, metrics = update(learner, cloning, examples, ctx, floats, lr, follow)
+    return learner, average, metrics
+
+
+def _chunks(
+    episodes: Trajectories, shape: tuple[int, int], rng: np.random.Generator, ctx: ControlContext
+) -> tuple[np.ndarray, np.ndarray]:
+    interface, states = ctx.resources.interface, rng.choice(np.flatnonzero(episodes.left), shape[0] * shape[1])
+    observations = interface.observations.into(episodes.histories(states, interface.shape.history))
+    actions = interface.actions.into(episodes.chunks(states, interface.shape.chunk))
+    return observations.reshape(*shape, *observations.shape[1:]), actions.reshape(*shape, *actions.shape[1:])
+
+
+@jax.jit
+def _averaged(average: Params, params: Params, decay: Array) -> Params:
+    return jax.tree.map(lambda old, new: decay * old + (1 - decay) * new, average, params)
+
+
+@dataclasses.dataclass(frozen=True)
+class Cloning:
+    """A user's loss as the train step takes it."""
+
+    network: PolicyNetwork
+    loss: Function
+    constants: tuple[tuple[str, Any], ...]
+
+    def __call__(self, params: Params, batch: dict[str, Array], numbers: dict[str, Array]) -> tuple[Array, dict]:
+        policy, signal = self.network.bind(params), jnp.asarray(diffusion.signals())[batch["level"], None, None]
+        noisy = diffusion.noised(batch["action"], batch["noise"], signal)
+        predicted = policy.predict_noise(policy.encode(batch["observations"]), noisy, batch["level"])
+        implied = diffusion.implied_action(noisy, predicted, signal)
+        offered = batch | {"predicted_noise": predicted, "predicted_action": implied, "signal": signal}
+        found = self.loss(*(offered[name] for name in inputs_of(self.loss)), **numbers, **dict(self.constants))
+        values, metrics = found if isinstance(found, tuple) else (found, {})
+
+        def mean(values: Array) -> Array:
+            about = f"The loss {name_of(self.loss)} must not reduce over chunks: it gave the shape {jnp.shape(values)}"
+            require(jnp.shape(values)[:1] == noisy.shape[:1], f"{about} for {noisy.shape}.")
+            return batch["weight"] @ values.reshape(len(noisy), -1).astype(jnp.float32).mean(axis=1)
+
+        return mean(values), {name: mean(value) for name, value in metrics.items()}
+
+
+def _prepared(loss: Function, ctx: ControlContext) -> tuple[Cloning, dict[str, np.float32]]:
+    floats, constants = split_hyperparameters(loss, max(ctx.step, 1))
+    return Cloning(ctx.resources.network, unwrap(loss)[0], tuple(constants.items())), floats
+
+
+def check_loss(loss: Function, ctx: ControlContext) -> None:
+    for name in inputs_of(loss):
+        known = f"Known names: {', '.join(LOSS_INPUTS)}.{did_you_mean(name, LOSS_INPUTS)}"
+        require(name in LOSS_INPUTS, f"The loss {name_of(loss)} asks for {name!r}, which is not provided. {known}")
+    shape, (cloning, floats) = ctx.resources.interface.shape, _prepared(loss, ctx)
+    chunks = np.zeros((3, shape.chunk, shape.action_size), np.float32)
+    batch = {"observations": np.zeros((3, shape.history, shape.observation_size), np.float32)}
+    batch |= {"action": chunks, "noise": chunks, "level": np.zeros(3, np.int32), "weight": np.ones(3, np.float32)}
+    try:
+        jax.eval_shape(cloning, ctx.resources.network.abstract_params(), batch, floats)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"The loss {name_of(loss)} fails: {describe_failure(error)}.") from error

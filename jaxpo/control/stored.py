@@ -1,0 +1,128 @@
+"""A policy in a run folder: `model/policy.json`, and the slots `average` and `kept` of its checkpoint."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxpo import hosts
+from jaxpo.control.trajectories import Scale, Trajectories
+from jaxpo.errors import require
+from jaxpo.mesh import make_mesh, place
+from jaxpo.models.diffusion import PolicyNetwork, PolicyShape, sample_chunks
+from jaxpo.models.hub import read_json
+from jaxpo.models.residual import Params
+from jaxpo.training import checkpoint, folder
+
+if TYPE_CHECKING:
+    from jaxtyping import Float, Int
+
+FORMAT_VERSION = 1
+AVERAGE, KEPT = "average", "kept"
+
+
+@dataclasses.dataclass(frozen=True)
+class Interface:
+    """All about a policy but its weights."""
+
+    shape: PolicyShape
+    observations: Scale
+    actions: Scale
+    keys: tuple[str, ...]
+
+    def write(self, model: Path) -> None:
+        scales = {name: [part.tolist() for part in getattr(self, name)] for name in ("observations", "actions")}
+        stored = {"format_version": FORMAT_VERSION, "shape": dataclasses.asdict(self.shape), "keys": self.keys}
+        (model / folder.POLICY).write_text(json.dumps(stored | scales))
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredPolicy:
+    """At a run's newest checkpoint."""
+
+    run: Path
+    step: int
+    interface: Interface
+
+    @staticmethod
+    def open(name: str | os.PathLike[str]) -> StoredPolicy:
+        run = folder.locate(name)
+        require(folder.holds_policy(run), f"{name} is not the run folder of a diffusion policy.")
+        require(saved := checkpoint.saved_steps(run), f"The run {name} has no checkpoint yet.")
+        stored = read_json(run / folder.MODEL / folder.POLICY)
+        version = stored["format_version"]
+        require(
+            version <= FORMAT_VERSION, f"The policy of {name} has format version {version}. Upgrade jaxpo to read it."
+        )
+        scales = (Scale(*np.array(stored[part], np.float32)) for part in ("observations", "actions"))
+        return StoredPolicy(
+            run, saved[-1], Interface(PolicyShape(**stored["shape"]), next(scales), next(scales), tuple(stored["keys"]))
+        )
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{folder.run_identity(folder.read_record(self.run))}@{self.step}"
+
+    def weights(self, network: PolicyNetwork) -> Params:
+        found = checkpoint.restore_slots(self.run, self.step, network.mesh, AVERAGE)
+        return jax.tree.map(lambda array, like: jax.device_put(array, like.sharding), found, network.abstract_params())
+
+    def kept(self, mesh: Mesh) -> Trajectories | None:
+        """The rollouts that the run kept to train on."""
+        return checkpoint.restore_slots(self.run, self.step, mesh, KEPT)
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """Weights that act, in the environment's units."""
+
+    network: PolicyNetwork
+    interface: Interface
+    params: Params
+    execute: int
+    denoising_steps: int
+
+    @property
+    def history(self) -> int:
+        return self.interface.shape.history
+
+    @property
+    def observation_keys(self) -> tuple[str, ...]:
+        return self.interface.keys
+
+    def __call__(self, observations: Float[Any, "N W O"], key: jax.Array) -> Float[np.ndarray, "N T A"]:
+        """The next actions in N environments, from the latest `history` observations of each, oldest first."""
+        observations, wanted = (
+            np.asarray(observations, np.float32),
+            (self.history, self.interface.shape.observation_size),
+        )
+        about = f"The observations must have the shape (N, {wanted[0]}, {wanted[1]})"
+        require(observations.shape[1:] == wanted, f"{about}, not {observations.shape}.")
+        return self.act(observations, key, np.arange(2 * len(observations), dtype=np.uint32).reshape(-1, 2))
+
+    def act(self, observations: np.ndarray, key: jax.Array, ids: Int[np.ndarray, "N 2"]) -> Float[np.ndarray, "N T A"]:
+        seen, ids = self.placed(observations, ids)
+        return self.executed(sample_chunks(self.network, self.denoising_steps, self.params, seen, key, ids))
+
+    def placed(self, observations: Float[np.ndarray, "N W O"], *others: np.ndarray) -> tuple[jax.Array, ...]:
+        return place((self.interface.observations.into(observations), *others), self.network.mesh, "batch")
+
+    def executed(self, chunks: Float[jax.Array, "N H A"]) -> Float[np.ndarray, "N T A"]:
+        return self.interface.actions.out_of(np.clip(hosts.fetch(chunks)[:, : self.execute], -1, 1))
+
+
+def load_policy(run: str | os.PathLike[str]) -> Policy:
+    """A run's newest policy, without guidance: `policy(observations [N, history, O], key)` gives actions."""
+    stored = StoredPolicy.open(run)
+    arguments = folder.read_record(stored.run)["arguments"]
+    network = PolicyNetwork(stored.interface.shape, arguments["dtype"], make_mesh({}))
+    return Policy(
+        network, stored.interface, stored.weights(network), arguments["execute"], arguments["denoising_steps"]
+    )
