@@ -10,7 +10,7 @@ OFFLINE = $(shell unshare -rn true 2> /dev/null && echo unshare -rn)
 # Packages are installed without bytecode, which is quicker, so the modules that are used must be able to write theirs.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-integration lint test-full test-other-python test-tpu-compiler test-alfworld test-accelerator bench pins
+.PHONY: demo test test-integration lint test-full test-other-python test-tpu-compiler test-alfworld test-robots test-accelerator bench pins
 
 demo: $(VENV)/.core
 	$(BIN)/jaxpo train grpo --model HuggingFaceTB/SmolLM2-135M-Instruct \
@@ -37,6 +37,7 @@ test-full:
 	$(MAKE) test-other-python
 	$(MAKE) test-tpu-compiler
 	$(MAKE) test-alfworld
+	$(MAKE) test-robots
 	$(MAKE) bench
 
 # Without PyTorch, which is large; the comparisons with transformers, TRL and PEFT skip.
@@ -54,6 +55,11 @@ test-tpu-compiler:
 test-alfworld:
 	$(MAKE) VENV=.venv-alfworld .venv-alfworld/.test-alfworld
 	.venv-alfworld/bin/pytest -q -m slow tests/envs/test_alfworld.py
+
+# So have Meta-World and robosuite, which bring MuJoCo and OpenCV.
+test-robots:
+	$(MAKE) VENV=.venv-robots .venv-robots/.test-robots
+	.venv-robots/bin/pytest -q -m slow tests/control/test_simulators.py
 
 # On a machine with a GPU, or with ACCELERATOR=tpu. Naming the platform makes a missing device an error.
 test-accelerator: export JAX_PLATFORMS = $(if $(filter tpu,$(ACCELERATOR)),tpu,cuda),cpu
@@ -76,6 +82,7 @@ bench: $(VENV)/.bench .venv-tunix/.installed
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/turns.py
 	$(BIN)/python benchmarks/sandbox.py
+	$(BIN)/python benchmarks/chunks.py
 	$(BIN)/python benchmarks/step.py gsm8k $(BENCH)
 
 # Record the versions installed in the venv.

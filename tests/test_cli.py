@@ -224,5 +224,5 @@ def test_help_describes_every_option(method, capsys):
 
 
 def test_every_public_name_exists():
-    modules = [jaxpo, jaxpo.losses, jaxpo.advantages, jaxpo.reductions, jaxpo.rewards, jaxpo.methods]
+    modules = [jaxpo, jaxpo.losses, jaxpo.advantages, jaxpo.reductions, jaxpo.rewards, jaxpo.methods, jaxpo.control]
     assert all(getattr(module, name).__doc__ for module in modules for name in module.__all__)

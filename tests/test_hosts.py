@@ -210,4 +210,5 @@ def test_a_pod_or_slurm_is_found_from_the_environment_alone(monkeypatch, environ
 
 
 def test_every_method_is_tried_on_two_hosts():
-    assert set(jaxpo.methods.RECIPES) - set(METHODS) == {"rloo", "drgrpo", "gspo"}  # which are grpo's slots
+    # The first three are grpo's slots, and the last has a test of its own.
+    assert set(jaxpo.methods.RECIPES) - set(METHODS) == {"rloo", "drgrpo", "gspo", "reguide"}

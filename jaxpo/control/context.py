@@ -102,10 +102,10 @@ class ControlContext(StepContext):
         """The simulator's own two numbers, or else the two directions in which the demonstrations vary most."""
         if view := self.resources.world.simulator.view:
             return list(view), observations[:, list(view.values())]
-        scale = self.resources.interface.observations
-        seen = scale.into(self.resources.demonstrations.observations)
+        interface = self.resources.interface
+        seen = interface.seen(self.resources.demonstrations.observations)
         directions = np.linalg.eigh(np.atleast_2d(np.cov(seen.T)))[1].T[::-1][:2]
-        points = (scale.into(observations) - seen.mean(0)) @ directions.T
+        points = (interface.seen(observations) - seen.mean(0)) @ directions.T
         return ["first principal component", "second"], np.pad(points, ((0, 0), (0, 2 - len(directions))))
 
 

@@ -93,7 +93,7 @@ def _chunks(
     episodes: Trajectories, shape: tuple[int, int], rng: np.random.Generator, ctx: ControlContext
 ) -> tuple[np.ndarray, np.ndarray]:
     interface, states = ctx.resources.interface, rng.choice(np.flatnonzero(episodes.left), shape[0] * shape[1])
-    observations = interface.observations.into(episodes.histories(states, interface.shape.history))
+    observations = interface.seen(episodes.histories(states, interface.shape.history))
     actions = interface.actions.into(episodes.chunks(states, interface.shape.chunk))
     return observations.reshape(*shape, *observations.shape[1:]), actions.reshape(*shape, *actions.shape[1:])
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 HORIZON = 60
-_SPEED, _DISC, _CLEARANCE, _TOLERANCE = 0.06, 0.3, 0.5, 0.07
+_SPEED, _DISC, _CLEARANCE, _TOLERANCE = 0.05, 0.2, 0.5, 0.12
 
 
 class Reach:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 AVERAGE, KEPT = "average", "kept"
+_FURTHEST = 3.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +37,10 @@ class Interface:
     observations: Scale
     actions: Scale
     keys: tuple[str, ...]
+
+    def seen(self, observations: Float[np.ndarray, "*N O"]) -> Float[np.ndarray, "*N O"]:
+        """Clipped, because a thing that falls over can leave the demonstrations' range by a hundred times its width."""
+        return np.clip(self.observations.into(observations), -_FURTHEST, _FURTHEST)
 
     def write(self, model: Path) -> None:
         scales = {name: [part.tolist() for part in getattr(self, name)] for name in ("observations", "actions")}
@@ -112,7 +117,7 @@ class Policy:
         return self.executed(sample_chunks(self.network, self.denoising_steps, self.params, seen, key, ids))
 
     def placed(self, observations: Float[np.ndarray, "N W O"], *others: np.ndarray) -> tuple[jax.Array, ...]:
-        return place((self.interface.observations.into(observations), *others), self.network.mesh, "batch")
+        return place((self.interface.seen(observations), *others), self.network.mesh, "batch")
 
     def executed(self, chunks: Float[jax.Array, "N H A"]) -> Float[np.ndarray, "N T A"]:
         return self.interface.actions.out_of(np.clip(hosts.fetch(chunks)[:, : self.execute], -1, 1))

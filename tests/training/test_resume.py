@@ -75,6 +75,7 @@ COMMANDS = {
     "grape": RUBRIC,
     "tests/wrappers.py:both": {"reward": "tests/helpers.py:high_bytes"},
 }
+BUILT_IN = [name for name in jaxpo.methods.RECIPES if name in COMMANDS]
 
 
 def slow(*case):
@@ -82,14 +83,14 @@ def slow(*case):
 
 
 def test_the_resume_tests_cover_every_method():
-    assert jaxpo.methods.RECIPES.keys() <= COMMANDS.keys()
+    assert jaxpo.methods.RECIPES.keys() - COMMANDS.keys() == {"reguide"}  # which has its own
 
 
 @pytest.mark.parametrize(
     ("method", "changes"),
     [
-        *((name, {}) if name in ("dpo", "pipo") else slow(name, {}) for name in jaxpo.methods.RECIPES),
-        *(slow(name, {"lora_rank": 2}) for name in jaxpo.methods.RECIPES),
+        *((name, {}) if name in ("dpo", "pipo") else slow(name, {}) for name in BUILT_IN),
+        *(slow(name, {"lora_rank": 2}) for name in BUILT_IN),
         slow("pipo", {"base": "rrpo"} | ANCHORS),
         slow("pipo", {"base": "grape"} | RUBRIC),
     ],

@@ -23,14 +23,14 @@ from jaxpo.training.method import Metrics
 from jaxpo.training.step import Learner, init_learner, packed, unpacked
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Float
+    from jaxtyping import Array, Float, Int
 
 _ENCODED_AT_ONCE = 1024
 
 
 @stored_by_name
 class Dynamics(NamedTuple):
-    """It works on `(encoding - centre) / unit`, where the unit is the root mean square move in an executed chunk."""
+    """It works on `(encoding - centre) / unit`, where the unit is the demonstrations' median move in a chunk."""
 
     learner: Learner
     centre: Float[np.ndarray, " Z"]
@@ -62,9 +62,9 @@ class DynamicsNetwork(Network):
         return latent + self.bind(params)(inputs) / size
 
     def __call__(self, params: Params, batch: dict[str, Array], _: None) -> tuple[Array, dict[str, Array]]:
-        """The loss: the squared error, which is 1 for a model that predicts no move."""
+        """The loss: the squared error while that is small. Failures have wild moves, which should not rule the fit."""
         error = self.predict(params, batch["latent"], batch["chunk"]) - batch["later"]
-        return batch["weight"] @ (error**2).sum(axis=1), {}
+        return batch["weight"] @ (2 * jnp.sqrt(1 + (error**2).sum(axis=1)) - 2), {}
 
 
 def encoded(episodes: Trajectories, policy: Policy) -> Float[np.ndarray, "S Z"]:
@@ -77,18 +77,24 @@ def encoded(episodes: Trajectories, policy: Policy) -> Float[np.ndarray, "S Z"]:
     return np.concatenate(found)[:count]
 
 
+def _moves(episodes: Trajectories, policy: Policy) -> tuple[Int[np.ndarray, " N"], Int[np.ndarray, " N"]]:
+    """The states before and after each chunk. Where an episode ends within one, the state stays as it ended."""
+    starts = np.flatnonzero(episodes.left)
+    return starts, starts + np.minimum(episodes.left[starts], policy.execute)
+
+
 def learn(
     dynamics: Dynamics | None, episodes: Trajectories, policy: Policy, ctx: ControlContext
 ) -> tuple[Dynamics, Metrics]:
     """A step of training, from a new model if there is none."""
     network, training, latents = DynamicsNetwork.beside(policy), ctx.resources.training, encoded(episodes, policy)
-    # Where an episode ends within a chunk, the state is taken to stay as it ended.
-    starts = np.flatnonzero(episodes.left)
-    ends = starts + np.minimum(episodes.left[starts], policy.execute)
+    starts, ends = _moves(episodes, policy)
     if dynamics is None:
-        unit = np.sqrt(((latents[ends] - latents[starts]) ** 2).sum(axis=1).mean()) or np.float32(1)
+        shown = encoded(ctx.resources.demonstrations, policy)
+        before, after = _moves(ctx.resources.demonstrations, policy)
+        unit = np.median(np.linalg.norm(shown[after] - shown[before], axis=1)) or np.float32(1)
         learner = init_learner(network.random_params(ctx.key), training.optimizer)
-        dynamics = Dynamics(packed(learner), latents.mean(axis=0), np.asarray(unit))
+        dynamics = Dynamics(packed(learner), shown.mean(axis=0), np.asarray(unit))
     latents = (latents - dynamics.centre) / dynamics.unit
     chosen = ctx.rng().integers(len(starts), size=training.updates_per_step * training.batch_size)
     chunks = policy.interface.actions.into(episodes.chunks(starts[chosen], policy.execute))

@@ -1,0 +1,67 @@
+"""The sampler against distributions whose noise is known in closed form."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxpo.mesh import make_mesh
+from jaxpo.models import diffusion
+from jaxpo.models.diffusion import PolicyNetwork, PolicyShape
+
+MEANS, WEIGHTS, SPREAD = np.array([-0.6, 0.5]), np.array([0.3, 0.7]), 0.08
+
+
+def exact_noise(noisy, level):
+    """Of a mixture of two normals, each with the same mean in all of a chunk's numbers."""
+    signal = jnp.asarray(diffusion.signals())[level]
+    variance, away = signal * SPREAD**2 + 1 - signal, noisy[..., None] - jnp.sqrt(signal) * MEANS
+    share = jax.nn.softmax(np.log(WEIGHTS) - (away**2).sum((1, 2), keepdims=True) / (2 * variance))
+    return jnp.sqrt(1 - signal) * (share * away).sum(-1) / variance
+
+
+def test_the_schedule_is_the_cosine_one():
+    expected = [math.cos((k / 100 + 0.008) / 1.008 * math.pi / 2) ** 2 for k in range(100)]
+    np.testing.assert_allclose(diffusion.signals()[:-1], np.array(expected[1:]) / expected[0], rtol=1e-6)
+    assert 0 < diffusion.signals()[-1] < 1e-6
+
+
+@pytest.mark.parametrize(("steps", "least_spread"), [(100, 0.85), (20, 0.5)])
+def test_the_sampler_recovers_two_modes(steps, least_spread):
+    draws = jax.random.normal(jax.random.key(0), (steps, 4000, 2, 2))
+    chunks = np.asarray(diffusion.denoise(exact_noise, draws)[0]).reshape(4000, 4)
+    is_right = chunks.mean(1) > 0
+    assert is_right.mean() == pytest.approx(WEIGHTS[1], abs=0.03)
+    for mean, own in zip(MEANS, (chunks[~is_right], chunks[is_right]), strict=True):
+        np.testing.assert_allclose(own.mean(0), mean, atol=0.01)
+        # DDPM's smaller variance narrows each mode, and more so with fewer steps.
+        assert least_spread * SPREAD < own.std() < 1.05 * SPREAD
+
+
+def test_a_guide_acts_only_in_the_last_steps():
+    draws = jax.random.normal(jax.random.key(0), (10, 3, 2, 2))
+    levels = np.linspace(99, 0, 10).round().astype(int)
+
+    def reporter(noisy, noise, signal):
+        return noise, signal == diffusion.signals()[levels[6:9]]
+
+    chunks, fired = diffusion.denoise(exact_noise, draws, reporter, guided_steps=3)
+    assert fired.tolist() == [False, True, True]
+    np.testing.assert_allclose(chunks, diffusion.denoise(exact_noise, draws)[0], atol=1e-6)
+
+
+def test_a_chunk_depends_on_neither_its_neighbours_nor_the_mesh():
+    rng, shape = np.random.default_rng(0), PolicyShape(5, 2, history=2, chunk=4, width=16, depth=1)
+    observations, ids = rng.normal(size=(4, 2, 5)).astype(np.float32), np.array([[7, 0], [7, 8], [9, 0], [3, 8]])
+
+    def sample(rows, **mesh):
+        network = PolicyNetwork(shape, "float32", make_mesh(mesh))
+        params = network.random_params(jax.random.key(1))
+        return np.asarray(diffusion.sample_chunks(network, 5, params, observations[rows], jax.random.key(2), ids[rows]))
+
+    alone = sample([0, 1, 2, 3])
+    np.testing.assert_allclose(sample([3, 1, 1, 0]), alone[[3, 1, 1, 0]], atol=1e-4)
+    np.testing.assert_allclose(sample([0, 1, 2, 3], data=2, fsdp=2, tensor=2), alone, atol=1e-4)
+    assert np.abs(alone).max() <= 1 + 1e-5 and np.abs(alone[0] - alone[1]).max() > 0.1
