@@ -45,7 +45,7 @@ class Still:
     action_space = types.SimpleNamespace(low=-np.ones(2), high=np.ones(2))
     spec = types.SimpleNamespace(max_episode_steps=3)
 
-    def reset(self, *, seed):
+    def reset(self, *, seed, options=None):
         return {"hand": np.zeros(3), "object": np.zeros(2)}, {}
 
     def step(self, action):

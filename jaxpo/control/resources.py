@@ -46,7 +46,7 @@ class ControlResources(Workload):
         self._mesh = make_mesh({"data": jax.device_count()} if inputs.mesh is None else parse_mesh(inputs.mesh))
         self.start = _earlier_policy(inputs.model)
         self.world, self.demonstrations = self._world_and_demonstrations()
-        self.world.check_success_signal()
+        self.world.check()
         self.interface = self._new_interface() if self.start is None else self._checked(self.start.interface)
         chunk = self.interface.shape.chunk
         require(inputs.execute <= chunk, f"--execute {inputs.execute} is above the {chunk} actions of a chunk.")

@@ -69,8 +69,9 @@ class World:
             return {key: np.size(value) for key, value in observation.items()}
         return np.size(observation)
 
-    def check_success_signal(self) -> None:
-        """Some environments give it only as an episode ends, so this plays up to a whole one."""
+    def check(self) -> None:
+        """Some environments give their success signal only as an episode ends, so this plays up to a whole one."""
+        self._env(1)
         self.reset(0, 0)
         action = np.clip(np.zeros_like(self.bounds[0]), *self.bounds)
         for _ in range(self.horizon):

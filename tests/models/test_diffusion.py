@@ -1,5 +1,6 @@
 """The sampler against distributions whose noise is known in closed form."""
 
+import itertools
 import math
 
 import jax
@@ -28,16 +29,25 @@ def test_the_schedule_is_the_cosine_one():
     assert 0 < diffusion.signals()[-1] < 1e-6
 
 
-@pytest.mark.parametrize(("steps", "least_spread"), [(100, 0.85), (20, 0.5)])
-def test_the_sampler_recovers_two_modes(steps, least_spread):
+def sampled_spread(steps):
+    """Of one normal, in float64. DDPM's smaller variance narrows it, and more so with fewer steps."""
+    signals, variance = [*diffusion.signals()[np.linspace(99, 0, steps).round().astype(int)].tolist(), 1.0], 1.0
+    for now, after in itertools.pairwise(signals):
+        beta, to_action = 1 - now / after, now**0.5 * SPREAD**2 / (now * SPREAD**2 + 1 - now)
+        slope = (after**0.5 * beta * to_action + (1 - beta) ** 0.5 * (1 - after)) / (1 - now)
+        variance = slope**2 * variance + beta * (1 - after) / (1 - now)
+    return variance**0.5
+
+
+@pytest.mark.parametrize("steps", [100, 20])
+def test_the_sampler_recovers_two_modes(steps):
     draws = jax.random.normal(jax.random.key(0), (steps, 4000, 2, 2))
     chunks = np.asarray(diffusion.denoise(exact_noise, draws)[0]).reshape(4000, 4)
     is_right = chunks.mean(1) > 0
     assert is_right.mean() == pytest.approx(WEIGHTS[1], abs=0.03)
     for mean, own in zip(MEANS, (chunks[~is_right], chunks[is_right]), strict=True):
         np.testing.assert_allclose(own.mean(0), mean, atol=0.01)
-        # DDPM's smaller variance narrows each mode, and more so with fewer steps.
-        assert least_spread * SPREAD < own.std() < 1.05 * SPREAD
+        assert own.std() == pytest.approx(sampled_spread(steps), rel=0.03)
 
 
 def test_a_guide_acts_only_in_the_last_steps():
