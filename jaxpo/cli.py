@@ -100,7 +100,7 @@ def _eval(words: list[str]) -> None:
     about = f"{_summary(measure.evaluate)}\nWith RUN, the model, data, reward and lengths default to the run's."
     known = options.options_of(measure.Inputs, measure.Evaluation)
     if run is not None and folder.holds_policy(folder.locate(run)):
-        known = options.options_of(measure.ControlInputs, measure.PolicyEvaluation)
+        known = measure.policy_options()
         about = "How often the run's policy succeeds without guidance. All else defaults to the run's."
     if (given := _parse(words, known, "eval [RUN]", about)) is not None:
         print(json.dumps(measure.evaluate(run, **given), indent=2))

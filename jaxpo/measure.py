@@ -20,7 +20,7 @@ from jaxpo.methods.kto import held_out_auc, labelled_batch
 from jaxpo.methods.preference import held_out_pairs
 from jaxpo.methods.sft import held_out_loss
 from jaxpo.methods.update import require_same_tokenizer
-from jaxpo.options import BUILT_IN, options_of, resolve
+from jaxpo.options import BUILT_IN, Option, options_of, resolve
 from jaxpo.rewards.scoring import RewardSpec, split_weight
 from jaxpo.rollout.generate import Sampling
 from jaxpo.training import bucket, evaluation, folder
@@ -137,17 +137,24 @@ def evaluate(run: str | os.PathLike[str] | None = None, /, **options: Any) -> di
     return results
 
 
+def policy_options() -> dict[str, Option]:
+    fixed = ("model", "demonstrations", "history", "chunk", "observation_keys")
+    return {name: option for name, option in options_of(ControlInputs, PolicyEvaluation).items() if name not in fixed}
+
+
 def _success_of_policy(run: Path, given: Mapping[str, Any]) -> dict[str, float]:
-    record, known = folder.read_record(run), options_of(ControlInputs, PolicyEvaluation)
+    record, known = folder.read_record(run), policy_options()
     options = {k: v for k, v in record["arguments"].items() if k.partition(".")[0] in known and k != "mesh"}
+    options["horizon"] = record["horizon"]
     if not simulators.has_expert(options["data"]):
         options["data"] = str(Path(record["directory"]) / Path(options["data"]).expanduser())
     if "env" in given:
         options = {name: value for name, value in options.items() if not name.startswith("env.")}
     elif options["env"] not in (None, record["environment"]):  # a function
         options["env"] = _recorded("env", options["env"], record)
-    resolved = resolve(known, options | {"model": str(run.resolve())} | dict(given), "eval RUN")
-    return success_rate(resolved.call(ControlInputs), resolved.call(PolicyEvaluation))
+    values = resolve(known, options | dict(given), "eval RUN").values
+    settings = PolicyEvaluation(episodes=values.pop("episodes"), split=values.pop("split"))
+    return success_rate(ControlInputs(model=str(run.resolve()), **values), settings)
 
 
 def _preference_measure(inputs: Inputs, record: Record | None) -> Function | None:

@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxpo import advantages, envs, losses, methods, reductions
 from jaxpo.control.context import ControlMethod
+from jaxpo.control.settings import ControlInputs
 from jaxpo.errors import InputError, did_you_mean, flag, require
 from jaxpo.rewards import scoring
 from jaxpo.rewards.scoring import Reward
@@ -60,6 +61,7 @@ class Option:
     type: Any
     default: Any
     help: str = ""
+    is_for_policy: bool = False  # a diffusion policy's losses and environments are not those of `BUILT_IN`
 
     @property
     def is_recipe(self) -> bool:
@@ -68,8 +70,8 @@ class Option:
 
     @property
     def is_function(self) -> bool:
-        if self.is_recipe or (self.name in ("env", "loss") and str in alternatives(self.type)):
-            return False  # such a method has names of its own
+        if self.is_recipe or self.is_for_policy:
+            return False
         annotated = (typing.get_origin(self.type) or self.type) is collections.abc.Callable
         return self.name in BUILT_IN or annotated or (callable(self.default) and self.default is not REQUIRED)
 
@@ -224,7 +226,9 @@ def _parameters(target: Function) -> list[Option]:
     described = {p.arg_name: p.description or "" for p in docstring_parser.parse(inspect.getdoc(target) or "").params}
     described = _USUAL_HELP | described
     named = [p for p in parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    return [_option(p.name, p, " ".join(described.get(p.name, "").split())) for p in named]
+    options = [_option(p.name, p, " ".join(described.get(p.name, "").split())) for p in named]
+    is_for_policy = target is ControlInputs or trains_policy(target)
+    return [dataclasses.replace(option, is_for_policy=is_for_policy) for option in options]
 
 
 def _option(name: str, parameter: inspect.Parameter, help: str = "") -> Option:

@@ -10,6 +10,7 @@ import jaxpo
 from jaxpo.control import reach
 from jaxpo.mesh import make_mesh
 from jaxpo.training import checkpoint, codec
+from jaxpo.training.logs import read_lines
 from tests import helpers
 
 SMALL = {"model": "tiny", "data": "reach", "demonstrations": 4, "mesh": "data=1", "quiet": True}
@@ -78,6 +79,9 @@ def slots(run, step=None):
 
 
 def assert_same_run(left, right):
-    assert helpers.untimed(left) == helpers.untimed(right)
-    assert (left.path / "events.jsonl").read_text() == (right.path / "events.jsonl").read_text()
+    """The left one may have stopped on its way, and evaluated there."""
+    stops = left.curve("eval/reward").keys() - right.curve("eval/reward").keys()
+    events = [list(read_lines(run.path / "events.jsonl")) for run in (left, right)]
+    for ours, theirs in (map(helpers.untimed, (left, right)), events):
+        assert [line for line in ours if line["step"] not in stops or not {"eval/reward", "split"} & {*line}] == theirs
     jax.tree.map(np.testing.assert_array_equal, *(codec.encode(slots(run))[1] for run in (left, right)))

@@ -70,7 +70,7 @@ class ControlContext(StepContext):
 
     def policy(self, params: Params) -> Policy:
         own = self.resources
-        return Policy(own.network, own.interface, params, own.inputs.execute, own.inputs.denoising_steps)
+        return Policy(own.network, own.interface, params, **own.sampler)
 
     def unguided(self, params: Params) -> Actor:
         policy, key = self.policy(params), self.sampling_key

@@ -17,7 +17,7 @@ Distance = Callable[[jax.Array], jax.Array]  # from chunks [N H A] to [N]; each 
 
 
 def soft_distance(
-    latent: Float[Array, "*N Z"], targets: Float[Array, "*#N M Z"], softness: ArrayLike
+    latent: Float[Array, "*N Z"], targets: Float[Array, "*#N M Z"], softness: Array | float
 ) -> Float[Array, "*N"]:
     """A soft minimum of the squared distances to the targets: `-tau log sum_m exp(-|z - c_m|^2 / tau)`."""
     squared = ((latent[..., None, :] - targets) ** 2).sum(-1)
@@ -30,8 +30,8 @@ def phase_guidance(
     signal: ArrayLike,
     distance: Distance,
     *,
-    low: ArrayLike,
-    high: ArrayLike,
+    low: Array | float,
+    high: Array | float,
     strength: ArrayLike,
 ) -> tuple[Float[Array, "N H A"], Bool[Array, " N"]]:
     """ReGuide's step (arXiv 2606.28939): the noise to use instead, and which rows were inside the band.
@@ -51,8 +51,8 @@ def barrier_guidance(
     signal: ArrayLike,
     distance: Distance,
     *,
-    low: ArrayLike,
-    high: ArrayLike,
+    low: Array | float,
+    high: Array | float,
     strength: ArrayLike,
 ) -> tuple[Float[Array, "N H A"], Bool[Array, " N"]]:
     """LPB's step (arXiv 2508.05941): classifier guidance, with the distance and its gradient at the noisy chunk."""

@@ -139,7 +139,7 @@ def check_loss(loss: Function, ctx: ControlContext) -> None:
         require(name in LOSS_INPUTS, f"The loss {name_of(loss)} asks for {name!r}, which is not provided. {known}")
     shape, (cloning, floats) = ctx.resources.interface.shape, _prepared(loss, ctx)
     chunks = np.zeros((3, shape.chunk, shape.action_size), np.float32)
-    batch = {"observations": np.zeros((3, shape.history, shape.observation_size), np.float32)}
+    batch: dict[str, Any] = {"observations": np.zeros((3, shape.history, shape.observation_size), np.float32)}
     batch |= {"action": chunks, "noise": chunks, "level": np.zeros(3, np.int32), "weight": np.ones(3, np.float32)}
     try:
         jax.eval_shape(cloning, ctx.resources.network.abstract_params(), batch, floats)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import logging
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,10 +22,12 @@ from jaxpo.errors import did_you_mean, flag, require
 from jaxpo.mesh import make_mesh, parse_mesh
 from jaxpo.models.diffusion import SIZES, PolicyNetwork, PolicyShape
 from jaxpo.training import folder
-from jaxpo.training.workload import Workload
+from jaxpo.training.workload import EVALUATION, Workload
 
 _USUAL = {"history": 2, "chunk": 16}
 _EXPERT_DEMONSTRATIONS = 10
+
+logger = logging.getLogger("jaxpo")
 
 
 class Stage(NamedTuple):
@@ -45,31 +49,68 @@ class ControlResources(Workload):
         self.milestones = frozenset(ends)
         self._mesh = make_mesh({"data": jax.device_count()} if inputs.mesh is None else parse_mesh(inputs.mesh))
         self.start = _earlier_policy(inputs.model)
-        self.world, self.demonstrations = self._world_and_demonstrations()
-        self.world.check()
+        if self.start is not None and self.start.record["arguments"]["data"] == inputs.data:
+            # More demonstrations than it had would pass for a gain of the method.
+            count = inputs.demonstrations or self.start.record["rows"]["train"]
+            horizon = inputs.horizon or self.start.record["horizon"]
+            self.inputs = dataclasses.replace(inputs, demonstrations=count, horizon=horizon)
+        self.world = self._world()
         self.interface = self._new_interface() if self.start is None else self._checked(self.start.interface)
+        self.world.check()
         chunk = self.interface.shape.chunk
-        require(inputs.execute <= chunk, f"--execute {inputs.execute} is above the {chunk} actions of a chunk.")
+        usual = self.start.record["sampler"] if self.start else {"execute": min(8, chunk), "denoising_steps": 20}
+        self.sampler: dict[str, int] = {name: getattr(inputs, name) or value for name, value in usual.items()}
+        require(
+            self.sampler["execute"] <= chunk, f"--execute {inputs.execute} is above the {chunk} actions of a chunk."
+        )
         self.network = PolicyNetwork(self.interface.shape, self.dtype, self.mesh)
 
-    def _world_and_demonstrations(self) -> tuple[World, Trajectories]:
-        inputs = self.inputs
+    def _world(self) -> World:
+        inputs, file = self.inputs, DemonstrationFile(self.inputs.data)
+        keys = inputs.observation_keys or (self.start.interface.keys if self.start else ())
+        if simulators.has_expert(inputs.data):
+            require(not inputs.observation_keys, f"--observation-keys is for a file, and --data is {inputs.data}.")
+            return World(simulators.open_simulator(inputs.env or inputs.data), limit=inputs.horizon)
+        simulator = (
+            simulators.open_simulator(inputs.env)
+            if inputs.env is not None
+            else simulators.from_robomimic(file.env_args, inputs.data)
+        )
+        world = World(simulator, keys, inputs.horizon)
+        return world if keys else dataclasses.replace(world, keys=file.usual_keys(world))
+
+    @functools.cached_property
+    def demonstrations(self) -> Trajectories:
+        inputs, world = self.inputs, self.world
         if not simulators.has_expert(inputs.data):
-            file = DemonstrationFile(inputs.data)
-            if inputs.env is None:
-                world = World(simulators.from_robomimic(file.env_args, inputs.data), limit=inputs.horizon)
-            else:
-                world = World(simulators.open_simulator(inputs.env), limit=inputs.horizon)
-            keys = inputs.observation_keys or (self.start and self.start.interface.keys) or file.usual_keys(world)
-            world = dataclasses.replace(world, keys=keys)
-            return world, file.read(world, inputs.demonstrations)
-        require(not inputs.observation_keys, f"--observation-keys is for a file, and --data is {inputs.data}.")
+            return DemonstrationFile(inputs.data).read(world, inputs.demonstrations)
         own = World(simulators.open_simulator(inputs.data), limit=inputs.horizon)
-        world = own if inputs.env is None else World(simulators.open_simulator(inputs.env), limit=inputs.horizon)
         ours, theirs = ((one.parts, len(one.bounds[0])) for one in (own, world))
         about = f"The expert of {own.name} has observations and actions of sizes {ours}"
         require(ours == theirs, f"{about}, but {world.name} has {theirs}.")
-        return world, _recorded(inputs.data, inputs.demonstrations or _EXPERT_DEMONSTRATIONS, own.horizon)
+        return _recorded(inputs.data, inputs.demonstrations or _EXPERT_DEMONSTRATIONS, own.horizon)
+
+    def inherited(self) -> Trajectories | None:
+        """The rollouts that the earlier run kept, if they are from this environment."""
+        if self.start is None:
+            return None
+        record, name = self.start.record, self.inputs.model
+        if self.start.step < sum(steps for _, steps in record["stages"]):
+            logger.warning("The run %s stopped before its last stage ended, so its policy may be half trained.", name)
+        kept = self.start.kept(self.mesh)
+        if kept is not None and record["environment"] != self.world.name:
+            logger.warning("The rollouts that %s kept are from %s, and are left out.", name, record["environment"])
+            return None
+        return kept
+
+    def key(self, *path: int) -> jax.Array:
+        """Steps count from 1 in every run, so one that goes on from another would otherwise replay its episodes."""
+        is_shared = self.start is None or path[0] == EVALUATION
+        return super().key(*path, *[self._lineage] * (not is_shared))
+
+    @functools.cached_property
+    def _lineage(self) -> int:
+        return zlib.crc32(self.fingerprints()["model"].encode())
 
     def _new_interface(self) -> Interface:
         sizes = self.demonstrations.observations.shape[1], self.demonstrations.actions.shape[1]
@@ -84,7 +125,7 @@ class ControlResources(Workload):
             given, own = getattr(self.inputs, name), getattr(shape, name)
             require(given in (None, own), f"{about} has {flag(name)} {own}, not {given}.")
         ours = shape.observation_size, shape.action_size
-        theirs = self.demonstrations.observations.shape[1], self.demonstrations.actions.shape[1]
+        theirs = len(self.world.reset(0, 0)), len(self.world.bounds[0])
         require(
             ours == theirs, f"{about} has observations and actions of sizes {ours}, but {self.world.name} has {theirs}."
         )
@@ -108,15 +149,18 @@ class ControlResources(Workload):
         require(self.training.eval_episodes, "--eval-every needs --eval-episodes.")
 
     def fingerprints(self) -> dict[str, str]:
-        # An expert's episodes may round differently on another machine, which should not forbid a resume.
-        is_recorded = simulators.has_expert(self.inputs.data)
-        train = f"{self.inputs.data}*{len(self.demonstrations)}" if is_recorded else self.demonstrations.digest
         held_out = {r: f"{self.world.name}*{len(seeds)}*{self.world.horizon}" for r, seeds in self.held_out().items()}
-        return {"train": train, **held_out, "model": self.start.fingerprint if self.start else self.inputs.model}
+        return {
+            "train": self.demonstrations.digest,
+            **held_out,
+            "model": self.start.fingerprint if self.start else self.inputs.model,
+        }
 
     def facts(self) -> dict[str, Any]:
         return {
             "environment": self.world.name,
+            "horizon": self.world.horizon,
+            "sampler": self.sampler,
             "stages": [[stage.name, stage.steps] for stage, step in self.schedule if step == 1],
             "row_name": "demonstrations",
             "rows": {"train": len(self.demonstrations)} | {role: len(own) for role, own in self.held_out().items()},

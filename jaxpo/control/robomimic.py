@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,9 @@ from jaxpo.control.worlds import World
 from jaxpo.errors import InputError, Unavailable, did_you_mean, first_line, require
 
 _MOST_NUMBERS = 50_000_000  # in one array of one demonstration
+_ROUNDING = 1e-3
+
+logger = logging.getLogger("jaxpo")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +55,12 @@ class DemonstrationFile:
         """The first `count` demonstrations, checked against the environment."""
         with self._opened() as (data, names):
             require((count or 0) <= len(names), f"--demonstrations is {count}, but {self.source} has {len(names)}.")
-            return joined(*(self._episode(data[name], world) for name in names[:count]))
+            found = joined(*(self._episode(data[name], world) for name in names[:count]))
+        clipped = np.clip(found.actions, *world.bounds)
+        if (share := (np.abs(clipped - found.actions) > _ROUNDING).any(axis=1).mean()) > 0:
+            about = f"{share:.1%} of the actions in {self.source} are outside the bounds of {world.name}"
+            logger.warning("%s, and are clipped. Were they recorded with another controller?", about)
+        return dataclasses.replace(found, actions=clipped)
 
     def _episode(self, demonstration: Any, world: World) -> Trajectories:
         actions = self._array(demonstration, "actions", len(world.bounds[0]), world)
@@ -76,8 +85,7 @@ class DemonstrationFile:
         about = f"{place}/obs has {observations.shape[1]} numbers in {', '.join(world.keys)}"
         require(fits, f"{about}, but {world.name} has {world.parts}.")
         last = (observed("next_obs") if "next_obs" in demonstration else observations)[-1:]
-        # The environment would clip them too.
-        return Trajectories.of_one(np.concatenate([observations, last]), np.clip(actions, *world.bounds), True)
+        return Trajectories.of_one(np.concatenate([observations, last]), actions, True)
 
     def _array(self, group: Any, key: str, width: int | None, world: World) -> np.ndarray:
         stored = self._member(group, key)

@@ -101,7 +101,7 @@ def record(world: World, count: int) -> Trajectories:
     expert, found = world.simulator.expert, []
     assert expert is not None
     for seed in range(tries := 4 * count + 10):
-        observations, actions, segment = [world.reset(0, seed)], [], Segment([], False, False)
+        observations, actions, segment = [world.reset(0, seed)], list[np.ndarray](), Segment([], False, False)
         while not segment.ended and len(actions) < world.horizon:
             actions.append(np.clip(expert(observations[-1]), *world.bounds).astype(np.float32))
             segment = world.act(0, actions[-1][None])

@@ -17,14 +17,14 @@ class ControlInputs:
     Attributes:
         model: A new policy that is tiny, small or large, or an earlier run's folder.
         data: An HDF5 file in Robomimic's layout, as FILE or FILE@MASK, or the expert of reach or metaworld:TASK.
-        demonstrations: How many to use. By default all of a file's, or 10 of an expert's.
+        demonstrations: How many to use. By default all of a file's, 10 of an expert's, or as in the earlier run.
         env: reach, metaworld:TASK, a Gymnasium id, or file.py:function that makes one. By default that of --data.
         observation_keys: The parts of a file's observations to use, in order. By default all but images.
         horizon: The most actions in an episode. By default the environment's: 200 in Meta-World, 400 in robosuite.
         history: Observations that a new policy sees; by default 2.
         chunk: Actions that a new policy predicts at once; by default 16.
-        execute: How many of them are taken before it predicts again.
-        denoising_steps: Of the 100 levels of noise, how many the sampler passes through.
+        execute: How many of them are taken before it predicts again; by default 8, or as in the earlier run.
+        denoising_steps: Of the 100 levels of noise, how many the sampler passes through; by default 20, or as then.
         parallel_envs: Episodes that are played at once.
         seed: Sets the weights, the batches, the sampling and the training episodes.
         dtype: The type of the inner matrix products.
@@ -39,8 +39,8 @@ class ControlInputs:
     horizon: int | None = None
     history: int | None = None
     chunk: int | None = None
-    execute: int = 8
-    denoising_steps: int = 20
+    execute: int | None = None
+    denoising_steps: int | None = None
     parallel_envs: int = 16
     seed: int = 0
     dtype: Literal["float32", "bfloat16"] = "float32"
@@ -50,7 +50,10 @@ class ControlInputs:
         require_at_least(1, demonstrations=self.demonstrations, horizon=self.horizon, history=self.history)
         require_at_least(1, chunk=self.chunk, execute=self.execute, parallel_envs=self.parallel_envs)
         steps = self.denoising_steps
-        require(2 <= steps <= NOISE_LEVELS, f"--denoising-steps must be from 2 to {NOISE_LEVELS}, not {steps}.")
+        require(
+            steps is None or 2 <= steps <= NOISE_LEVELS,
+            f"--denoising-steps must be from 2 to {NOISE_LEVELS}, not {steps}.",
+        )
         require(0 <= self.seed < 2**32, f"--seed must be between 0 and {2**32 - 1}, not {self.seed}.")
 
 

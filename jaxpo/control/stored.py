@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import os
 from pathlib import Path
@@ -71,9 +72,13 @@ class StoredPolicy:
             run, saved[-1], Interface(PolicyShape(**stored["shape"]), next(scales), next(scales), tuple(stored["keys"]))
         )
 
+    @functools.cached_property
+    def record(self) -> dict[str, Any]:
+        return folder.read_record(self.run)
+
     @property
     def fingerprint(self) -> str:
-        return f"{folder.run_identity(folder.read_record(self.run))}@{self.step}"
+        return f"{folder.run_identity(self.record)}@{self.step}"
 
     def weights(self, network: PolicyNetwork) -> Params:
         found = checkpoint.restore_slots(self.run, self.step, network.mesh, AVERAGE)
@@ -113,8 +118,8 @@ class Policy:
         return self.act(observations, key, np.arange(2 * len(observations), dtype=np.uint32).reshape(-1, 2))
 
     def act(self, observations: np.ndarray, key: jax.Array, ids: Int[np.ndarray, "N 2"]) -> Float[np.ndarray, "N T A"]:
-        seen, ids = self.placed(observations, ids)
-        return self.executed(sample_chunks(self.network, self.denoising_steps, self.params, seen, key, ids))
+        seen, placed_ids = self.placed(observations, ids)
+        return self.executed(sample_chunks(self.network, self.denoising_steps, self.params, seen, key, placed_ids))
 
     def placed(self, observations: Float[np.ndarray, "N W O"], *others: np.ndarray) -> tuple[jax.Array, ...]:
         return place((self.interface.seen(observations), *others), self.network.mesh, "batch")
@@ -126,8 +131,5 @@ class Policy:
 def load_policy(run: str | os.PathLike[str]) -> Policy:
     """A run's newest policy, without guidance: `policy(observations [N, history, O], key)` gives actions."""
     stored = StoredPolicy.open(run)
-    arguments = folder.read_record(stored.run)["arguments"]
-    network = PolicyNetwork(stored.interface.shape, arguments["dtype"], make_mesh({}))
-    return Policy(
-        network, stored.interface, stored.weights(network), arguments["execute"], arguments["denoising_steps"]
-    )
+    network = PolicyNetwork(stored.interface.shape, stored.record["arguments"]["dtype"], make_mesh({}))
+    return Policy(network, stored.interface, stored.weights(network), **stored.record["sampler"])

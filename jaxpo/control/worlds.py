@@ -65,9 +65,9 @@ class World:
         """The size of each part of an observation that is a dict, or else of the whole."""
         with self._blamed("reset"):
             observation, _ = self._env(0).reset(seed=0)
-        if isinstance(observation, Mapping):
-            return {key: np.size(value) for key, value in observation.items()}
-        return np.size(observation)
+            if isinstance(observation, Mapping):
+                return {key: np.size(value) for key, value in observation.items()}
+            return np.size(observation)
 
     def check(self) -> None:
         """Some environments give their success signal only as an episode ends, so this plays up to a whole one."""
@@ -98,7 +98,7 @@ class World:
     def _step(self, copy: int, action: np.ndarray) -> tuple[np.ndarray, bool, Mapping[str, Any]]:
         with self._blamed("step"):
             observation, _, terminated, truncated, info = self._env(copy).step(action.copy())
-            return self._flat(observation), bool(terminated or truncated), info
+            return self._flat(observation), bool(terminated or truncated), info or {}
 
     def _flat(self, observation: Any) -> Float[np.ndarray, " O"]:
         if isinstance(observation, Mapping):

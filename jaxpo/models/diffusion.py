@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +58,7 @@ def denoise(
     levels = np.linspace(NOISE_LEVELS - 1, 0, len(draws)).round().astype(np.int32)
     schedule = (levels, signals()[levels], np.append(signals()[levels[1:]], np.float32(1)), jnp.roll(draws, -1, 0))
 
-    def step(guide: Guide | None, carry: tuple[Array, Array], at: tuple[Array, ...]) -> tuple[tuple[Array, ...], None]:
+    def step(guide: Guide | None, carry: tuple[Array, Array], at: tuple[Array, ...]) -> tuple[Any, None]:
         (noisy, fired), (level, signal, after, draw) = carry, at
         noise = predict_noise(noisy, level)
         if guide is not None:

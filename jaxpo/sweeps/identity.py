@@ -15,13 +15,12 @@ import numpy as np
 
 from jaxpo.methods import RECIPES
 from jaxpo.models import hub
-from jaxpo.models.diffusion import SIZES
 from jaxpo.options import BUILT_IN
 from jaxpo.rewards.scoring import split_weight
 from jaxpo.training import checkpoint, folder
 from jaxpo.usercode import is_built_in, name_of, source_digest
 
-_NEVER_PATHS = {*SIZES, *RECIPES, *(name for functions in BUILT_IN.values() for name in functions)}
+_NEVER_PATHS = {"tiny", *RECIPES, *(name for functions in BUILT_IN.values() for name in functions)}
 _DEEPEST = 12
 
 
@@ -39,6 +38,8 @@ def content_of(name: str) -> str | None:
         if file.endswith(".py"):
             return _digest("\n".join(_reached(Path(file).expanduser(), function)))
         path = Path(name).expanduser()
+        if not path.exists() and (whole := Path(name.partition("@")[0]).expanduser()).is_file():
+            path = whole  # a part of a file of demonstrations
         if path.is_file():
             return _file_digest(path.resolve(), path.stat().st_mtime_ns, path.stat().st_size)
         if name and folder.is_run(path):

@@ -26,7 +26,7 @@ _WARM, _EACH = "warm_start.", "each"
 _INHERITED = (
     *("model", "tokenizer", "stop_ids", "dtype", "mesh"),
     *("data", "columns", "chat", "system", "thinking", "max_length", "overlong"),
-    *("demonstrations", "observation_keys", "horizon", "history", "chunk"),
+    *("demonstrations", "observation_keys", "horizon", "history", "chunk", "execute", "denoising_steps"),
 )
 
 

@@ -8,6 +8,7 @@ from jaxpo import InputError
 from jaxpo.control.resources import ControlResources
 from jaxpo.control.settings import ControlInputs, ControlTraining
 from jaxpo.errors import Unavailable
+from jaxpo.sweeps.identity import content_of
 from tests import robots
 
 
@@ -68,6 +69,16 @@ def test_options_that_do_not_fit_the_file_are_refused(tmp_path, suffix, inputs, 
     file = robots.write_file(tmp_path / "d.hdf5", [episode()], masks={"valid": ["demo_0"]})
     with pytest.raises(InputError, match=message):
         opened(file + suffix, **inputs)
+
+
+def test_actions_outside_the_bounds_are_clipped_with_a_warning(tmp_path, caplog):
+    file = robots.write_file(tmp_path / "d.hdf5", [episode(actions=[[0, 3], [0, 0], [0, 0]])])
+    assert opened(file).demonstrations.actions[0].tolist() == [0, 1] and "25.0% of the actions" in caplog.text
+
+
+def test_a_sweep_notices_an_edit_of_a_file_that_it_takes_part_of(tmp_path):
+    files = [robots.write_file(tmp_path / f"{number}.hdf5", [episode(number)]) for number in range(2)]
+    assert content_of(files[0]) == content_of(f"{files[0]}@train") != content_of(f"{files[1]}@train")
 
 
 def test_files_of_other_kinds_are_refused(tmp_path, rows_file):

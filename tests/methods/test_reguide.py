@@ -101,6 +101,9 @@ def whole_batch(predicted_noise, noise):
         ({"guidance": "none", "dynamics_steps": 3}, "--dynamics-steps has no use"),
         ({"guidance": "lpb", "gate": "upper"}, "--gate has no use with --guidance lpb"),
         ({"gate": "lower", "band_high": 70}, "--band-high has no use with --gate lower"),
+        ({"keep": 500}, "--keep 500 is above the 128 episodes"),
+        ({"warmup_steps": 2}, "--warmup-steps 2 would fill the stage clone"),
+        ({"model": "earlier", "rounds": "none", "clone_steps": None}, "--batch-size has no use"),
         ({"band_low": 95}, "--band-low < --band-high"),
         ({"guided_steps": 5}, "--guided-steps 5 is above --denoising-steps"),
         ({"rounds": "none", "steps": 3}, r"--steps is 3, but the stages take 2 in all \(clone 2\)"),
@@ -109,7 +112,7 @@ def whole_batch(predicted_noise, noise):
         ({"observation_keys": "hand"}, "--observation-keys is for a file"),
         ({"eval_episodes": 0, "eval_every": 2}, "--eval-every needs --eval-episodes"),
         ({"lora_rank": 2}, "has no option --lora-rank"),
-        ({"loss": "grpo"}, "--loss must be denoising"),
+        ({"loss": "grpo"}, "Unknown loss 'grpo'. Give one of denoising"),
         ({"loss": jaxpo.losses.sft}, "asks for 'logp'.*predicted_noise"),
         ({"loss": whole_batch}, "must not reduce over chunks"),
     ],
@@ -176,10 +179,13 @@ def test_a_run_carries_on_from_another_with_its_rollouts_and_mixes_batches_by_sh
         "explore_steps": None,
         "dynamics_steps": None,
     }
-    run = robots.train(tmp_path / "run", **robots.ROUND | options)
+    run = robots.train(tmp_path / "run", **robots.ROUND | options, demonstrations=None, denoising_steps=None)
+    record = json.loads((run.path / "config.json").read_text())
+    assert (record["rows"]["train"], record["sampler"]["denoising_steps"]) == (4, 4)
     assert run.curve("eval/reward")[0] == unbroken.curve("eval/reward")[20]
     earlier, kept = robots.slots(unbroken)["kept"], robots.slots(run)["kept"]
     assert kept.take(range(len(earlier))).digest == earlier.digest
+    assert len(np.unique(kept.observations[kept.time == 0], axis=0)) == len(kept)
     new = jaxpo.control.load_policy(run).interface.seen(kept.observations[len(earlier.actions) :])
     is_new = (batches[0]["observations"][:, -1, None] == new).all(-1).any(-1)
     assert is_new.reshape(3, 8).sum(1).tolist() == [6, 6, 6]
@@ -285,10 +291,11 @@ def test_two_hosts_train_as_one_does(tmp_path):
 
 @integration
 def test_a_sweep_gives_each_seed_its_own_base_policy(tmp_path):
-    shared = {name: value for name, value in robots.SMALL.items() if name != "clone_steps"}
+    shared = {k: v for k, v in robots.SMALL.items() if k not in ("clone_steps", "updates_per_step", "batch_size")}
     start = {"method": "reguide", "seed": "each", "rounds": "none", "clone_steps": 1, "eval_episodes": 0}
     start |= {"test_episodes": 0, "updates_per_step": 3, "batch_size": 8}
     arms = {"base": {"rounds": "none"}, "tuned": {"guidance": "none", "collect_steps": 1, "ft_steps": 1}}
+    arms["tuned"] |= {"updates_per_step": 3, "batch_size": 8}
     spec = {"method": "reguide", "seeds": [3, 4], "warm_start": start, "arms": arms}
     spec["args"] = shared | {"env": robots.ROUND["env"], "horizon": 60}
     results = jaxpo.sweep(spec, out=tmp_path, quiet=True)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpo import hosts
 from jaxpo.control import learning
 from jaxpo.control.context import ControlContext, ControlMethod, summarise
 from jaxpo.control.rollouts import Rollouts
@@ -25,7 +26,7 @@ from jaxpo.models.residual import Params
 from jaxpo.training.method import Metrics, State
 from jaxpo.training.step import Learner, init_learner
 from jaxpo.training.workload import WEIGHTS
-from jaxpo.usercode import Function
+from jaxpo.usercode import Function, load_function
 
 logger = logging.getLogger("jaxpo")
 
@@ -38,9 +39,9 @@ def reguide(
     Args:
         loss: denoising, or file.py:function.
     """
-    require(callable(loss) or loss == "denoising", f"--loss must be denoising or file.py:function, not {loss!r}.")
-    own = _ReGuide(loss if callable(loss) else denoising_loss, rounds, guidance)
-    return ControlMethod(own.init, own.step, own.evaluate, functools.partial(plan, rounds, guidance))
+    function = load_function(loss, {"denoising": denoising_loss}, "loss") if isinstance(loss, str) else loss
+    own = _ReGuide(function, rounds, guidance)
+    return ControlMethod(own.init, own.step, own.evaluate, functools.partial(plan, function, rounds, guidance))
 
 
 class _Progress(NamedTuple):
@@ -76,17 +77,16 @@ class _ReGuide:
 
     def init(self, ctx: ControlContext) -> State:
         learning.check_loss(self.loss, ctx)
-        if (start := ctx.resources.start) is None:
-            return _Progress(*_starting_from(_new_weights(0, ctx), ctx)).as_state()
-        weights, kept = start.weights(ctx.resources.network), start.kept(ctx.resources.mesh)
-        return _Progress(*_starting_from(weights, ctx), kept).as_state()
+        resources, guided = ctx.resources, self.guidance.guided_steps or 0
+        require(guided <= resources.sampler["denoising_steps"], f"--guided-steps {guided} is above --denoising-steps.")
+        weights = _new_weights(0, ctx) if resources.start is None else resources.start.weights(resources.network)
+        return _Progress(*_starting_from(weights, ctx), resources.inherited()).as_state()
 
     def step(self, state: State, seeds: Sequence[int], ctx: ControlContext) -> tuple[State, list[Any], Metrics]:
         stage = ctx.stage
         if ctx.stage_step == 1:
-            ctx.say(
-                f"Round {stage.round}: " * bool(stage.round) + f"{stage.name}, to step {ctx.step + stage.steps - 1}"
-            )
+            of_round = f" of round {stage.round}" * bool(stage.round)
+            ctx.say(f"Stage {stage.name}{of_round}, until step {ctx.step + stage.steps - 1}")
         stages = {"explore": self.explore, "dynamics": self.learn_dynamics, "collect": self.collect}
         stages |= {"phases": self.find_phases, "guide": self.find_phases}
         now, metrics = stages.get(stage.name, self.train)(_Progress(state.learner, **state.slots), seeds, ctx)
@@ -109,15 +109,18 @@ class _ReGuide:
 
     def find_phases(self, now: _Progress, _: Sequence[int], ctx: ControlContext) -> tuple[_Progress, Metrics]:
         assert now.explored is not None and now.dynamics is not None
-        shown, settings, rng = ctx.resources.demonstrations, self.guidance, ctx.rng()
+        shown, settings = ctx.resources.demonstrations, self.guidance
         good = joined(shown, now.kept, now.explored.successes())
         latents = (dynamics.encoded(good, ctx.policy(now.average)) - now.dynamics.centre) / now.dynamics.unit
         if settings.guidance == "lpb":
             phase, size = np.zeros(len(latents), int), settings.phases * settings.targets
         else:
-            phase, size = phases.discover(latents, good, settings.phases, rng), settings.targets
+            phase, size = (
+                hosts.on_first(lambda: phases.discover(latents, good, settings.phases, ctx.rng())),
+                settings.targets,
+            )
         ctx.draw(f"Round {ctx.stage.round}: the demonstrations' phases", shown, phase[: len(shown.actions)])
-        found = phases.summarise(latents, phase, good.episode, size, settings, rng)
+        found = hosts.on_first(lambda: phases.summarise(latents, phase, good.episode, size, settings, ctx.rng()))
         return now._replace(explored=None, phases=found), {"phases": len(found.targets)}
 
     def collect(self, now: _Progress, seeds: Sequence[int], ctx: ControlContext) -> tuple[_Progress, Metrics]:
@@ -130,10 +133,9 @@ class _ReGuide:
         count = len(now.found or ())
         if ctx.stage_step == ctx.stage.steps:
             now = now._replace(dynamics=None, phases=None)
-            outcome = "the policy trains on them" if count else "no rollout succeeded, so the policy stays as it is"
-            ctx.log("Rounds", round=ctx.stage.round, kept=count, wanted=wanted, outcome=outcome)
-            if not count:
-                logger.warning("Round %d: %s. Raise --collect-steps or --demonstrations.", ctx.stage.round, outcome)
+            ctx.log("Rounds", round=ctx.stage.round, wanted=wanted, kept=count, outcome=_outcome(count, wanted))
+            if count < wanted:
+                logger.warning("Round %d: %s. Raise --collect-steps.", ctx.stage.round, _outcome(count, wanted))
         return now, _of_training(metrics) | {"kept": count}
 
     def train(self, now: _Progress, _: Sequence[int], ctx: ControlContext) -> tuple[_Progress, Metrics]:
@@ -168,6 +170,12 @@ def _new_weights(number: int, ctx: ControlContext) -> Params:
 def _starting_from(weights: Params, ctx: ControlContext) -> tuple[Learner, Params]:
     """A learner with a new optimizer, and the average. An update reuses the memory of what it trains."""
     return init_learner(jax.tree.map(jnp.copy, weights), ctx.resources.training.optimizer), weights
+
+
+def _outcome(kept: int, wanted: int) -> str:
+    if not kept:
+        return "no rollout succeeded, so the policy stays as it is"
+    return f"only {kept} of the {wanted} rollouts to keep were found" if kept < wanted else "the policy trains on them"
 
 
 def _of_training(metrics: Metrics) -> Metrics:

@@ -7,7 +7,12 @@ from typing import Any, Literal
 from jaxpo.control.resources import Stage
 from jaxpo.control.settings import ControlInputs, ControlTraining
 from jaxpo.errors import flag, require, require_at_least
+from jaxpo.losses.diffusion import denoising_loss
 from jaxpo.models.diffusion import SIZES
+from jaxpo.training.optimizer import Optimizer
+from jaxpo.usercode import Function
+
+_CLONING = {"clone", "ft", "fs"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -93,7 +98,9 @@ class Guidance:
         return self.gate in ("both", "upper") and self.guidance != "lpb"
 
 
-def plan(rounds: Rounds, guidance: Guidance, inputs: ControlInputs, training: ControlTraining) -> list[Stage]:
+def plan(
+    loss: Function, rounds: Rounds, guidance: Guidance, inputs: ControlInputs, training: ControlTraining
+) -> list[Stage]:
     stages = [Stage("clone", rounds.clone_steps, improves=True)] * (inputs.model in SIZES)
     for number, kind in enumerate((kind for kind in rounds.rounds if kind != "none"), 1):
         require(kind != "guide" or guidance.guidance != "none", "--rounds guide needs a --guidance.")
@@ -112,15 +119,21 @@ def plan(rounds: Rounds, guidance: Guidance, inputs: ControlInputs, training: Co
         (rounds, ["ft_steps", "ft_share", "ft_lr"], {"ft"}),
         (guidance, vars(guidance), {"explore", "collect"}),
         (training, ["episodes_per_step"], {"explore", "collect"}),
-        (training, ["ema"], {"clone", "ft", "fs"}),
+        (training, ["ema"], _CLONING),
+        (training, ["updates_per_step", "batch_size", "micro_batch_size"], {*_CLONING, "dynamics"}),
+        (training.optimizer, vars(training.optimizer), {*_CLONING, "dynamics"}),
     ]
     for settings, options, needed in users:
         _refuse_changed(settings, () if names & needed else options, about)
-    steps = guidance.guided_steps
-    require((steps or 0) <= inputs.denoising_steps, f"--guided-steps {steps} is above --denoising-steps.")
+    require(loss is denoising_loss or names & _CLONING, f"--loss has no use with {about}.")
+    warmup, most = training.optimizer.warmup_steps, rounds.collect_steps * training.episodes_per_step
+    for stage in (stage for stage in stages if stage.name in (*_CLONING, "dynamics")):
+        require(warmup < stage.steps, f"--warmup-steps {warmup} would fill the stage {stage.name}, of {stage.steps}.")
+    require((rounds.keep or 0) <= most, f"--keep {rounds.keep} is above the {most} episodes of --collect-steps.")
     return stages
 
 
 def _refuse_changed(settings: Any, names: Iterable[str], why: str) -> None:
+    usual = ControlTraining.optimizer if isinstance(settings, Optimizer) else type(settings)
     for name in sorted(names):
-        require(getattr(settings, name) == getattr(type(settings), name), f"{flag(name)} has no use with {why}.")
+        require(getattr(settings, name) == getattr(usual, name), f"{flag(name)} has no use with {why}.")
