@@ -73,7 +73,7 @@ class Guidance:
     band_high: float = 90.0
     phases: int = 4
     targets: int = 50
-    strength: float = 1.0
+    strength: float = 10.0
     softness: float = 0.1
     margin: float = 0.0
     guided_steps: int | None = None
