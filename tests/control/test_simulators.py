@@ -43,12 +43,13 @@ def test_metaworlds_expert_succeeds_and_an_episode_follows_from_its_seed(task):
 
 def test_reguide_resumes_on_metaworld(tmp_path):
     pytest.importorskip("metaworld")
-    options = SHORT | {"data": "metaworld:drawer-close-v3", "horizon": 100, "updates_per_step": 100, "lr": 3e-3}
+    options = SHORT | {"data": "metaworld:door-open-v3", "horizon": 120, "updates_per_step": 100, "lr": 3e-3}
+    options |= {"clone_steps": 12, "batch_size": 64, "denoising_steps": 10}
     unbroken = robots.train(tmp_path / "unbroken", **options)
-    for steps in (3, 8, 10, None):
+    for steps in (13, 18, 20, None):
         resumed = robots.train(tmp_path / "resumed", steps=steps, **options)
     robots.assert_same_run(resumed, unbroken)
-    assert 11 in resumed.curve("loss") and resumed.curve("eval/reward")[11] > resumed.curve("eval/reward")[0]
+    assert 21 in resumed.curve("loss") and resumed.curve("eval/reward")[21] > resumed.curve("eval/reward")[0]
     with pytest.raises(jaxpo.InputError, match="Did you mean 'push-v3'"):
         robots.train(tmp_path / "wrong", data="metaworld:push")
 
