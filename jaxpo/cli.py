@@ -250,7 +250,8 @@ def _help(option: "Option") -> str:
         value = " " + "|".join(map(str, typing.get_args(kind)))
     else:
         value = " " + {int: "N", float: "X"}.get(kind, "TEXT")
-    text += " Required." if default is REQUIRED else "" if default in (None, ()) else f" Default: {default}."
+    default = ",".join(map(str, default)) or None if isinstance(default, tuple) else default
+    text += " Required." if default is REQUIRED else "" if default is None else f" Default: {default}."
     return f"  {flag(option.name)}{value}\n" + textwrap.fill(
         text.strip(), 100, initial_indent=" " * 6, subsequent_indent=" " * 6
     )

@@ -41,7 +41,9 @@ class ControlMethod(Procedure):
         return dataclasses.replace(training, steps=total if training.steps is None else training.steps)
 
     def context(self, inputs: ControlInputs, training: ControlTraining) -> ControlContext:
-        return ControlContext(ControlResources(inputs, training, self.plan(inputs, training)))
+        resources = ControlResources(inputs, training, self.plan(inputs, training))
+        resources.demonstrations  # noqa: B018  # read now, so that a sweep's rehearsal finds a bad file
+        return ControlContext(resources)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -71,11 +71,10 @@ class ControlResources(Workload):
         if simulators.has_expert(inputs.data):
             require(not inputs.observation_keys, f"--observation-keys is for a file, and --data is {inputs.data}.")
             return World(simulators.open_simulator(inputs.env or inputs.data), limit=inputs.horizon)
-        simulator = (
-            simulators.open_simulator(inputs.env)
-            if inputs.env is not None
-            else simulators.from_robomimic(file.env_args, inputs.data)
-        )
+        if inputs.env is None:
+            simulator = simulators.from_robomimic(file.env_args, inputs.data)
+        else:
+            simulator = simulators.open_simulator(inputs.env)
         world = World(simulator, keys, inputs.horizon)
         return world if keys else dataclasses.replace(world, keys=file.usual_keys(world))
 

@@ -17,14 +17,14 @@ class ControlInputs:
     Attributes:
         model: A new policy that is tiny, small or large, or an earlier run's folder.
         data: An HDF5 file in Robomimic's layout, as FILE or FILE@MASK, or the expert of reach or metaworld:TASK.
-        demonstrations: How many to use. By default all of a file's, 10 of an expert's, or as in the earlier run.
+        demonstrations: How many to use. By default all of a file's, 10 of an expert's, or the earlier run's.
         env: reach, metaworld:TASK, a Gymnasium id, or file.py:function that makes one. By default that of --data.
         observation_keys: The parts of a file's observations to use, in order. By default all but images.
         horizon: The most actions in an episode. By default the environment's: 200 in Meta-World, 400 in robosuite.
         history: Observations that a new policy sees; by default 2.
         chunk: Actions that a new policy predicts at once; by default 16.
-        execute: How many of them are taken before it predicts again; by default 8, or as in the earlier run.
-        denoising_steps: Of the 100 levels of noise, how many the sampler passes through; by default 20, or as then.
+        execute: How many of them are taken before it predicts again; by default 8, or the earlier run's.
+        denoising_steps: Of the 100 levels of noise, how many the sampler passes through; by default 20, or the run's.
         parallel_envs: Episodes that are played at once.
         seed: Sets the weights, the batches, the sampling and the training episodes.
         dtype: The type of the inner matrix products.
