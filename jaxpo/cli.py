@@ -19,6 +19,7 @@ _USAGE = """\
 usage: jaxpo COMMAND [--help]
 
   train METHOD --model NAME --data FILE --out DIR   train, or resume; `jaxpo train --help` lists the methods
+  data FILE --model NAME                            rows as the model will see them, and their lengths
   eval [RUN] --samples N                            held-out reward and pass@k, pair accuracy, or loss
   robustness --model NAME --out DIR                 how readily it obeys text planted in a mock tool's result
   export RUN --out DIR                              write a run's model as a folder that transformers opens
@@ -42,6 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         commands = {
             "train": _train,
+            "data": _data,
             "eval": _eval,
             "robustness": _robustness,
             "export": _export,
@@ -90,6 +92,18 @@ def _train(words: list[str]) -> None:
     known = api.train_options(recipe, early)
     if (given := _parse(words, known, f"train {method}", _summary(recipe))) is not None:
         api.train(method, **given)
+
+
+def _data(words: list[str]) -> int:
+    from jaxpo import preview
+
+    source, words = _subject(words)
+    if (given := _parse(words, preview.preview_options(), "data FILE", _summary(preview.Preview))) is None:
+        return 0
+    require(source, "Name the data first: jaxpo data FILE.")
+    text, is_usable = preview.preview(str(source), given)
+    print(text)
+    return 0 if is_usable else 1
 
 
 def _eval(words: list[str]) -> None:

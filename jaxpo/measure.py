@@ -218,7 +218,7 @@ def _options_of_run(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
         own = arguments["data"].partition("@")[0] + "@validation" if sources.is_built_in(arguments["data"]) else None
         data: str = arguments["eval_data"] or own or "none"
         require(data != "none", f"The run {path} has no --eval-data. Give --data.")
-        if not (data.startswith("tfds:") or sources.is_built_in(data)):
+        if not (sources.library_of(data) or sources.is_built_in(data)):
             data = str(Path(record["directory"]) / Path(data).expanduser())
         elif "@" not in data:
             data += "@validation"

@@ -12,6 +12,7 @@ from jaxpo.data.sources import Row, Task
 from jaxpo.errors import InputError, require
 
 SIDES = ("chosen", "rejected")
+_LABELS = {"true": True, "false": False, "1": True, "0": False}
 
 
 def side(row: Row, name: str) -> Row:
@@ -99,8 +100,15 @@ def _unpaired(row: Row) -> list[Row]:
     return [{**side(row, name), "label": name == "chosen"} for name in SIDES] if is_pair(row) else [row]
 
 
+def _with_plain_label(row: Row) -> Row:
+    """A spreadsheet writes TRUE and FALSE."""
+    spelt = row.get("label")
+    label = _LABELS.get(spelt.strip().lower()) if isinstance(spelt, str) else None
+    return with_own_prompt(row if label is None else {**row, "label": label})
+
+
 def labelled() -> RowFormat:
     def length(row: Row, encoder: Encoder) -> int:
         return max(len(context) + len(ids) for part in _unpaired(row) for context, ids in encoder.demonstration(part))
 
-    return RowFormat(_check_labelled, length, "the prompt with its completion", with_own_prompt)
+    return RowFormat(_check_labelled, length, "the prompt with its completion", _with_plain_label)

@@ -5,13 +5,16 @@ Messages here lack a capital letter because `located` puts the row's place befor
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from jaxpo.data import conventions, names
 from jaxpo.data.sources import Row, Task
 from jaxpo.errors import InputError, did_you_mean, require
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_WRITTEN = ("completion", "chosen", "rejected")  # by the model, so a number in one stands for its digits
 _USUAL_NAMES = {
     "prompt": ("question", "instruction", "problem", "query", "input", "text"),
     "completion": ("answer", "response", "output", "solution", "target"),
@@ -48,10 +51,14 @@ def adapt(
 ) -> Task:
     """The task with its columns also under their mapped names, and its prompt as messages if asked."""
     with located(task):
-        for theirs in columns.values():
-            missing = f"--columns names {theirs!r}, but the row's columns are {', '.join(task.row)}."
-            require(theirs in task.row, missing + did_you_mean(theirs, task.row))
-        row = {**task.row, **{ours: task.row[theirs] for ours, theirs in columns.items()}}
+        mapped = {}
+        for ours, theirs in columns.items():
+            if (found := theirs if theirs in task.row else names.plain(theirs)) not in task.row:
+                missing = f"--columns names {theirs!r}, but the row's columns are {', '.join(task.row)}."
+                raise InputError(missing + did_you_mean(theirs, task.row))
+            mapped[ours] = task.row[found]
+        row = dict(conventions.converted({**task.row, **mapped}, chat))
+        row |= {name: str(row[name]) for name in _WRITTEN if _is_number(row.get(name))}
         row = dict(prepare(row)) if prepare else row
         name = "prompt" if "prompt" in row else "messages"
         if chat or system is not None:
@@ -69,7 +76,7 @@ def column(row: Row, name: str, wanted_by: str = "") -> Any:
     """A column's value, or an error that suggests the mapping."""
     if name in row:
         return row[name]
-    likely = [key for key in row if key.strip().lower() == name] + [k for k in _USUAL_NAMES.get(name, ()) if k in row]
+    likely = [key for key in _USUAL_NAMES.get(name, ()) if key in row]
     fix = f" Try --columns {name}={likely[0]}" if likely else did_you_mean(name, row) or " Map one with --columns."
     reason = f", which {wanted_by} needs" if wanted_by else ""
     raise InputError(f"there is no column {name!r}{reason}; the row has {', '.join(row) or 'none'}.{fix}")
@@ -163,6 +170,10 @@ def check_demonstration(row: Row) -> None:
 def _check_conversation(row: Row) -> None:
     require(isinstance(row["messages"], list), f"column 'messages' must be a list, not {_show(row['messages'])}.")
     check_text_or_messages(row, "messages")
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) is int or (type(value) is float and math.isfinite(value))
 
 
 def _show(value: Any) -> str:

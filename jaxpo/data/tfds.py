@@ -5,10 +5,10 @@ import importlib
 import sys
 from typing import Any
 
-import numpy as np
-
+from jaxpo.data.formats import plain
 from jaxpo.errors import InputError, first_line, missing_extra
 
+EXTRA, PACKAGE = "tfds", "tensorflow_datasets"
 # TFDS stops registering its builders at the first group with a missing dependency, which hides these later ones.
 _TEXT_GROUPS = ("question_answering", "summarization", "text", "text_simplification", "translate")
 
@@ -19,7 +19,7 @@ def read(name: str, split: str) -> list[Any]:
         import tensorflow_datasets as tfds
         from tensorflow_datasets.core import visibility
     except ImportError as error:
-        raise missing_extra("A tfds: source", "tfds") from error
+        raise missing_extra("A tfds: source", EXTRA) from error
     for group in _TEXT_GROUPS:
         with contextlib.suppress(ImportError):
             importlib.import_module(f"tensorflow_datasets.{group}")
@@ -31,18 +31,7 @@ def read(name: str, split: str) -> list[Any]:
         ):
             offline = {"download_config": tfds.download.DownloadConfig(try_download_gcs=False)}
             source = tfds.data_source(name, split=split, download_and_prepare_kwargs=offline)
-        return [_plain(source[index]) for index in range(len(source))]
+        return [plain(source[index]) for index in range(len(source))]
     except Exception as error:  # TFDS raises many types for an unknown name or split, or a failed download
         reason = first_line(error)
         raise InputError(f"tfds:{name}@{split} cannot be read: {type(error).__name__}: {reason}") from error
-
-
-def _plain(value: Any) -> Any:
-    """TFDS returns bytes and arrays; rows hold text, numbers and lists."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    return value.decode() if isinstance(value, bytes) else value

@@ -31,6 +31,9 @@ class Tokenizer(Protocol):
     def decode(self, ids: Sequence[int]) -> str:
         """The text of the ids, without special tokens."""
 
+    def spell(self, ids: Sequence[int]) -> str:
+        """The text of the ids, with them."""
+
     def render_chat(self, messages: Messages, *, generation_prompt: bool, tools: Any = None, **variables: Any) -> str:
         """The messages through the chat template, which is also given the `variables`."""
 
@@ -57,6 +60,11 @@ class ByteTokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(i for i in ids if i < 256).decode(errors="replace")
+
+    def spell(self, ids: Sequence[int]) -> str:
+        return b"".join(bytes([i]) if i < 256 else self._SPECIAL[i - 256].encode() for i in ids).decode(
+            errors="replace"
+        )
 
     def render_chat(self, messages: Messages, *, generation_prompt: bool, tools: Any = None, **variables: Any) -> str:
         plain = not tools and not any(message.get("tool_calls") for message in messages)
@@ -96,6 +104,9 @@ class SentencePieceTokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._processor.decode([i for i in ids if i < self.vocab_size])
+
+    def spell(self, ids: Sequence[int]) -> str:
+        return "".join(self._processor.id_to_piece(list(ids))).replace("\u2581", " ")
 
     def render_chat(self, messages: Messages, *, generation_prompt: bool, tools: Any = None, **variables: Any) -> str:
         raise InputError("a SentencePiece file has no chat template. Give text, or a Hugging Face tokenizer.")
@@ -160,6 +171,9 @@ class HubTokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode([i for i in ids if i < self.vocab_size], skip_special_tokens=True)
+
+    def spell(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def render_chat(self, messages: Messages, *, generation_prompt: bool, tools: Any = None, **variables: Any) -> str:
         variables |= {"add_generation_prompt": generation_prompt, "date_string": _TEMPLATE_DATE}

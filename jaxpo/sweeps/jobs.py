@@ -15,6 +15,7 @@ import filelock
 
 from jaxpo import api
 from jaxpo.control.context import ControlMethod
+from jaxpo.data.sources import library_of
 from jaxpo.errors import InputError, Unavailable, missing_extra, require
 from jaxpo.mesh import parse_mesh
 from jaxpo.signals import TERMINATED
@@ -127,9 +128,9 @@ def rehearse(job: Job, *, dry: bool = False, other_devices: bool = False) -> lis
                 method.init(ctx)
                 raise _Enough
             named = training_sources(inputs, training)
-            if dry and any(source.startswith("tfds:") for source, _ in named.values()):
-                has_extra = importlib.util.find_spec("tensorflow_datasets")
-                raise _Enough if has_extra else missing_extra("A tfds: source", "tfds")
+            for source, _ in named.values() if dry else ():
+                if (library := library_of(source)) is not None:
+                    raise _Enough if importlib.util.find_spec(library.PACKAGE) else missing_extra(source, library.EXTRA)
             resources = (_Offline if dry else _Weightless)(inputs, training, method.rows, named, method.head)
             check_output(output, resources)
             method.init(Context(resources, quiet=True))

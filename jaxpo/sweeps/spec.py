@@ -2,13 +2,12 @@
 
 import dataclasses
 import difflib
-import json
 import os
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxpo.data import files
 from jaxpo.errors import InputError, did_you_mean, require
 from jaxpo.sweeps import slurm
 from jaxpo.sweeps.arms import Arm, expand, read_spaces
@@ -49,27 +48,12 @@ def read_spec(source: str | os.PathLike[str] | Mapping[str, Any]) -> Spec:
     if isinstance(source, Mapping):
         return _checked(source, Path.cwd())
     path = Path(source).expanduser()
-    table = _read_toml(path)
+    require(path.is_file(), f"There is no sweep file {path}.")
+    table = files.parse_toml(files.read_text(path, str(path)), str(path))
     try:
         return _checked(table, path.absolute().parent)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-
-
-def _read_toml(path: Path) -> dict[str, Any]:
-    require(path.is_file(), f"There is no sweep file {path}.")
-    content = path.read_bytes()
-    try:
-        return tomllib.loads(content.decode(json.detect_encoding(content)))
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    except tomllib.TOMLDecodeError as error:
-        hint = ""
-        if "Cannot overwrite" in str(error):
-            hint = ' A key is given twice; beside loss = "...", write loss.beta in quotes, as "loss.beta".'
-        elif "Cannot declare" in str(error):
-            hint = " Each table, and so each arm, needs a name of its own."
-        raise InputError(f"{path} is not valid TOML: {error}.{hint}") from error
 
 
 def _checked(table: Mapping[str, Any], directory: Path) -> Spec:

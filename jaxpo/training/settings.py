@@ -16,8 +16,8 @@ class Inputs:
 
     Attributes:
         model: A hub name, a Hugging Face folder, an earlier run's folder, or `tiny` (random weights, bytes).
-        data: A JSONL or JSON file, tfds:NAME[@SPLIT], a folder of ALFWorld games, or a built-in task: sums, reverse,
-            sort, household, repair or notes.
+        data: A JSONL, JSON, CSV, TSV or Parquet file, hf:NAME[:CONFIG][@SPLIT], tfds:NAME[@SPLIT], a folder of
+            ALFWorld games, or a built-in task: sums, reverse, sort, household, repair or notes.
         env: An environment, in which each row starts an episode of several turns.
         columns: Where to find columns under other names, as in prompt=question,answer=solution.
         chat: Send text prompts through the chat template, as a user's message.

@@ -34,9 +34,9 @@ def test_jsonl_and_json_give_the_same_rows(tmp_path, content):
         (b'[\n{"a": 1},\n{"a" 2}]', "data, line 3: not valid JSON"),
         (b'{"a": 1}\n[1, 2]', "data, line 2: a row must be a JSON object"),
         (b'[{"a": 1}, "text"]', "data, row 2: a row must be a JSON object"),
-        (b'{"a": 1}\n{"a": "caf\xe9"}', "data, line 2: not UTF-8"),
+        (b'{"a": "caf\xc3\xa9"}\n{"a": "caf\xe9"}', "data, line 2: not UTF-8"),
         (b'{\n"train": [{"a": 1}], "test": [{"a": 2}]}', "several lists of rows"),
-        (b"[" * 100_000, "not readable as JSON"),
+        (b"[" * 100_000, "nested deeper than the limit of 64"),
         (b"\n", "has no rows"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -55,7 +55,7 @@ def test_a_malformed_file_names_the_line(tmp_path, content, message):
         ("sums:below=-1", "positive whole number"),
         ("sums@dev", "no split 'dev'"),
         ("sums:below=1@test", "too few"),
-        (f"{__file__}/rows.jsonl", "cannot be read"),
+        (f"{__file__}/rows.jsonl", "There is no data file"),
     ],
 )
 def test_a_bad_source_is_explained(source, message):

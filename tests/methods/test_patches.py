@@ -175,7 +175,7 @@ def test_a_section_reads_what_the_rules_for_all_have_set(tmp_path):
         (b'[a]\n\n[b]\nstart: hint "a"\nstart hint', r"p, line 5, column 7: expected ':'"),
         (b"[a]\n[ a ]", r"line 2, column 1: the heading \[a\] is given twice"),
         (b"# jaxpo patch, format 2\n", "Upgrade jaxpo"),
-        (b"start: \xff\xfe", "not UTF-8"),
+        (b"start: \x81", "not UTF-8"),
         (b" " * 1_000_001, "limit of 1,000,000 bytes"),
         (None, "no patch file"),
     ],

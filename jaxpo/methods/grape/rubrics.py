@@ -5,12 +5,11 @@ import dataclasses
 import functools
 import math
 import re
-import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxpo.data import rows
+from jaxpo.data import files, rows
 from jaxpo.data.sources import Row, Task
 from jaxpo.errors import InputError, did_you_mean, require
 from jaxpo.rewards.scoring import BUILT_IN, Reward, check_rewards
@@ -81,13 +80,8 @@ def about(subject: str) -> Iterator[None]:
 
 
 def read_rubric(path: Path) -> Rubric:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        file = tomllib.loads(text)
-    except OSError as error:
-        raise InputError(f"--rubric {path} cannot be read: {error.strerror}.") from error
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"--rubric {path} is not valid TOML: {error}.") from error
+    text = files.read_text(path, f"--rubric {path}")
+    file = files.parse_toml(text, f"--rubric {path}")
     with about(str(path)):
         _check_table(file, _FILE_KEYS)
         named = file.get("category", {})

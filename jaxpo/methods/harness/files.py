@@ -1,11 +1,11 @@
 """A patch file: rules for every task, then rules for each task type under a `[type]` heading."""
 
-import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from jaxpo.errors import InputError, require
+from jaxpo.data import files
+from jaxpo.errors import require
 from jaxpo.methods.harness.language import Patch, PatchError, parse
 
 FORMAT_VERSION = 1
@@ -23,13 +23,8 @@ def render(patches: Mapping[str, str]) -> str:
 def read(file: Path) -> dict[str | None, Patch]:
     """By task type. The rules under None are for every task."""
     require(file.is_file(), f"There is no patch file {file}.")
-    with file.open("rb") as opened:
-        content = opened.read(_LARGEST + 1)
-    require(len(content) <= _LARGEST, f"{file} is larger than a patch file's limit of {_LARGEST:,} bytes.")
     try:
-        return _sections(content.decode(json.detect_encoding(content)))
-    except UnicodeDecodeError:
-        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+        return _sections(files.read_text(file, str(file), _LARGEST))
     except PatchError as error:
         raise PatchError(f"{file}, {error}") from None
 

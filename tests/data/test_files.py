@@ -1,0 +1,207 @@
+"""A file as people save it gives the rows of a clean one, or a message that names the cause."""
+
+import csv
+import gzip
+import io
+import json
+import os
+import random
+import sys
+import tracemalloc
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from jaxpo import InputError
+from jaxpo.data import files
+from jaxpo.data.sources import read_source
+from jaxpo.methods.grape.rubrics import read_rubric
+from jaxpo.sweeps.spec import read_spec
+
+ROWS = [
+    {"prompt": "Café; “tea”, or not?", "answer": "007", "task_type": "a", "weight": 1.5},
+    {"prompt": 'He said "go"\non two lines', "answer": "NA", "task_type": "b", "weight": 2},
+    {"prompt": " 1+1=", "answer": "1,000", "task_type": "true", "weight": -0.25},
+    {"prompt": "Last", "answer": "12", "task_type": "c", "weight": 0},
+]
+NAMES, CELLS = list(ROWS[0]), [list(row.values()) for row in ROWS]
+BLANK = [""] * 4
+
+
+def table(*records, **dialect):
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n", **dialect).writerows(records or [NAMES, *CELLS])
+    return text.getvalue()
+
+
+def parquet(rows):
+    stored = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), stored)
+    return stored.getvalue()
+
+
+TEXTS = {
+    "jsonl": "".join(json.dumps(row, ensure_ascii=False) + "\n\n" for row in ROWS),
+    "json": json.dumps(ROWS, ensure_ascii=False, indent=1),
+    "json within an object on one line": json.dumps({"data": ROWS}),
+    "indented objects in a row": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "json with other names": json.dumps([{k.title().replace("_", " "): v for k, v in row.items()} for row in ROWS]),
+    "csv": table(),
+    "tsv": table(delimiter="\t"),
+    "semicolons": table(delimiter=";"),
+    "bars": table(delimiter="|"),
+    "all quoted": table(quoting=csv.QUOTE_ALL),
+    "declared separator": "sep=;\n" + table(delimiter=";"),
+    "title": "Homework, week 3\n\n" + table(delimiter=";"),
+    "padded title": table(["Homework", "", "", ""], ["Saved:", "today", "", ""], BLANK, NAMES, *CELLS),
+    "blank rows": table(BLANK, NAMES, [], *CELLS[:2], BLANK, *CELLS[2:], BLANK),
+    "blank columns": table(*(["", *record, "", ""] for record in (NAMES, *CELLS))),
+    "an index": table(["", *NAMES], *([number, *record] for number, record in enumerate([*CELLS, BLANK]))),
+    "other names": table([" PROMPT", "Answer ", "Task Type", "weight"], *CELLS),
+    "repeated header": table(NAMES, *CELLS[:2], NAMES, *CELLS[2:]),
+    "guarded zeros": table().replace("007", '"=""007"""'),
+    "spaces after commas": "".join(
+        ", ".join(f'"{cell}"' if " " in cell or "," in cell else cell for cell in cells) + "\n"
+        for cells in ([str(cell).replace('"', '""') for cell in record] for record in (NAMES, *CELLS))
+    ),
+}
+SAVINGS = {
+    "utf-8": str.encode,
+    "excel": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "old mac": lambda text: text.replace("\n", "\r").encode(),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "windows": lambda text: text.encode("cp1252"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+}
+
+
+def rows_of(content, folder):
+    (folder / "data.txt").write_bytes(content.encode() if isinstance(content, str) else content)
+    return [task.row for task in read_source(str(folder / "data.txt"))]
+
+
+@pytest.mark.parametrize("form", TEXTS)
+def test_every_form_saved_in_every_way_gives_the_same_rows(tmp_path, form):
+    for saving, save in SAVINGS.items():
+        found = [{k: v for k, v in row.items() if k != "Weight"} for row in rows_of(save(TEXTS[form]), tmp_path)]
+        assert json.dumps(found, sort_keys=True) == json.dumps(ROWS, sort_keys=True), saving
+
+
+def test_parquet_gives_the_same_rows_and_no_null_fields_in_messages(tmp_path):
+    assert rows_of(parquet(ROWS), tmp_path) == ROWS == rows_of(gzip.compress(parquet(ROWS)), tmp_path)
+    chats = [{"messages": [{"role": "user", "content": "a"}, {"role": "tool", "content": "b", "name": "f"}]}]
+    assert rows_of(parquet(chats), tmp_path) == chats
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_cells_come_back_as_they_were_written(tmp_path, seed):
+    rng, pieces = random.Random(seed), [",", ";", "\t", "|", '"', "\n", " ", "é", "0", "7", "NA", "[", "{"]
+    names = rng.choice([["prompt", "answer"], ["frage", "text", "notiz"]])
+    cells = [["x" + "".join(rng.choices(pieces, k=rng.randrange(8))) for _ in names] for _ in range(rng.randint(1, 80))]
+    found = rows_of(table(names, *cells, delimiter=rng.choice(",;\t")), tmp_path)
+    assert found == [dict(zip(names, record, strict=True)) for record in cells]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("prompt,gold\na,007\nb,7", [{"prompt": "a", "gold": "007"}, {"prompt": "b", "gold": "7"}]),
+        ("prompt;gold\n1;0,5\n2;1.50", [{"prompt": "1", "gold": "0,5"}, {"prompt": "2", "gold": "1.50"}]),
+        ("answer,n\n7,\n,3", [{"answer": "7", "n": None}, {"answer": None, "n": 3}]),
+        ('prompt\ttests\n"Hi" he said\t["a"]', [{"prompt": '"Hi" he said', "tests": ["a"]}]),
+        ('prompt\tanswer\n[{"role": "user"}]\t[1]', [{"prompt": [{"role": "user"}], "answer": "[1]"}]),
+        ("My prompts\nprompt\nYes, please\ntext", [{"prompt": "Yes, please"}, {"prompt": "text"}]),
+        ("Title\nq,a,note\nx,y,\nz,w,", [{"q": "x", "a": "y", "note": ""}, {"q": "z", "a": "w", "note": ""}]),
+        ('{"testCases": 1, "Prompt": "a"}', [{"testCases": 1, "testcases": 1, "prompt": "a"}]),
+    ],
+)
+def test_a_cell_is_retyped_only_where_nothing_is_lost(tmp_path, content, expected):
+    assert rows_of(content, tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("prompt,answer\na,1\nb, c,2", "line 3: more cells than the header on line 1 has names. Put quotes"),
+        ('prompt,answer\n"a\nb",1\n"c,2\nd,3', "line 4: not valid CSV"),
+        ("prompt,Prompt\na,b", "line 1: 2 columns are named 'prompt'"),
+        ("prompt,answer\n", "has no rows"),
+        ('```json\n{"prompt": "a"}\n```', "is JSON below '```json'. Remove that line"),
+        ("prompt\na\nb\0", "line 3: a NUL character"),
+        (b"prompt\na\n\x81", "line 3: not UTF-8"),
+        (b"PK\x03\x04...", "is a workbook or a zip archive. Save its sheet as CSV"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
+        (gzip.compress(table().encode())[:-12], "damaged or unfinished gzip file"),
+        (parquet(ROWS)[:-12], "damaged or unfinished Parquet file"),
+        ('{"a": ' * 65 + "1" + "}" * 65, "line 1: nested deeper than the limit of 64"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and "\0" not in value and len(value) < 60 else "",
+)
+def test_a_file_that_is_ambiguous_or_broken_is_refused_with_the_cause(tmp_path, content, message):
+    with pytest.raises(InputError, match=f"data.txt.*{message}"):
+        rows_of(content, tmp_path)
+
+
+def test_a_guessed_encoding_is_announced(tmp_path, caplog):
+    rows_of(SAVINGS["windows"](TEXTS["csv"]), tmp_path)
+    assert "not UTF-8 at line 2, so it is read as Western European" in caplog.text
+
+
+def test_an_endless_line_is_refused_in_little_memory(tmp_path):
+    (tmp_path / "rows").write_bytes(gzip.compress(b'{"a": "') + gzip.compress(b"x" * 2**22) * 32)
+    tracemalloc.start()
+    with pytest.raises(InputError, match="line 1: longer than the limit of 16,777,216"):
+        read_source(str(tmp_path / "rows"))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4 * files.LONGEST_ROW
+
+
+def test_a_pipe_is_read():
+    reading, writing = os.pipe()
+    os.write(writing, TEXTS["csv"].encode())
+    os.close(writing)
+    assert [task.row for task in read_source(f"/dev/fd/{reading}")] == ROWS
+    os.close(reading)
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+def test_sweep_and_rubric_files_are_read_the_same_way(tmp_path, saving):
+    (tmp_path / "sweep").write_bytes(SAVINGS[saving]('method = "sft"\nseeds = [1]\n[arms."café"]\n'))
+    (tmp_path / "rubric").write_bytes(SAVINGS[saving]('[[item]]\nname = "a"\ncriterion = """Café\nopen?"""\n'))
+    assert read_spec(tmp_path / "sweep").arms[0].name == "café"
+    assert read_rubric(tmp_path / "rubric").categories[""][0].criterion == "Café\nopen?"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("#" * 2**21, "larger than the limit"), ("a = " + "[" * 5000, "nested too deeply"), ("a = “b”", "curly quotes")],
+    ids=["large", "deep", "curly"],
+)
+def test_a_sweep_file_past_a_limit_is_refused(tmp_path, text, message):
+    (tmp_path / "sweep").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_spec(tmp_path / "sweep")
+
+
+@pytest.mark.integration
+def test_a_hub_data_set_is_read_by_split(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    (tmp_path / "set").mkdir()
+    for split, rows in (("train", ROWS[:3]), ("test", ROWS[3:])):
+        (tmp_path / "set" / f"{split}.parquet").write_bytes(parquet([row | {"weight": 1} for row in rows]))
+    answers = [[task.row["answer"] for task in read_source(f"hf:{tmp_path}/set{s}")] for s in ("@train[:2]", "@test")]
+    assert answers == [["007", "NA"], ["12"]]
+    with pytest.raises(InputError, match=r"@validation cannot be read.*test"):
+        read_source(f"hf:{tmp_path}/set", "validation")
+
+
+def test_a_hub_data_set_needs_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    with pytest.raises(InputError, match=r"pip install '\.\[hf\]'"):
+        read_source("hf:some/set")
