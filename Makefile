@@ -4,7 +4,7 @@ PINS = $(shell $(PYTHON) -c "import sys; print('-c constraints.txt' * (sys.versi
 VENV ?= .venv
 BIN = $(VENV)/bin
 OTHER_PYTHON ?= python3.12
-ACCELERATOR ?= cuda13
+ACCELERATOR ?= cuda
 # Where Linux allows it, the TPU compiler runs without a network.
 OFFLINE = $(shell unshare -rn true 2> /dev/null && echo unshare -rn)
 # Packages are installed without bytecode, which is quicker, so the modules that are used must be able to write theirs.

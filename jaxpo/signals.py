@@ -1,4 +1,4 @@
-"""SIGTERM, by which a scheduler announces a preemption, waits for the end of the step and a checkpoint."""
+"""Ctrl-C, and SIGTERM, by which a scheduler announces a preemption, wait for the end of the step and a checkpoint."""
 
 import contextlib
 import functools
@@ -47,16 +47,23 @@ if hasattr(os, "register_at_fork"):
 
 @contextlib.contextmanager
 def deferred_termination() -> Iterator[threading.Event]:
-    """An event that the signal sets. If it is set when the block ends, the process then dies of the signal.
+    """An event that either signal sets. If it is set when the block ends, the signal then has its usual effect.
 
-    A program that has its own handler keeps it.
+    A second Ctrl-C does not wait. A program that has its own handler keeps it.
     """
-    asked = threading.Event()
-    is_ours = (
-        threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    )
-    if is_ours:
+    asked, interrupted = threading.Event(), threading.Event()
+
+    def note_interrupt(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        interrupted.set()
+        asked.set()
+        os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop now.\n")  # a print may be under way
+
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_ours := is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
         signal.signal(signal.SIGTERM, functools.partial(_note, asked))
+    if has_interrupt := is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, note_interrupt)
     try:
         yield asked
         if asked.is_set():
@@ -64,6 +71,10 @@ def deferred_termination() -> Iterator[threading.Event]:
     finally:
         if is_ours:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if has_interrupt:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+    if interrupted.is_set():
+        raise KeyboardInterrupt
     if asked.is_set():
         signal.raise_signal(signal.SIGTERM)
         raise SystemExit(TERMINATED)  # the first process of a container is immune to the signal

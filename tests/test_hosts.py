@@ -108,7 +108,7 @@ def test_sigterm_to_any_host_saves_the_step_and_ends_them_all(tmp_path, options,
         hosts.processes[-1].terminate()
         assert hosts.wait() == [-signal.SIGTERM] * count, hosts.output
     assert checkpoint.saved_steps(run.path) == [max(run.curve("loss"))]
-    assert "Stopped by SIGTERM" in hosts.output[0] and run.report.exists()
+    assert "Stopped after saving" in hosts.output[0] and run.report.exists()
 
 
 def test_a_process_that_a_reward_forks_can_still_be_terminated():

@@ -100,7 +100,7 @@ def run(
                 saved = _train(method, state, ctx, saved, path, output, logs, display, terminated)
         hosts.on_first(lambda: _finish(path, _is_last(saved, resources)))
         if not _is_last(saved, resources):
-            display.say(f"Stopped by SIGTERM after saving step {saved}. Run the same command to resume.")
+            display.say(f"Stopped after saving step {saved}. Run the same command to resume.")
         display.say(f"Report: {bucket.shown(path.resolve() / folder.REPORT)}")
     return Run(path)
 

@@ -151,6 +151,28 @@ def test_a_failure_keeps_the_last_checkpoint_and_no_line_is_lost_or_repeated(tmp
     helpers.assert_same_run(helpers.train("grpo", rows_file, tmp_path / "run", **options), unbroken)
 
 
+@pytest.mark.parametrize(("presses", "saved"), [(1, [2]), (2, [])])
+def test_ctrl_c_saves_the_step_and_a_second_does_not_wait(tmp_path, rows_file, presses, saved):
+    pressing = {"left": presses}
+
+    def reward(completion_ids, episode):
+        while episode.id[0] == 2 and pressing["left"]:
+            pressing["left"] -= 1
+            signal.raise_signal(signal.SIGINT)
+        return helpers.high_bytes(completion_ids)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a test in the background ignores it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            helpers.train("grpo", rows_file, tmp_path / "run", steps=3, reward=reward)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert checkpoint.saved_steps(tmp_path / "run") == saved
+    runs = [helpers.train("grpo", rows_file, tmp_path / name, steps=3, reward=reward) for name in ("run", "unbroken")]
+    helpers.assert_same_run(*runs)
+
+
 def test_a_failed_write_fails_the_run(tmp_path, rows_file):
     helpers.train("sft", rows_file, tmp_path / "run", steps=1)
     (tmp_path / "run" / "checkpoints" / "2").write_text("in the way")
