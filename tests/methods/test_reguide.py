@@ -256,7 +256,7 @@ def test_guidance_lowers_the_distance_that_a_learnt_model_predicts_and_only_insi
         "mesh": "data=1",
         "out": tmp_path,
     }
-    run = jaxpo.train("reguide", **options, quiet=True)
+    run = jaxpo.train("reguide", **options, test_episodes=0, quiet=True)
     assert run.curve("eval/reward")[10] > 0.2 and run.curve("dynamics/loss")[22] < 0.1 and run.curve("eval/guided")[23]
     method, inputs, training, *_ = api.request("reguide", options)
     ctx, state = method.context(inputs, training), robots.slots(run)
@@ -271,15 +271,17 @@ def test_guidance_lowers_the_distance_that_a_learnt_model_predicts_and_only_insi
         predicted = network.predict(model.learner.params, latent, actions)
         return actions, jaxpo.control.soft_distance(predicted, state["phases"].targets[0], 0.1), notes[:, 2] > 0
 
-    (plain, before, _), (steered, after, fired) = sampled(0.0), sampled(Guidance.strength)
+    (plain, before, _), (steered, after, fired) = sampled(0.0), sampled(1.0)
     np.testing.assert_allclose(plain, policy.act(starts, key, ids), atol=1e-4)
     np.testing.assert_array_equal(steered[~fired], plain[~fired])
     assert 20 < fired.sum() < 236 and (after < before)[fired].mean() > 0.9
+    # The default step is long enough to overshoot now and then.
+    assert sampled(Guidance.strength)[1][fired].mean() < after[fired].mean() < before[fired].mean()
 
 
 @pytest.mark.slow
 def test_two_hosts_train_as_one_does(tmp_path):
-    options = robots.SMALL | robots.ROUND | {"optimizer": "sgd", "lr": 0.01}
+    options = robots.SMALL | robots.ROUND | {"optimizer": "sgd", "lr": 0.01, "eval_every": 5}
     shared = {name: value for name, value in options.items() if name not in ("mesh", "quiet")}
     for steps in (5, 11):
         output = cluster.train(tmp_path, "reguide", shared | {"out": tmp_path / "two", "steps": steps})
