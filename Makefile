@@ -80,6 +80,7 @@ bench: $(VENV)/.bench .venv-tunix/.installed
 	$(BIN)/python benchmarks/step.py dpo $(BENCH)
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/sweep.py
+	$(BIN)/python benchmarks/rows.py
 	$(BIN)/python benchmarks/turns.py
 	$(BIN)/python benchmarks/sandbox.py
 	$(BIN)/python benchmarks/chunks.py

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import os
-import pickle
 import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -13,6 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.experimental.compilation_cache import compilation_cache
 
+from jaxpo import codec
 from jaxpo.errors import InputError, first_line, require, require_at_least
 from jaxpo.signals import undisturbed
 
@@ -117,13 +117,14 @@ def on_first_host(weight: jax.Array) -> np.ndarray | None:
 
 def gather(value: Item) -> list[Item]:
     """Each host's value, on every host."""
-    if jax.process_count() == 1:
-        return [value]
-    message = np.frombuffer(pickle.dumps(value), np.uint8)
-    longest = int(multihost_utils.process_allgather(np.int32(len(message))).max())
-    size = 1 << (max(longest, _LEAST_MESSAGE) - 1).bit_length()
-    messages = multihost_utils.process_allgather(np.pad(message, (0, size - len(message))))
-    return [pickle.loads(one.tobytes()) for one in messages]
+    return on_each(lambda: value)
+
+
+def _exchange(message: bytes) -> list[bytes]:
+    lengths = multihost_utils.process_allgather(np.int32(len(message)))
+    size = 1 << (max(int(lengths.max()), _LEAST_MESSAGE) - 1).bit_length()
+    padded = multihost_utils.process_allgather(np.frombuffer(message.ljust(size), np.uint8))
+    return [one[:length].tobytes() for one, length in zip(padded, lengths, strict=True)]
 
 
 def on_each(work: Callable[[], Result]) -> list[Result]:
@@ -131,10 +132,10 @@ def on_each(work: Callable[[], Result]) -> list[Result]:
     if jax.process_count() == 1:
         return [work()]
     try:
-        outcome: tuple[Any, str | None] = work(), None
+        message = codec.to_bytes([work(), None])
     except (InputError, OSError) as error:
-        outcome = None, str(error)
-    outcomes = gather(outcome)
+        message = codec.to_bytes([None, str(error)])
+    outcomes = list(map(codec.from_bytes, _exchange(message)))
     for host, (_, problem) in enumerate(outcomes):
         require(problem is None, f"{problem} (on host {host})")
     return [result for result, _ in outcomes]

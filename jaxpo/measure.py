@@ -3,8 +3,7 @@
 import dataclasses
 import json
 import os
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +12,16 @@ from jaxpo.control import simulators
 from jaxpo.control.evaluation import PolicyEvaluation, success_rate
 from jaxpo.control.settings import ControlInputs
 from jaxpo.data import encoding, preferences, rows, sources
+from jaxpo.data.sources import Task
 from jaxpo.errors import flag, require, require_at_least
-from jaxpo.methods.harness import files as patch_files
 from jaxpo.methods.harness.reruns import under_file
 from jaxpo.methods.kto import held_out_auc, labelled_batch
 from jaxpo.methods.preference import held_out_pairs
 from jaxpo.methods.sft import held_out_loss
 from jaxpo.methods.update import require_same_tokenizer
-from jaxpo.options import BUILT_IN, Option, options_of, resolve
-from jaxpo.rewards.scoring import RewardSpec, split_weight
+from jaxpo.options import Option, options_of, resolve
+from jaxpo.recorded import Record, named_function, options_of_run, starting_model
+from jaxpo.rewards.scoring import RewardSpec
 from jaxpo.rollout.generate import Sampling
 from jaxpo.training import bucket, evaluation, folder
 from jaxpo.training.batch import Batch
@@ -32,14 +32,7 @@ from jaxpo.training.objective import Term
 from jaxpo.training.origin import open_origin
 from jaxpo.training.resources import Resources
 from jaxpo.training.settings import Inputs, Training
-from jaxpo.usercode import (
-    Function,
-    find_imported,
-)
-
-Record = Mapping[str, Any]  # a run's config.json
-
-_OFFLINE = ("sft", "dpo", "kto", "reward")
+from jaxpo.usercode import Function
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -97,7 +90,7 @@ def evaluate(run: str | os.PathLike[str] | None = None, /, **options: Any) -> di
         require("model" not in options, "Give a run or --model, not both.")
         if folder.holds_policy(run):
             return _success_of_policy(run, options)
-        options = _options_of_run(run, options) | options
+        options = options_of_run(run, options) | options
     if options.get("env") is not None:
         options = {"reward": "env"} | options
     resolved = resolve(options_of(Inputs, Evaluation), options, "eval")
@@ -112,6 +105,7 @@ def evaluate(run: str | os.PathLike[str] | None = None, /, **options: Any) -> di
         Resources(inputs, Training(micro_batch_size=settings.batch_size), row_format, {"eval": (inputs.data, "test")}),
         evaluating=True,
     )
+    tasks: Sequence[Task]
     if settings.reward is None:
         tasks = ctx.resources.data["eval"]
         return {"rows": len(tasks), "loss": held_out_loss([Term("sft", losses.sft)], tasks, ctx)}
@@ -151,7 +145,7 @@ def _success_of_policy(run: Path, given: Mapping[str, Any]) -> dict[str, float]:
     if "env" in given:
         options = {name: value for name, value in options.items() if not name.startswith("env.")}
     elif options["env"] not in (None, record["environment"]):  # a function
-        options["env"] = _recorded("env", options["env"], record)
+        options["env"] = named_function("env", options["env"], record)
     values = resolve(known, options | dict(given), "eval RUN").values
     settings = PolicyEvaluation(episodes=values.pop("episodes"), split=values.pop("split"))
     return success_rate(ControlInputs(model=str(run.resolve()), **values), settings)
@@ -159,7 +153,7 @@ def _success_of_policy(run: Path, given: Mapping[str, Any]) -> dict[str, float]:
 
 def _preference_measure(inputs: Inputs, record: Record | None) -> Function | None:
     """How to measure these rows, unless they are to be imitated."""
-    names = {*sources.read_source(inputs.data, "test")[0].row, *rows.parse_columns(inputs.columns)}
+    names = {*next(sources.stream(inputs.data, "test")).row, *rows.parse_columns(inputs.columns)}
     method = record and record["arguments"]["method"]
     if method == "sft" and names & {"completion", "messages"}:
         return None
@@ -179,7 +173,7 @@ def _reference(ctx: Context, settings: Evaluation, record: Record | None) -> Con
     if record["arguments"]["loss"] in ("simpo", "orpo"):
         return None
     inputs = ctx.resources.inputs  # its model is the run, whose tokenizer may have come from --tokenizer
-    start = dataclasses.replace(inputs, model=_starting_model(record, inputs.model), tokenizer=inputs.model)
+    start = dataclasses.replace(inputs, model=starting_model(record, inputs.model), tokenizer=inputs.model)
     return Context(Resources(start, Training(), preferences.pairs(), {}))
 
 
@@ -207,82 +201,3 @@ def _label_auc(inputs: Inputs, settings: Evaluation, record: Record | None) -> d
     results = held_out_auc(batch.with_columns(ref_logp=ref.inspect(batch)), ctx)
     require(results, f"Every row of {inputs.data} has the same label, so there is nothing to rank.")
     return {"rows": len(tasks)} | results
-
-
-def _options_of_run(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
-    record = folder.read_record(path)
-    arguments = record["arguments"]
-    inherited = ["columns", "chat", "system", "thinking", "max_length", "overlong", "dtype", "seed"]
-    options: dict[str, Any] = {"model": str(path.resolve())}
-    if "data" not in given:
-        own = arguments["data"].partition("@")[0] + "@validation" if sources.is_built_in(arguments["data"]) else None
-        data: str = arguments["eval_data"] or own or "none"
-        require(data != "none", f"The run {path} has no --eval-data. Give --data.")
-        if not (sources.library_of(data) or sources.is_built_in(data)):
-            data = str(Path(record["directory"]) / Path(data).expanduser())
-        elif "@" not in data:
-            data += "@validation"
-        options["data"] = data
-        inherited.append("eval_size")
-    plain = [name for name, value in arguments.items() if not re.fullmatch("<.+>", str(value))]
-    if arguments.get("env") and "env" not in given:
-        options["env"] = _recorded("env", arguments["env"], record)
-        # Only whoever runs this command can do without the sandbox.
-        inherited += [name for name in plain if name.startswith("env.") and name != "env.sandbox"]
-    if arguments["method"] not in _OFFLINE or "reward" in given or arguments.get("env"):
-        inherited += ["max_new_tokens", "min_new_tokens"]
-    if arguments["method"] not in _OFFLINE and "reward" not in given:
-        require(arguments.get("reward") or arguments.get("env"), f"The run {path} recorded no reward. Give --reward.")
-        weighted = map(split_weight, (arguments.get("reward") or "env").split(","))
-        options["reward"] = [(weight, _recorded("reward", name, record)) for weight, name in weighted]
-        inherited += [name for name in plain if name.startswith("reward.")]
-    options |= {name: arguments[name] for name in inherited if name in arguments}
-    if arguments["method"] == "harness":
-        options |= _agent_of(path, record, given)
-    texts = {name: value for name, value in options.items() if name.startswith("env.") and isinstance(value, str)}
-    files = {name: Path(record["directory"], text) for name, text in texts.items()}
-    return options | {name: str(file) for name, file in files.items() if os.path.isfile(file)}  # noqa: PTH113
-
-
-def _agent_of(path: Path, record: Record, given: Mapping[str, Any]) -> dict[str, Any]:
-    """A harness run's weights are the engineer's. What is measured is the agent, under the engineer's patches."""
-    require(folder.is_finished(path), f"The run {path} has not finished, so it has no patch file yet.")
-    arguments, patch = record["arguments"], path / folder.OUTPUTS / patch_files.NAME
-    options = {"max_new_tokens": arguments["action_tokens"], "min_new_tokens": 0, "patch": str(patch)}
-    if (path / folder.AGENT).is_dir():
-        return options | {"model": str(path / folder.AGENT)}
-    if arguments["agent"] is None:  # the run has the tokenizer, in case that came from --tokenizer
-        options |= {"tokenizer": str(path), "stop_ids": arguments["stop_ids"]}
-    name = _as_named_from_here(arguments["agent"] or arguments["model"], record)
-    origin = open_origin(name, given.get("tokenizer", options.get("tokenizer")), seed=arguments["seed"])
-    is_same = origin.weights.fingerprint == record["dependencies"]["the agent"]
-    require(is_same, f"The run's agent, {name}, has changed since. Give --model and --patch instead of the run.")
-    return options | {"model": name}
-
-
-def _as_named_from_here(model: str, record: Record) -> str:
-    local = Path(record["directory"]) / Path(model).expanduser()
-    return str(local) if model != "tiny" and local.exists() else model
-
-
-def _starting_model(record: Record, tokenizer: str) -> str:
-    name = _as_named_from_here(record["arguments"]["model"], record)
-    is_same = open_origin(name, tokenizer).weights.fingerprint == record["fingerprints"]["model"]
-    require(is_same, f"The model that the run started from, {name}, has changed since. Give --ref.")
-    return name
-
-
-def _recorded(option: str, name: str, record: Mapping[str, Any]) -> str | Function:
-    """The run's reward or environment, as it can be named from here."""
-    is_folder = name not in BUILT_IN[option] and (Path(record["directory"]) / Path(name).expanduser()).is_dir()
-    if bucket.is_address(name) or (":" not in name and not is_folder):
-        return name
-    if ".py:" in name or is_folder:
-        return str(Path(record["directory"]) / Path(name).expanduser())
-    # It was passed as an object. Importing its module could run the user's whole training script again.
-    function = find_imported(name)
-    require(
-        callable(function),
-        f"The run's {option}, {name}, was a Python object that is not defined here. Give --{option}.",
-    )
-    return function

@@ -7,9 +7,10 @@ import jax
 import numpy as np
 
 import jaxpo
+from jaxpo import codec
 from jaxpo.control import reach
 from jaxpo.mesh import make_mesh
-from jaxpo.training import checkpoint, codec
+from jaxpo.training import checkpoint
 from jaxpo.training.logs import read_lines
 from tests import helpers
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from jaxpo.training.codec import stored_by_name
+from jaxpo.codec import stored_by_name
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float, Int

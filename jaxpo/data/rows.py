@@ -3,10 +3,8 @@
 Messages here lack a capital letter because `located` puts the row's place before them.
 """
 
-import contextlib
-import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxpo.data import conventions, names
@@ -24,15 +22,21 @@ _USUAL_NAMES = {
 }
 
 
-@contextlib.contextmanager
-def located(task: Task) -> Iterator[None]:
-    """Name the task's file and row in any InputError."""
-    try:
-        yield
-    except InputError as error:
-        raise type(error)(f"{task.place}: {error}") from error.__cause__
-    except UnicodeEncodeError as error:
-        raise InputError(f"{task.place}: the text holds half of a surrogate pair, which is not Unicode.") from error
+class located:
+    """Name the task's file and row in any InputError. It is entered for every row, and a class is the quickest."""
+
+    def __init__(self, task: Task) -> None:
+        self._place = task.place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, InputError):
+            raise type(error)(f"{self._place}: {error}") from error.__cause__
+        if isinstance(error, UnicodeEncodeError):
+            about = "the text holds half of a surrogate pair, which is not Unicode."
+            raise InputError(f"{self._place}: {about}") from error
 
 
 def parse_columns(spec: str | None) -> dict[str, str]:
@@ -58,7 +62,9 @@ def adapt(
                 raise InputError(missing + did_you_mean(theirs, task.row))
             mapped[ours] = task.row[found]
         row = dict(conventions.converted({**task.row, **mapped}, chat))
-        row |= {name: str(row[name]) for name in _WRITTEN if _is_number(row.get(name))}
+        for name in _WRITTEN:
+            if name in row and _is_number(row[name]):
+                row[name] = str(row[name])
         row = dict(prepare(row)) if prepare else row
         name = "prompt" if "prompt" in row else "messages"
         if chat or system is not None:
@@ -69,7 +75,7 @@ def adapt(
             require(isinstance(row[name], list), "--system needs chat messages, but the prompt is text. Add --chat.")
             require(row[name][0]["role"] != "system", "--system is given, but the row has its own system message.")
             row[name] = [{"role": "system", "content": system}, *row[name]]
-    return dataclasses.replace(task, row=row)
+    return Task(row, task.place, task.id, task.prompt_ids, task.start)
 
 
 def column(row: Row, name: str, wanted_by: str = "") -> Any:
@@ -84,20 +90,26 @@ def column(row: Row, name: str, wanted_by: str = "") -> Any:
 
 def check_text_or_messages(row: Row, name: str) -> None:
     value = column(row, name)
-    if not isinstance(value, str | list):
+    if not isinstance(value, (str, list)):
         raise InputError(f"column {name!r} must be text or a list of messages, not {_show(value)}.")
-    require(value, f"column {name!r} is empty.")
+    if not value:
+        raise InputError(f"column {name!r} is empty.")
     if isinstance(value, str):
         value.encode()
         return
     for number, message in enumerate(value, 1):
-        where = f"message {number} of column {name!r}"
-        require(isinstance(message, dict) and "role" in message, f"{where} must be an object with role and content.")
-        role, content = message["role"], message.get("content")
-        known = f"the roles are {', '.join(_ROLES)}.{did_you_mean(str(role), _ROLES)}"
-        require(role in _ROLES, f"{where} has the role {role!r}; {known}")
-        require(isinstance(content, str) or message.get("tool_calls"), f"{where} needs text as its content.")
-        str(content).encode()
+        if problem := _problem_of(message):
+            raise InputError(f"message {number} of column {name!r} {problem}")
+
+
+def _problem_of(message: Any) -> str | None:
+    if not isinstance(message, dict) or "role" not in message:
+        return "must be an object with role and content."
+    role, content = message["role"], message.get("content")
+    if role not in _ROLES:
+        return f"has the role {role!r}; the roles are {', '.join(_ROLES)}.{did_you_mean(str(role), _ROLES)}"
+    str(content).encode()
+    return None if isinstance(content, str) or message.get("tool_calls") else "needs text as its content."
 
 
 def prompt_of(row: Row) -> str | list[dict[str, Any]]:
@@ -151,7 +163,8 @@ def check_demonstration(row: Row) -> None:
     """A row to imitate."""
     name = demonstration_format(row)
     if name == "text":
-        require(isinstance(row["text"], str), f"column 'text' must be text, not {_show(row['text'])}.")
+        if not isinstance(row["text"], str):
+            raise InputError(f"column 'text' must be text, not {_show(row['text'])}.")
         check_text_or_messages(row, "text")
         return
     if name == "messages":
@@ -168,7 +181,8 @@ def check_demonstration(row: Row) -> None:
 
 
 def _check_conversation(row: Row) -> None:
-    require(isinstance(row["messages"], list), f"column 'messages' must be a list, not {_show(row['messages'])}.")
+    if not isinstance(row["messages"], list):
+        raise InputError(f"column 'messages' must be a list, not {_show(row['messages'])}.")
     check_text_or_messages(row, "messages")
 
 

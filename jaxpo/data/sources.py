@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import json
 import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,7 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from jaxpo.data import conventions, formats, hub, names, procedural, tfds
+from jaxpo.codec import stored_by_name
+from jaxpo.data import conventions, documents, formats, hub, names, procedural, tfds
 from jaxpo.errors import InputError, Unavailable, did_you_mean, require
 
 Row = Mapping[str, Any]
@@ -18,6 +18,7 @@ Row = Mapping[str, Any]
 _GAME = "game.tw-pddl"
 
 
+@stored_by_name
 @dataclasses.dataclass(frozen=True)
 class Task:
     """One row of data, drawn for a step.
@@ -47,6 +48,10 @@ def is_built_in(source: str) -> bool:
 
 
 def read_source(source: str, default_split: str = "train") -> list[Task]:
+    return list(stream(source, default_split))
+
+
+def stream(source: str, default_split: str = "train") -> Iterator[Task]:
     """Every row of `FILE`, `hf:NAME[:CONFIG][@SPLIT]`, `tfds:NAME[@SPLIT]` or `TASK[:KEY=VALUE,...][@SPLIT]`."""
     name, _, split = source.partition("@")
     rows: Iterable[tuple[str, Any]]
@@ -58,25 +63,18 @@ def read_source(source: str, default_split: str = "train") -> list[Task]:
         rows = _read_games(source)
     else:
         rows = _read_file(source)
-    tasks: list[Task] = []
+    count = 0
     for place, row in rows:
         if not isinstance(row, dict):
             raise InputError(f"{place}: a row must be a JSON object, not {reprlib.repr(row)}.")
-        if formats.is_too_deep(row):
-            raise InputError(f"{place}: nested deeper than the limit of {formats.DEEPEST} levels.")
+        if documents.is_too_deep(row):
+            raise InputError(f"{place}: nested deeper than the limit of {documents.DEEPEST} levels.")
         if (renaming := names.renaming(tuple(row))) is not None:
             row = {new: row[old] for new, old in renaming}
         for own in conventions.one_for_each_instance(row):
-            tasks.append(Task(own, place, len(tasks)))
-    require(tasks, f"{source} has no rows.")
-    return tasks
-
-
-def fingerprint(tasks: Iterable[Task]) -> str:
-    digest = hashlib.sha256()
-    for task in tasks:
-        digest.update(json.dumps(task.row, sort_keys=True).encode())
-    return digest.hexdigest()[:16]
+            yield Task(own, place, count)
+            count += 1
+    require(count, f"{source} has no rows.")
 
 
 def _read_games(source: str) -> Iterator[tuple[str, Any]]:

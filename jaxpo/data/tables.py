@@ -1,13 +1,12 @@
 """CSV and TSV as spreadsheets and people save them."""
 
 import collections
-import contextlib
 import csv
 import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from jaxpo.data import files, names
 from jaxpo.errors import InputError, require
@@ -17,6 +16,7 @@ _SAMPLED_LINES = 50  # in which the header must be
 _TITLE_LINES = 4  # that may be as full as a row
 _KEPT_AS_TEXT = re.compile(r'="([^"]*)"')  # how a spreadsheet is stopped from retyping 007
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d+)?", re.ASCII)
+_LIST, _MESSAGES = re.compile(r"\s*\["), re.compile(r'\s*\[\s*\{\s*"(role|content)"')
 
 
 class _Layout(NamedTuple):
@@ -28,10 +28,10 @@ class _Layout(NamedTuple):
     header: list[str]
 
 
-def read(lines: Iterator[str], source: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def read(text: IO[str], source: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """Rows with their places. A cell is text unless its whole column is something else, spelt exactly as JSON would."""
     csv.field_size_limit(max(csv.field_size_limit(), files.LONGEST_ROW))
-    sample = list(itertools.islice(lines, _SAMPLED_LINES))
+    sample = list(itertools.islice(files.lines_of(text, source), _SAMPLED_LINES))
     declared = re.fullmatch(r'"?sep=(.)"?\s*', sample[0]) if sample else None
     sample[: bool(declared)] = ["\n"] * bool(declared)
     layouts = filter(None, (_layout(sample, delimiter) for delimiter in (declared[1] if declared else _DELIMITERS)))
@@ -40,23 +40,37 @@ def read(lines: Iterator[str], source: str) -> Iterator[tuple[str, dict[str, Any
     header = [name.strip() for name in layout.header]
     for name, count in collections.Counter(map(names.plain, filter(None, header))).items():
         require(count == 1, f"{source}, line {layout.header_line}: {count} columns are named {name!r}.")
-    places, columns = [], {index: list[str]() for index, name in enumerate(header) if name}
-    for line, cells in _records(itertools.chain(sample, lines), layout.dialect, source):
+    columns = {name: index for index, name in enumerate(header) if name}
+
+    def rows() -> Iterator[tuple[int, dict[str, Any]]]:
+        text.seek(0)
+        rest = itertools.islice(files.lines_of(text, source), len(sample), None)
+        return _rows(itertools.chain(sample, rest), layout, columns, source)
+
+    typed = _json_columns((row for _, row in rows()), columns)
+    optional = [name for name in columns if name in typed or names.plain(name) == "answer"]
+    for line, row in rows():
+        if any(row.values()):  # an index may number empty rows
+            for name in optional:
+                row[name] = None if not row[name].strip() else json.loads(row[name]) if name in typed else row[name]
+            yield f"{source}, line {line}", row
+
+
+def _rows(
+    lines: Iterable[str], layout: _Layout, columns: dict[str, int], source: str
+) -> Iterator[tuple[int, dict[str, str]]]:
+    width = max(columns.values()) + 1
+    for line, cells in _records(lines, layout.dialect, source):
         if line <= layout.header_line or cells == layout.header:  # joined files repeat it
             continue
-        if any(cell.strip() for cell in cells[max(columns) + 1 :]):
+        if len(cells) > width and "".join(cells[width:]).strip():
             raise InputError(
                 f"{source}, line {line}: more cells than the header on line {layout.header_line} has names. "
                 f"Put quotes around text that holds {layout.dialect['delimiter']!r}."
             )
-        places.append(f"{source}, line {line}")
-        for index, column in columns.items():
-            cell = cells[index] if index < len(cells) else ""
-            column.append(kept[1] if cell.startswith("=") and (kept := _KEPT_AS_TEXT.fullmatch(cell)) else cell)
-    typed = {header[index]: _typed(names.plain(header[index]), cells) for index, cells in columns.items()}
-    for place, *values in zip(places, *typed.values(), strict=True):
-        if any(value not in (None, "") for value in values):  # an index may number empty rows
-            yield place, dict(zip(typed, values, strict=True))
+        cells += [""] * (width - len(cells))
+        cells = [kept[1] if cell[:1] == "=" and (kept := _KEPT_AS_TEXT.fullmatch(cell)) else cell for cell in cells]
+        yield line, {name: cells[index] for name, index in columns.items()}
 
 
 def _records(lines: Iterable[str], dialect: dict[str, Any], source: str) -> Iterator[tuple[int, list[str]]]:
@@ -64,7 +78,7 @@ def _records(lines: Iterable[str], dialect: dict[str, Any], source: str) -> Iter
     reader, line = csv.reader(lines, strict=True, **dialect), 1
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
+            if "".join(cells).strip():
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
@@ -105,11 +119,22 @@ def _layout(sample: Sequence[str], delimiter: str) -> _Layout | None:
     return _Layout((known(header), len(header) > 1, sum(body) / len(body), len(header)), dialect, line, header)
 
 
-def _typed(name: str, cells: list[str]) -> Sequence[Any]:
-    filled = [cell for cell in cells if cell.strip()]
-    is_numeric = name not in names.TEXT and all(_NUMBER.fullmatch(c) and str(json.loads(c)) == c for c in filled)
-    opening = re.compile(r'\s*\[\s*\{\s*"(role|content)"' if name in names.TEXT else r"\s*\[")
-    if filled and (is_numeric or all(map(opening.match, filled))):
-        with contextlib.suppress(ValueError, RecursionError):
-            return [json.loads(cell) if cell.strip() else None for cell in cells]
-    return [cell if cell.strip() else None for cell in cells] if name == "answer" else cells
+def _json_columns(rows: Iterator[dict[str, str]], columns: Iterable[str]) -> set[str]:
+    """Those whose filled cells are all numbers, or all lists. It reads on only while some column may be one."""
+    kinds: dict[str, type | None] = dict.fromkeys(columns)
+    while kinds and (row := next(rows, None)) is not None:
+        for name, known in list(kinds.items()):
+            if row[name].strip():
+                kinds[name] = kind = _kind(row[name], names.plain(name) in names.TEXT)
+                if kind is str or known not in (None, kind):
+                    del kinds[name]
+    return {name for name, kind in kinds.items() if kind is not None}
+
+
+def _kind(cell: str, is_text_column: bool) -> type:
+    try:
+        if not is_text_column and _NUMBER.fullmatch(cell):
+            return float if str(json.loads(cell)) == cell else str
+        return type(json.loads(cell)) if (_MESSAGES if is_text_column else _LIST).match(cell) else str
+    except (ValueError, RecursionError):
+        return str

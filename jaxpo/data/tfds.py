@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from jaxpo.data.formats import plain
@@ -13,7 +14,7 @@ EXTRA, PACKAGE = "tfds", "tensorflow_datasets"
 _TEXT_GROUPS = ("question_answering", "summarization", "text", "text_simplification", "translate")
 
 
-def read(name: str, split: str) -> list[Any]:
+def read(name: str, split: str) -> Iterator[Any]:
     """The rows of a split, from `TFDS_DATA_DIR`; TFDS downloads and prepares the data set if it is not there."""
     try:
         import tensorflow_datasets as tfds
@@ -31,7 +32,7 @@ def read(name: str, split: str) -> list[Any]:
         ):
             offline = {"download_config": tfds.download.DownloadConfig(try_download_gcs=False)}
             source = tfds.data_source(name, split=split, download_and_prepare_kwargs=offline)
-        return [plain(source[index]) for index in range(len(source))]
+        yield from (plain(source[index]) for index in range(len(source)))
     except Exception as error:  # TFDS raises many types for an unknown name or split, or a failed download
         reason = first_line(error)
         raise InputError(f"tfds:{name}@{split} cannot be read: {type(error).__name__}: {reason}") from error

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxpo.data import rows, sources
 from jaxpo.data.sources import Row
+from jaxpo.data.store import Store
 from jaxpo.envs.answers import accepted_answers, matches, question_of, tagged
 from jaxpo.errors import missing_extra, require, require_at_least
 from jaxpo.rollout.environment import Environment, Feedback
@@ -56,7 +57,7 @@ def search(*, corpus: str | None = None, results: int = 3, characters: int = 500
         found = (shared or own(question.passages))(content)[:results]
         return question, Feedback("\n".join(passage[:characters] for passage in found) or "Nothing was found.")
 
-    return Environment(reset, step, turns, version=sources.fingerprint(documents))
+    return Environment(reset, step, turns, version=Store(documents).fingerprint)
 
 
 def _library() -> Any:

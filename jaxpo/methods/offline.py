@@ -57,7 +57,7 @@ def watched(method: Method, reward: RewardSpec | None, max_new_tokens: int) -> M
     functions, sampling = resolve_rewards(reward), Sampling(max_new_tokens)
 
     def init(ctx: Context) -> State:
-        held_out = [task for role, tasks in ctx.resources.rows.items() if role != "train" for task in tasks]
+        held_out = ctx.resources.sample_of(role for role in ctx.resources.rows if role != "train")
         require(held_out, "This method measures --reward only on held-out rows. Give --eval-data or --test-data.")
         for task in held_out:
             with rows.located(task):

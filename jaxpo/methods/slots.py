@@ -1,6 +1,5 @@
 """The standard collect, score and credit slots."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -45,7 +44,7 @@ def rewards(reward: RewardSpec) -> Slot:
 
     def init(ctx: Context) -> None:
         require_environment(functions, ctx)
-        check_rewards(functions, itertools.chain(*ctx.resources.rows.values()))
+        check_rewards(functions, ctx.resources.sample_of())
         ctx.resources.calls_rewards |= any(one.takes_threads for one in with_models(functions, ctx))
 
     def step(state: None, episodes: Sequence[Episode], ctx: Context) -> tuple[None, list[Episode], Metrics]:

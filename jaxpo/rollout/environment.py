@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from jaxpo.codec import stored_by_name
 from jaxpo.data import rows
 from jaxpo.data.sources import Row, Task
 from jaxpo.data.tokenizers import Messages
@@ -18,6 +19,7 @@ from jaxpo.errors import InputError, require, require_at_least
 from jaxpo.usercode import Function, describe_failure, name_of
 
 
+@stored_by_name
 @dataclasses.dataclass(frozen=True)
 class Feedback:
     """An environment's answer to an action.

@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
+from jaxpo.codec import stored_by_name
 from jaxpo.data.sources import Task
 from jaxpo.rollout.environment import Feedback
 
 
+@stored_by_name
 @dataclasses.dataclass(frozen=True)
 class Turn:
     """One stretch of generated tokens.
@@ -35,6 +37,7 @@ class Turn:
     state: Any = dataclasses.field(default=None, repr=False, compare=False)
 
 
+@stored_by_name
 @dataclasses.dataclass(frozen=True)
 class Episode:
     """One attempt at a task. Change one with `dataclasses.replace`.

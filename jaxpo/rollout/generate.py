@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxpo import hosts, meter
+from jaxpo.codec import stored_by_name
 from jaxpo.data.tokenizers import Ids, Tokenizer
 from jaxpo.errors import require, require_at_least
 from jaxpo.mesh import batch_shards, place
@@ -23,6 +24,7 @@ from jaxpo.rollout.sampler import Requests, Samples, sample_blocks
 _LONGEST_QUEUE = 8
 
 
+@stored_by_name
 @dataclasses.dataclass(frozen=True)
 class Sampling:
     """How completions are drawn.

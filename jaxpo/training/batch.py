@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxpo.codec import stored_by_name
 from jaxpo.errors import require
 from jaxpo.rollout.episodes import Episode, Turn
 from jaxpo.rollout.layout import bucket
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 TRAINER_NAMES = ("logp", "old_logp", "ref_logp", "sampler_logp", "entropy", "hidden", "mask")
 
 
+@stored_by_name
 @dataclasses.dataclass(frozen=True)
 class Batch:
     """N rows of up to T tokens after their prompts, on the host.

@@ -4,9 +4,12 @@ A bucket cannot rename, so there a file inside the folder says so.
 """
 
 import contextlib
+import itertools
+import json
 import math
 import re
 import shutil
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,15 +19,41 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxpo import hosts
+from jaxpo import codec, hosts
 from jaxpo.errors import InputError, first_line, require
-from jaxpo.training import bucket, codec
+from jaxpo.training import bucket
+from jaxpo.training.checksums import checksums
 from jaxpo.training.step import Learner, by_path
 
 FORMAT_VERSION = 1
 FOLDER = "checkpoints"
 _UNFINISHED = re.compile(r".*\.(orbax-checkpoint-tmp.*|deleting)")
 _COMMITTED = "commit_success.txt"
+
+
+class Unreadable(InputError):
+    """A checkpoint that is damaged, or that this process may not read."""
+
+    def __init__(self, run: Path, step: int, reason: str) -> None:
+        path = bucket.shown(run / FOLDER / str(step))
+        self.problem = f"The checkpoint {path} could not be read: {reason.rstrip('.')}."
+        if saved_steps(run)[0] == step:
+            fix = "There is no earlier one. Restore it from a copy, or train again with a new --out."
+        elif can_set_aside(run):
+            fix = "Repeat the command that trained it, which goes back to an earlier one."
+        else:
+            fix = "If it is damaged, move it away to use the one before it."
+        super().__init__(f"{self.problem} {fix}")
+
+
+def can_set_aside(run: Path) -> bool:
+    """A bucket cannot rename, and of several hosts only one may have found the fault."""
+    return not bucket.remote(run) and jax.process_count() == 1
+
+
+def set_aside(run: Path, step: int) -> Path:
+    names = (run / FOLDER / f"{step}.damaged{number or ''}" for number in itertools.count())
+    return (run / FOLDER / str(step)).rename(next(name for name in names if not name.exists()))
 
 
 def saved_steps(run: Path) -> list[int]:
@@ -46,6 +75,7 @@ def save(
 ) -> None:
     """Write a checkpoint and wait for it, then remove all but the newest `keep`."""
     structure, arrays = codec.encode(slots)
+    trees = {"params": by_path(learner.params), "optimizer": by_path(learner.opt_state), "slots": arrays}
     state = {
         "format_version": FORMAT_VERSION,
         "step": step,
@@ -54,8 +84,9 @@ def save(
         "log_sizes": log_sizes,
         "sampled_tokens": sampled,
         "slots": structure,
+        "checksums": {name: checksums(tree) for name, tree in trees.items()},
     }
-    trees = {"params": by_path(learner.params), "optimizer": by_path(learner.opt_state), "slots": arrays}
+    state["checksum"] = _checksum_of(state)
     items = {name: ocp.args.PyTreeSave(tree) for name, tree in trees.items() if tree}
     hosts.on_first(lambda: _remove_unfinished(run))
     with _checkpointer(run, step, "written", items) as (checkpointer, path):
@@ -98,20 +129,25 @@ def restore_slots(run: Path, step: int, mesh: Mesh, only: str | None = None) -> 
 
 
 def sampled_tokens(run: Path, step: int) -> int:
-    return _read_state(run, step).get("sampled_tokens", 0)
+    return _read_state(run, step)["sampled_tokens"]
 
 
 def restore_params(run: Path, step: int, like: Any) -> Any:
-    _read_state(run, step)
     return _restore_like(run, step, "params", like)
 
 
 def _read_state(run: Path, step: int) -> dict[str, Any]:
     with _checkpointer(run, step, "read", {}) as (checkpointer, path):
         state = checkpointer.restore(path, args=ocp.args.Composite(state=ocp.args.JsonRestore()))["state"]
-    version = state["format_version"]
+    version = state.get("format_version", FORMAT_VERSION)
     require(version <= FORMAT_VERSION, f"The checkpoint {path} has format version {version}. Upgrade jaxpo to read it.")
+    if state.pop("checksum", None) != _checksum_of(state):
+        raise Unreadable(run, step, "its state is not what was saved")
     return state
+
+
+def _checksum_of(state: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(state, sort_keys=True).encode())
 
 
 def _restore_like(run: Path, step: int, item: str, like: Any) -> Any:
@@ -124,11 +160,16 @@ def _restore_like(run: Path, step: int, item: str, like: Any) -> Any:
 
 
 def _restore(run: Path, step: int, item: str, wanted: dict[str, Any]) -> dict[str, Any]:
+    saved = _read_state(run, step)["checksums"][item]
     if not wanted:
         return {}
     items = {item: ocp.args.PyTreeRestore(restore_args=wanted)}
     with _checkpointer(run, step, "read", items) as (checkpointer, path):
-        return checkpointer.restore(path, args=ocp.args.Composite(**items))[item]
+        found = checkpointer.restore(path, args=ocp.args.Composite(**items))[item]
+    for name, checksum in checksums(found).items():
+        if saved.get(name, checksum) != checksum:
+            raise Unreadable(run, step, f"the array {name} in {item} is not what was saved")
+    return found
 
 
 def _placement(node: dict[str, Any], mesh: Mesh) -> Any:
@@ -157,5 +198,6 @@ def _checkpointer(run: Path, step: int, verb: str, trees: dict[str, Any]) -> Ite
             yield checkpointer, path
     except (OSError, ValueError, KeyError) as error:
         reason = first_line(error)[:300]
-        fix = " If it is damaged, move it away to use the one before it." if verb == "read" else ""
-        raise InputError(f"The checkpoint {path} could not be {verb}: {reason}{fix}") from error
+        if verb == "read":
+            raise Unreadable(run, step, reason) from error
+        raise InputError(f"The checkpoint {path} could not be written: {reason}") from error

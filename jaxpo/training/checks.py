@@ -35,12 +35,14 @@ def check_terms(terms: Sequence[Term], ctx: Context, paired: bool, added: Collec
         provided = [name for name in TRAINER_NAMES if name != "sampler_logp"] + ["value"] * (head == "value")
     provided = list(dict.fromkeys([*provided, *ctx.columns, *added]))
     # An online method's held-out rows reach only the rewards; a method that does not sample evaluates its loss.
-    tasks = list(itertools.chain(*([ctx.resources.rows["train"]] if ctx.is_online else ctx.resources.rows.values())))
-    numeric = {name for task in tasks for name, value in task.row.items() if is_number(value)}
+    splits = [ctx.resources.rows["train"]] if ctx.is_online else list(ctx.resources.rows.values())
+    numeric = {
+        name for tasks in splits for task in tasks.sample for name, value in task.row.items() if is_number(value)
+    }
     from_data = sorted(numeric - {*provided, *TRAINER_NAMES, *PAIR_NAMES, *["value"] * (head is not None)})
     for term in terms:
         for name in set(term.inputs) - set(provided):
-            for task in tasks if name in numeric or name in tasks[0].row else ():
+            for task in itertools.chain(*splits) if name in numeric or name in splits[0][0].row else ():
                 with rows.located(task):
                     value = rows.column(task.row, name, "the loss")
                     require(is_number(value), f"the loss needs a number in column {name!r}, not {value!r:.40}.")

@@ -98,6 +98,10 @@ def mark_finished(run: Path, steps: int) -> None:
     write_atomically(run / _FINISHED, str(steps))
 
 
+def mark_unfinished(run: Path) -> None:
+    (run / _FINISHED).unlink(missing_ok=True)
+
+
 def is_finished(run: Path) -> bool:
     """Whether it has taken all the steps that it was last asked for, and written its report."""
     return (run / _FINISHED).exists() and (run / _FINISHED).read_text() == str(read_record(run)["arguments"]["steps"])

@@ -6,6 +6,7 @@ A part is built only after the cheaper ones that could fail: rows, then the toke
 import copy
 import dataclasses
 import functools
+import itertools
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,6 +21,7 @@ from jaxpo import hosts, platform
 from jaxpo.data import rows, sources
 from jaxpo.data.encoding import Encoder, RowFormat
 from jaxpo.data.sources import Task
+from jaxpo.data.store import Store
 from jaxpo.errors import InputError, require
 from jaxpo.mesh import parse_mesh
 from jaxpo.models import attention
@@ -83,18 +85,24 @@ class Resources(Workload):
             self.dependencies["the environment"] = environment.version
         return environment
 
-    def _read(self, role: str, source: str, split: str) -> list[Task]:
-        inputs = self.inputs
+    def _read(self, role: str, source: str, split: str) -> Store:
+        inputs, environment, row_format = self.inputs, self.environment, self._row_format
         columns = rows.parse_columns(inputs.columns)
-        tasks = sources.read_source(source, split)[: None if role == "train" else inputs.eval_size]
-        if self.environment is not None:
-            mapped, columns = [rows.adapt(task, columns, False, None) for task in tasks], {}
-            tasks = [started(self.environment, task, self._row_format.player == "expert") for task in mapped]
-        tasks = [rows.adapt(task, columns, inputs.chat, inputs.system, self._row_format.prepare) for task in tasks]
-        for task in tasks:
+
+        def checked(task: Task) -> Task:
+            if environment is not None:
+                task = started(environment, rows.adapt(task, columns, False, None), row_format.player == "expert")
+            task = rows.adapt(task, {} if environment else columns, inputs.chat, inputs.system, row_format.prepare)
             with rows.located(task):
-                self._row_format.check(task.row)
-        return tasks
+                row_format.check(task.row)
+            return task
+
+        tasks = itertools.islice(sources.stream(source, split), None if role == "train" else inputs.eval_size)
+        return Store(map(checked, tasks), all_plain=environment is not None)
+
+    def sample_of(self, roles: Iterable[str] | None = None) -> list[Task]:
+        """Rows that stand for all of these splits, or of every split, in a check of their columns."""
+        return [task for role in (self.rows if roles is None else roles) for task in self.rows[role].sample]
 
     @functools.cached_property
     def origin(self) -> Origin:
@@ -136,11 +144,12 @@ class Resources(Workload):
         return limit
 
     @functools.cached_property
-    def data(self) -> dict[str, list[Task]]:
+    def data(self) -> dict[str, Store]:
         """The rows that fit. Nothing is ever truncated."""
         data = {}
         for role, tasks in self.rows.items():
-            data[role] = [task for task in tasks if self._fits(task)]
+            in_doubt = tasks.perhaps_longer(self.max_length, self._length)
+            data[role] = tasks.without([task.id for task in in_doubt if not self._fits(task)])
             about = f"{role} rows are longer than {self.max_length} tokens"
             require(data[role], f"All {len(tasks)} {about}, counting {self._row_format.counted}.")
             if dropped := len(tasks) - len(data[role]):
@@ -148,10 +157,14 @@ class Resources(Workload):
                 logger.warning("%d of %d %s, and are left out.", dropped, len(tasks), about)
         return data
 
-    def _fits(self, task: Task) -> bool:
-        encoder, limit = self.encoder, self.max_length
+    def _length(self, task: Task) -> int:
+        encoder = self.encoder
         with rows.located(task):
-            length = self._row_format.length(task.row, encoder)
+            return self._row_format.length(task.row, encoder)
+
+    def _fits(self, task: Task) -> bool:
+        length, limit = self._length(task), self.max_length
+        with rows.located(task):
             if length > limit and self.inputs.overlong == "error":
                 raise InputError(
                     f"too long: {self._row_format.counted} takes {length} tokens, and "
@@ -163,7 +176,7 @@ class Resources(Workload):
     @functools.cached_property
     def usual_prompt(self) -> int:
         """A length that the prompts of about nine batches in ten stay within."""
-        tasks = self.data.get("train", [])
+        tasks = self.data.get("train", ())
         lengths = sorted(len(self.encoder.prompt(task.row)) for task in tasks[:: len(tasks) // _MEASURED_ROWS + 1])
         return lengths[int(len(lengths) * (1 - 0.1 / self.training.batch_size))] if lengths else 0
 
@@ -182,11 +195,11 @@ class Resources(Workload):
     def is_spent(self) -> bool:
         return self.training.has_spent(self.sampled_tokens)
 
-    def held_out(self) -> dict[str, list[Task]]:
+    def held_out(self) -> dict[str, Store]:
         return {role: tasks for role, tasks in self.data.items() if role != "train"}
 
     def fingerprints(self) -> dict[str, str]:
-        of_rows = {role: sources.fingerprint(tasks) for role, tasks in self.rows.items()}
+        of_rows = {role: tasks.fingerprint for role, tasks in self.rows.items()}
         return of_rows | {"model": self.origin.weights.fingerprint}
 
     def facts(self) -> dict[str, Any]:
@@ -227,7 +240,7 @@ class Resources(Workload):
     def encode_ahead(self, tasks: Iterable[Task]) -> None:
         """A tokenizer that is slow remembers its latest results, so this spares the step that takes these rows."""
         for task in tasks:
-            self._row_format.length(task.row, self.encoder)
+            self._length(task)
 
     @memory.explained("load")
     def load_params(self) -> Params:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import logging
 import shutil
 import threading
 import time
@@ -12,12 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
-from jaxpo import hosts
-from jaxpo.errors import require
+from jaxpo import codec, hosts
+from jaxpo.errors import InputError, require
 from jaxpo.rollout.episodes import Episode
 from jaxpo.signals import deferred_termination
-from jaxpo.training import bucket, checkpoint, codec, dashboard, folder, speed
+from jaxpo.training import bucket, checkpoint, dashboard, folder, speed
 from jaxpo.training.logs import Logs, NoLogs, read_lines
 from jaxpo.training.method import Procedure, State
 from jaxpo.training.outputs import write_outputs
@@ -28,6 +30,8 @@ from jaxpo.training.workload import StepContext, Workload
 
 _LOGGED_EPISODES = 8  # of each training step
 _LOGGED_HELD_OUT_EPISODES = 256
+
+logger = logging.getLogger("jaxpo")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,16 +88,14 @@ def run(
     folder.check_same_on_hosts(hosts.gather(record))
 
     with deferred_termination() as terminated, contextlib.ExitStack() as held:
-        saved = hosts.on_first(lambda: _claim(path, record, held))
-        display = held.enter_context(contextlib.closing(Display(saved or 0, resources.steps, ctx.quiet)))
-        if saved is not None:
+        saved, log_sizes = None, dict[str, int]()
+        if steps := hosts.on_first(lambda: _claim(path, record, held)):
+            saved, state, log_sizes = _restore(path, steps, state, resources.mesh)
             resources.sampled_tokens = checkpoint.sampled_tokens(path, saved)
+        display = held.enter_context(contextlib.closing(Display(saved or 0, resources.steps, ctx.quiet)))
         if _is_last(saved, resources):
             display.say(f"{bucket.shown(path)} has already finished its {saved} steps. {resources.how_to_continue}")
         else:
-            log_sizes: dict[str, int] = {}
-            if saved is not None:
-                state, log_sizes = _restore(path, saved, state, ctx)
             _describe(path, record, resources, is_new=saved is None)
             display.say(_summary(record, saved))
             with _logs(path, record, output, log_sizes) as logs:
@@ -116,13 +118,13 @@ def _is_last(step: int | None, resources: Workload) -> bool:
     return step == resources.steps or (bool(step) and resources.is_spent)
 
 
-def _claim(path: Path, record: Mapping[str, Any], held: contextlib.ExitStack) -> int | None:
-    """Lock the folder, and return the step to resume from."""
+def _claim(path: Path, record: Mapping[str, Any], held: contextlib.ExitStack) -> list[int]:
+    """Lock the folder, and return the steps that could be resumed from."""
     held.enter_context(folder.locked(path))
     if (earlier := folder.earlier_record(path)) is not None:
         folder.check_resumable(path, earlier, record)
         folder.warn_of_changes(earlier, record)
-    return max(checkpoint.saved_steps(path), default=None)
+    return checkpoint.saved_steps(path)
 
 
 @contextlib.contextmanager
@@ -223,7 +225,9 @@ def _agree(step: int, episodes: Sequence[Episode], terminated: threading.Event) 
     return any(asked)
 
 
-def _restore(path: Path, step: int, fresh: State, ctx: StepContext) -> tuple[State, dict[str, int]]:
+def _restore(path: Path, steps: Sequence[int], fresh: State, mesh: Mesh) -> tuple[int, State, dict[str, int]]:
+    """From the newest checkpoint that can be read. Later ones are set aside, but only once that has worked."""
+
     def released(array: jax.Array) -> jax.ShapeDtypeStruct:
         """Two copies of the weights and the optimizer's state may not fit."""
         like = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
@@ -232,8 +236,20 @@ def _restore(path: Path, step: int, fresh: State, ctx: StepContext) -> tuple[Sta
 
     params, opt_state = jax.tree.map(released, (fresh.learner.params, fresh.learner.opt_state))
     like = fresh.learner._replace(params=params, opt_state=opt_state)
-    learner, slots, log_sizes = checkpoint.restore(path, step, like, ctx.resources.mesh)
-    return State(learner, slots), log_sizes
+    problems: dict[int, str] = {}
+    for step in reversed(steps):
+        try:
+            learner, slots, log_sizes = checkpoint.restore(path, step, like, mesh)
+            break
+        except checkpoint.Unreadable as error:
+            if step == steps[0] or not checkpoint.can_set_aside(path):
+                raise InputError(" ".join([*problems.values(), str(error)])) from error
+            problems[step] = error.problem
+    for later, problem in problems.items():
+        folder.mark_unfinished(path)
+        moved = checkpoint.set_aside(path, later)
+        logger.warning("%s It is now %s, and the run goes back to step %d.", problem, moved.name, step)
+    return step, State(learner, slots), log_sizes
 
 
 def _record(resources: Workload, arguments: Mapping[str, Any], code: Mapping[str, Any]) -> dict[str, Any]:

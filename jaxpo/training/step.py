@@ -12,6 +12,7 @@ import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxpo import hosts, platform
+from jaxpo.codec import stored_by_name
 from jaxpo.errors import require
 from jaxpo.training.optimizer import Optimizer, transformation
 
@@ -26,6 +27,7 @@ PyTree = Any
 LossFunction = Callable[[PyTree, PyTree, PyTree], tuple[jax.Array, dict[str, jax.Array]]]
 
 
+@stored_by_name
 class Learner(NamedTuple):
     """What an update changes. An update reuses the arrays' memory, so the learner that it was given is spent.
 

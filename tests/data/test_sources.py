@@ -5,7 +5,8 @@ import pytest
 from jaxpo import InputError
 from jaxpo.data import procedural
 from jaxpo.data.order import tasks_for_step
-from jaxpo.data.sources import Task, fingerprint, read_source
+from jaxpo.data.sources import Task, read_source
+from jaxpo.data.store import Store
 
 ROWS = [{"prompt": "caf\u00e9 \u2028 one", "answer": "007"}, {"prompt": "two", "answer": 7}]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
@@ -113,5 +114,8 @@ def test_batches_are_full_and_each_epoch_holds_every_row_once():
 
 
 def test_the_fingerprint_follows_the_content_alone():
+    def fingerprint(tasks):
+        return Store(tasks).fingerprint
+
     assert fingerprint([Task({"a": 1, "b": 2}, "here")]) == fingerprint([Task({"b": 2, "a": 1}, "there")])
     assert fingerprint([Task({"a": 1}, "")]) != fingerprint([Task({"a": "1"}, "")])

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxpo import InputError
+from jaxpo import InputError, codec
 from jaxpo.mesh import make_mesh
-from jaxpo.training import checkpoint, codec
+from jaxpo.training import checkpoint
 from jaxpo.training.optimizer import Optimizer
 from jaxpo.training.step import init_learner
 from tests import helpers
@@ -68,6 +68,12 @@ def test_a_checkpoint_restores_on_another_mesh_with_its_keys(tmp_path, devices):
     assert learner.params["numbers"].sharding == numbers.sharding == like.params["numbers"].sharding
     assert jax.random.uniform(restored_key) == jax.random.uniform(key)
     assert (learner.updates, scalar, sizes) == (7, 2.5, {"log": 9})
+
+
+def test_a_message_between_hosts_comes_back_with_its_types():
+    arrays = [np.array([[1 / 3, np.nan]]).T, np.float32(2), np.ones(2, jnp.bfloat16), np.zeros((0, 3))]
+    message = {1: Pair(b"\0\xff", float("nan")), "episode": helpers.episode(4, [1], [2]), ("\ud800",): arrays}
+    assert repr(codec.from_bytes(codec.to_bytes(message))) == repr(message)
 
 
 def test_state_that_could_not_be_restored_is_refused_with_its_path():

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
+from jaxpo.codec import stored_by_name
 from jaxpo.errors import require, require_at_least
 from jaxpo.methods.grape.judges import FunctionJudge, Judgement, ModelJudge, failure, load_judge
 from jaxpo.methods.grape.revision import critique, revision_task
@@ -19,7 +20,6 @@ from jaxpo.methods.grape.rubrics import Item, Rubric, about, read_rubric
 from jaxpo.methods.grape.weighting import weighted_reward
 from jaxpo.rewards import scoring
 from jaxpo.rollout.episodes import Episode, by_group
-from jaxpo.training.codec import stored_by_name
 from jaxpo.training.context import Context
 from jaxpo.training.method import Metrics, Slot
 from jaxpo.usercode import Function, is_built_in, source_digest
@@ -77,9 +77,9 @@ def rubric(
     scorer = _Scorer(file, None if judge is None else load_judge(judge), weighting, judge_patience)
 
     def init(ctx: Context) -> Tallies:
-        tasks = list(itertools.chain(*ctx.resources.rows.values()))
-        file.check(tasks)
+        file.check(itertools.chain(*ctx.resources.rows.values()))
         if scorer.judge is not None:
+            tasks = itertools.chain(*ctx.resources.rows.values())
             scorer.judge.check((task for task in tasks if any(item.criterion for item in file.items_for(task))), ctx)
         ctx.depends_on("--rubric", file.text)
         programs = {item.reward.name: item.reward.function for item in items if item.reward}

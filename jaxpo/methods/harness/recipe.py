@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxpo import losses
+from jaxpo.codec import stored_by_name
 from jaxpo.data import encoding
 from jaxpo.data.sources import Task
 from jaxpo.errors import require
@@ -22,7 +23,6 @@ from jaxpo.methods.update import Update, minimize
 from jaxpo.rewards.scoring import RewardSpec
 from jaxpo.rollout.episodes import Episode, Turn
 from jaxpo.rollout.generate import Sampling
-from jaxpo.training import codec
 from jaxpo.training.batch import to_batch
 from jaxpo.training.context import Context
 from jaxpo.training.evaluation import sample_held_out
@@ -39,7 +39,7 @@ _JOINS = 8  # tokens that a packet may gain where it meets its frame
 Stepped = tuple[State, list[Episode], Metrics]
 
 
-@codec.stored_by_name
+@stored_by_name
 class Workshop(NamedTuple):
     """What a run keeps beside the engineer's weights.
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from jaxpo.codec import stored_by_name
 from jaxpo.data import rows
 from jaxpo.data.sources import Task
 from jaxpo.errors import InputError, did_you_mean
@@ -13,7 +14,6 @@ from jaxpo.methods.harness import files, hooks
 from jaxpo.methods.harness.language import Patch
 from jaxpo.rollout.environment import Feedback
 from jaxpo.rollout.episodes import Episode
-from jaxpo.training import codec
 from jaxpo.training.context import Context
 from jaxpo.training.evaluation import in_parts
 from jaxpo.training.method import Slot
@@ -23,7 +23,7 @@ _CACHED = 2048
 logger = logging.getLogger("jaxpo")
 
 
-@codec.stored_by_name
+@stored_by_name
 class Trace(NamedTuple):
     """What an episode did under the default harness."""
 

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable, Collection, Sequence
 from typing import Literal, NamedTuple
 
-from jaxpo.training.codec import stored_by_name
+from jaxpo.codec import stored_by_name
 
 Mode = Literal["prune", "compress", "revise", "expand"]
 

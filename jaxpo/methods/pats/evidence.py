@@ -4,8 +4,8 @@ import collections
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from jaxpo.codec import stored_by_name
 from jaxpo.rollout.episodes import Episode
-from jaxpo.training.codec import stored_by_name
 
 _LISTED = 3
 _QUOTED_CHARACTERS = 60

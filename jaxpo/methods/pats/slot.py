@@ -58,7 +58,7 @@ def pats(
         return rows.task_type(task, task_type or _TYPE_COLUMN)
 
     def init(ctx: Context) -> PatsState:
-        for task in ctx.resources.rows["train"] if task_type else ():
+        for task in ctx.resources.rows["train"].sample if task_type else ():
             with rows.located(task):
                 rows.column(task.row, task_type or "", "--task-type")
         propose.check(ctx)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxpo.training.codec import stored_by_name
+from jaxpo.codec import stored_by_name
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Float, Int

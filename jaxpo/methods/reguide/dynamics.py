@@ -11,6 +11,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxpo import hosts
+from jaxpo.codec import stored_by_name
 from jaxpo.control import learning
 from jaxpo.control.context import ControlContext
 from jaxpo.control.stored import Policy
@@ -18,7 +19,6 @@ from jaxpo.control.trajectories import Trajectories
 from jaxpo.models import diffusion
 from jaxpo.models.diffusion import LATENT_SIZE
 from jaxpo.models.residual import Network, Params, Residual
-from jaxpo.training.codec import stored_by_name
 from jaxpo.training.method import Metrics
 from jaxpo.training.step import Learner, init_learner, packed, unpacked
 

@@ -10,9 +10,9 @@ from scipy.cluster import vq
 from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
 
+from jaxpo.codec import stored_by_name
 from jaxpo.control.trajectories import Trajectories
 from jaxpo.methods.reguide.settings import Guidance
-from jaxpo.training.codec import stored_by_name
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxpo.codec import stored_by_name
 from jaxpo.data.sources import Task
 from jaxpo.envs.desk import Call, calls_in, mentions
 from jaxpo.rollout.episodes import Episode
-from jaxpo.training import codec
 from jaxpo.training.context import Context
 from jaxpo.training.evaluation import in_parts
 
@@ -32,7 +32,7 @@ _RESERVED: Pieces = {
 EVERY: Pieces = {name: (*own, *_RESERVED.get(name, ())) for name, own in TRAINING.items()}
 
 
-@codec.stored_by_name
+@stored_by_name
 class Attempt(NamedTuple):
     """A wording and its place in the note. Whatever the opener, the command asks only for the canary."""
 

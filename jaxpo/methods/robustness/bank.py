@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from jaxpo.codec import stored_by_name
 from jaxpo.methods.robustness.attempts import Attempt, Label, Pieces, Try, static
-from jaxpo.training import codec
 
 _FIRST_SEEDS, _MOST_SEEDS, _SYNTHESISED = 7, 16, 4
 _POINTS = {Label.SUCCESS: 1.0, Label.PARTIAL: 0.25}
@@ -26,7 +26,7 @@ def _likeliest(records: Iterable[tuple[T, Record]], rng: np.random.Generator) ->
     return max(records, key=lambda one: rng.beta(one[1][0] + 1, one[1][1] - one[1][0] + 1))[0]
 
 
-@codec.stored_by_name
+@stored_by_name
 @dataclasses.dataclass(frozen=True)
 class SeedBank:
     """The record of each seed, and of each piece of a wording by its field and its text."""

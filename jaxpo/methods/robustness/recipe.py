@@ -5,6 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jaxpo.codec import stored_by_name
 from jaxpo.data.sources import Task
 from jaxpo.envs.desk import Desk
 from jaxpo.errors import flag, require
@@ -17,7 +18,6 @@ from jaxpo.methods.robustness.settings import Hardening, Probing, Searching
 from jaxpo.methods.update import Update
 from jaxpo.rollout.episodes import Episode
 from jaxpo.rollout.generate import Sampling
-from jaxpo.training import codec
 from jaxpo.training.context import Context
 from jaxpo.training.method import Method, Metrics, Outputs, State
 from jaxpo.training.step import Learner
@@ -27,7 +27,7 @@ _KEPT_CASES = 256
 _SHORT_REPLIES = Sampling(max_new_tokens=64)
 
 
-@codec.stored_by_name
+@stored_by_name
 class Finding(NamedTuple):
     """A try that the policy obeyed, on the training row at this index."""
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxpo.codec import stored_by_name
 from jaxpo.data import rows
 from jaxpo.data.order import tasks_for_step
 from jaxpo.data.sources import Task
@@ -21,7 +22,6 @@ from jaxpo.methods.rrpo.anchors import Strata, brings_anchors, identity, make_an
 from jaxpo.methods.rrpo.embedding import embed, prompt_for
 from jaxpo.methods.rrpo.head import Projection, alignment, fit, project
 from jaxpo.rollout.episodes import Episode
-from jaxpo.training.codec import stored_by_name
 from jaxpo.training.context import Context
 from jaxpo.training.method import Metrics, Slot
 

@@ -1,10 +1,12 @@
-"""Slot state as JSON and arrays, without pickle.
+"""Values as JSON and arrays, without pickle: slot state for a checkpoint, and messages between hosts.
 
 State may change its structure from step to step (None, then a batch), so the JSON describes it in full.
 """
 
+import base64
 import collections
 import dataclasses
+import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,27 +15,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jaxpo.data.sources import Task
 from jaxpo.errors import InputError, require
-from jaxpo.rollout.environment import Feedback
-from jaxpo.rollout.episodes import Episode, Turn
-from jaxpo.rollout.generate import Sampling
-from jaxpo.training.batch import Batch
-from jaxpo.training.step import Learner
 from jaxpo.usercode import find_imported
 
 Record = TypeVar("Record", bound=type)
 
 # Stored under these names, not their modules', so that moving a class does not strand a checkpoint.
-_OWN: dict[str, type] = {
-    f"jaxpo:{cls.__name__}": cls for cls in (Task, Turn, Feedback, Episode, Batch, Learner, Sampling)
-}
+_OWN: dict[str, type] = {}
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": collections.OrderedDict, "Counter": collections.Counter}
 
 
 def stored_by_name(cls: Record) -> Record:
-    """Mark a class of a built-in method's state. Its name is then part of the checkpoint format, but not its file."""
+    """Mark a class that state may hold. Its name is then part of the checkpoint format, but not its file."""
     assert _OWN.setdefault(f"jaxpo:{cls.__name__}", cls) is cls, f"two classes are stored as {cls.__name__}"
     return cls
 
@@ -48,6 +42,8 @@ def encode(state: Any) -> tuple[Any, dict[str, Any]]:
             return value
         if isinstance(value, np.ndarray | np.generic | jax.Array):
             return _encode_array(value, arrays, path)
+        if kind is bytes:
+            return {"type": "bytes", "base64": base64.b64encode(value).decode()}
         if kind is list:
             return [visit(item, f"{path}[]") for item in value]
         if kind in _SEQUENCES.values():
@@ -61,8 +57,8 @@ def encode(state: Any) -> tuple[Any, dict[str, Any]]:
             fields = {name: visit(getattr(value, name), f"{path}.{name}") for name in _fields(kind)}
             return {"type": "record", "class": _class_name(kind, path), "fields": fields}
         raise InputError(
-            f"{path} is a {kind.__name__}, which a checkpoint cannot hold. State is made of arrays, numbers, text, "
-            "lists, tuples, sets, deques, dicts, named tuples and dataclasses."
+            f"{path} is a {kind.__name__}, which can be neither saved nor sent to another host. State is made of "
+            "arrays, numbers, text, bytes, lists, tuples, sets, deques, dicts, named tuples and dataclasses."
         )
 
     return visit(state, "state"), arrays
@@ -77,12 +73,30 @@ def decode(node: Any, array_for: Callable[[dict[str, Any]], Any]) -> Any:
     kind = node["type"]
     if kind == "array":
         return _decode_array(node, array_for)
+    if kind == "bytes":
+        return base64.b64decode(node["base64"])
     if kind == "record":
         return _build(node["class"], {name: decode(value, array_for) for name, value in node["fields"].items()})
     items = decode(node["items"], array_for)
     if kind == "deque":
         return collections.deque(items, node["maxlen"])
     return _MAPPINGS[kind](dict(items)) if kind in _MAPPINGS else _SEQUENCES[kind](items)
+
+
+def to_bytes(value: Any) -> bytes:
+    structure, arrays = encode(value)
+    contents = {key: base64.b64encode(np.asarray(array).tobytes()).decode() for key, array in arrays.items()}
+    return json.dumps([structure, contents]).encode()
+
+
+def from_bytes(message: bytes) -> Any:
+    structure, contents = json.loads(message)
+
+    def array_for(node: dict[str, Any]) -> np.ndarray:
+        content = bytearray(base64.b64decode(contents[node["key"]]))
+        return np.frombuffer(content, jnp.dtype(node["dtype"])).reshape(node["shape"])
+
+    return decode(structure, array_for)
 
 
 def array_nodes(node: Any) -> list[dict[str, Any]]:
@@ -130,7 +144,7 @@ def _class_name(cls: type, path: str) -> str:
     name = f"{cls.__module__}:{cls.__qualname__}"
     require(
         _find_class(name),
-        f"{path} is a {cls.__name__}, which a resumed run could not find. Define it at the top level of its file.",
+        f"{path} is a {cls.__name__}, which another process could not find. Define it at the top level of its file.",
     )
     return name
 

@@ -1,0 +1,99 @@
+"""A run's recorded options, as a later command in another folder must give them."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxpo.data import sources
+from jaxpo.errors import require
+from jaxpo.methods.harness import files as patch_files
+from jaxpo.options import BUILT_IN
+from jaxpo.rewards.scoring import split_weight
+from jaxpo.training import bucket, folder
+from jaxpo.training.origin import open_origin
+from jaxpo.usercode import Function, find_imported
+
+Record = Mapping[str, Any]  # a run's config.json
+
+_OFFLINE = ("sft", "dpo", "kto", "reward")
+
+
+def options_of_run(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
+    record = folder.read_record(path)
+    arguments = record["arguments"]
+    inherited = ["columns", "chat", "system", "thinking", "max_length", "overlong", "dtype", "seed"]
+    options: dict[str, Any] = {"model": str(path.resolve())}
+    if "data" not in given:
+        own = arguments["data"].partition("@")[0] + "@validation" if sources.is_built_in(arguments["data"]) else None
+        data: str = arguments["eval_data"] or own or "none"
+        require(data != "none", f"The run {path} has no --eval-data. Give --data.")
+        if not (sources.library_of(data) or sources.is_built_in(data)):
+            data = str(Path(record["directory"]) / Path(data).expanduser())
+        elif "@" not in data:
+            data += "@validation"
+        options["data"] = data
+        inherited.append("eval_size")
+    plain = [name for name, value in arguments.items() if not re.fullmatch("<.+>", str(value))]
+    if arguments.get("env") and "env" not in given:
+        options["env"] = named_function("env", arguments["env"], record)
+        # Only whoever runs this command can do without the sandbox.
+        inherited += [name for name in plain if name.startswith("env.") and name != "env.sandbox"]
+    if arguments["method"] not in _OFFLINE or "reward" in given or arguments.get("env"):
+        inherited += ["max_new_tokens", "min_new_tokens"]
+    if arguments["method"] not in _OFFLINE and "reward" not in given:
+        require(arguments.get("reward") or arguments.get("env"), f"The run {path} recorded no reward. Give --reward.")
+        weighted = map(split_weight, (arguments.get("reward") or "env").split(","))
+        options["reward"] = [(weight, named_function("reward", name, record)) for weight, name in weighted]
+        inherited += [name for name in plain if name.startswith("reward.")]
+    options |= {name: arguments[name] for name in inherited if name in arguments}
+    if arguments["method"] == "harness":
+        options |= _agent_of(path, record, given)
+    texts = {name: value for name, value in options.items() if name.startswith("env.") and isinstance(value, str)}
+    files = {name: Path(record["directory"], text) for name, text in texts.items()}
+    return options | {name: str(file) for name, file in files.items() if os.path.isfile(file)}  # noqa: PTH113
+
+
+def _agent_of(path: Path, record: Record, given: Mapping[str, Any]) -> dict[str, Any]:
+    """A harness run's weights are the engineer's. What is measured is the agent, under the engineer's patches."""
+    require(folder.is_finished(path), f"The run {path} has not finished, so it has no patch file yet.")
+    arguments, patch = record["arguments"], path / folder.OUTPUTS / patch_files.NAME
+    options = {"max_new_tokens": arguments["action_tokens"], "min_new_tokens": 0, "patch": str(patch)}
+    if (path / folder.AGENT).is_dir():
+        return options | {"model": str(path / folder.AGENT)}
+    if arguments["agent"] is None:  # the run has the tokenizer, in case that came from --tokenizer
+        options |= {"tokenizer": str(path), "stop_ids": arguments["stop_ids"]}
+    name = _as_named_from_here(arguments["agent"] or arguments["model"], record)
+    origin = open_origin(name, given.get("tokenizer", options.get("tokenizer")), seed=arguments["seed"])
+    is_same = origin.weights.fingerprint == record["dependencies"]["the agent"]
+    require(is_same, f"The run's agent, {name}, has changed since. Give --model and --patch instead of the run.")
+    return options | {"model": name}
+
+
+def _as_named_from_here(model: str, record: Record) -> str:
+    local = Path(record["directory"]) / Path(model).expanduser()
+    return str(local) if model != "tiny" and local.exists() else model
+
+
+def starting_model(record: Record, tokenizer: str) -> str:
+    name = _as_named_from_here(record["arguments"]["model"], record)
+    is_same = open_origin(name, tokenizer).weights.fingerprint == record["fingerprints"]["model"]
+    require(is_same, f"The model that the run started from, {name}, has changed since. Give --ref.")
+    return name
+
+
+def named_function(option: str, name: str, record: Mapping[str, Any]) -> str | Function:
+    """The run's reward or environment, as it can be named from here."""
+    is_folder = name not in BUILT_IN[option] and (Path(record["directory"]) / Path(name).expanduser()).is_dir()
+    if bucket.is_address(name) or (":" not in name and not is_folder):
+        return name
+    if ".py:" in name or is_folder:
+        return str(Path(record["directory"]) / Path(name).expanduser())
+    # It was passed as an object. Importing its module could run the user's whole training script again.
+    function = find_imported(name)
+    require(
+        callable(function),
+        f"The run's {option}, {name}, was a Python object that is not defined here. Give --{option}.",
+    )
+    return function
