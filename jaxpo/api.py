@@ -11,7 +11,7 @@ import jax
 from jaxpo import hosts, platform
 from jaxpo.control.context import ControlMethod
 from jaxpo.control.settings import ControlInputs, ControlTraining
-from jaxpo.errors import InputError, require
+from jaxpo.errors import InputError, full_disk_explained, require
 from jaxpo.hosts import Cluster
 from jaxpo.options import Option, find_recipe, options_of, resolve, trains_policy
 from jaxpo.training import bucket, folder
@@ -150,4 +150,5 @@ def export(
     require(dtype in ("float32", "bfloat16"), f"--dtype must be float32 or bfloat16, not {dtype!r}.")
     require(jax.process_count() == 1, "export is for one host. Run `jaxpo export` after the hosts have finished.")
     require(not bucket.is_address(os.fspath(out)), f"export writes to a folder, and --out {out} is an address.")
-    return export_run(folder.locate(run), Path(out).expanduser(), dtype, adapter)
+    with full_disk_explained(out):
+        return export_run(folder.locate(run), Path(out).expanduser(), dtype, adapter)

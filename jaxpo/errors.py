@@ -1,7 +1,12 @@
 """The one exception that the command line prints without a traceback."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+import errno
+import os
+from collections.abc import Iterable, Iterator
+
+FREE_SOME_SPACE = "Free some space and repeat the command, which carries on from what was saved."
 
 
 class InputError(ValueError):
@@ -14,6 +19,18 @@ class Unavailable(InputError):
 
 def missing_extra(user: str, extra: str) -> Unavailable:
     return Unavailable(f"{user} needs an extra. In jaxpo's folder, run: pip install '.[{extra}]'")
+
+
+@contextlib.contextmanager
+def full_disk_explained(path: object) -> Iterator[None]:
+    """Each library reports it as an error of its own kind, and only the system's words are common to all."""
+    try:
+        yield
+    except Exception as error:
+        for reason in map(os.strerror, (errno.ENOSPC, errno.EDQUOT)):
+            if reason in f"{error} {error.__cause__}":
+                raise InputError(f"The disk is full, while writing {path} ({reason}). {FREE_SOME_SPACE}") from error
+        raise
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxpo.errors import Unavailable, require, require_at_least
+from jaxpo.errors import Unavailable, full_disk_explained, require, require_at_least
 from jaxpo.sweeps import record
 from jaxpo.sweeps.analysis import Analysis
 from jaxpo.sweeps.jobs import Job, Place, ThisProcess, rehearse
@@ -66,7 +66,7 @@ def sweep(
         place = Workers(plan.jobs, workers)
     with contextlib.closing(place):
         place.check(_one_of_each_kind(job for job in _expected(plan, path) if not job.is_finished))
-        with record.locked(path):
+        with full_disk_explained(path), record.locked(path):
             record.write_record(path, plan.record)
             _run(plan, path, place, say)
             results = report(path)

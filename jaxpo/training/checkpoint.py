@@ -20,7 +20,7 @@ import orbax.checkpoint as ocp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxpo import codec, hosts
-from jaxpo.errors import InputError, first_line, require
+from jaxpo.errors import FREE_SOME_SPACE, InputError, first_line, require
 from jaxpo.training import bucket
 from jaxpo.training.checksums import checksums
 from jaxpo.training.step import Learner, by_path
@@ -88,10 +88,21 @@ def save(
     }
     state["checksum"] = _checksum_of(state)
     items = {name: ocp.args.PyTreeSave(tree) for name, tree in trees.items() if tree}
-    hosts.on_first(lambda: _remove_unfinished(run))
+    hosts.on_first(lambda: make_room(run, trees))
     with _checkpointer(run, step, "written", items) as (checkpointer, path):
         checkpointer.save(path, args=ocp.args.Composite(state=ocp.args.JsonSave(state), **items))
     hosts.on_first(lambda: _remove_old(run, keep))
+
+
+def make_room(run: Path, arrays: Any) -> None:
+    """Clear what a failed save left, and refuse to start one that cannot fit. Some file systems report no size."""
+    _remove_unfinished(run)
+    needed, disk = sum(array.nbytes for array in jax.tree.leaves(arrays)), shutil.disk_usage(run)
+    require(
+        bucket.remote(run) or not disk.total or needed < disk.free,
+        f"The disk is full: a checkpoint of {run} needs {needed / 1e6:,.1f} MB, and {disk.free / 1e6:,.1f} MB is free. "
+        f"{FREE_SOME_SPACE}",
+    )
 
 
 def _remove_unfinished(run: Path) -> None:

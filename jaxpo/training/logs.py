@@ -1,9 +1,11 @@
 """A run's JSONL files and TensorBoard. On resume they go back to the checkpoint, so no line repeats."""
 
+import contextlib
 import json
 import logging
 import math
 import os
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,8 @@ from jaxpo.data import rows
 from jaxpo.rollout.episodes import Episode, Turn
 from jaxpo.training.dashboard import Mirror
 from jaxpo.training.folder import EVENTS, METRICS, SAMPLES, TENSORBOARD
+
+_SECONDS_BETWEEN_FLUSHES = 10  # of TensorBoard's file, each of which waits for the disk
 
 logger = logging.getLogger("jaxpo")
 
@@ -47,9 +51,9 @@ def _turn_line(turn: Turn) -> dict[str, Any]:
 
 class Logs:
     def __init__(self, run: Path, sizes: Mapping[str, int], mirror: Mirror | None = None) -> None:
-        from tensorboardX import SummaryWriter
+        from tensorboardX.event_file_writer import EventsWriter
 
-        self._mirror = mirror
+        self._mirror, self._shown_at = mirror, time.monotonic()
         self._files = {name: (run / name).open("ab") for name in (METRICS, SAMPLES, EVENTS)}
         for name, file in self._files.items():
             if file.tell() < sizes.get(name, 0):
@@ -59,7 +63,9 @@ class Logs:
         # Event files cannot be cut short, so they are written again from the metrics that stand.
         for events in (run / TENSORBOARD).glob("events.out.tfevents.*"):
             events.unlink()
-        self._board = SummaryWriter(str((run / TENSORBOARD).resolve()), flush_secs=10)
+        (run / TENSORBOARD).mkdir(exist_ok=True)
+        # Not SummaryWriter, whose thread dies on a full disk and leaves the run waiting for it.
+        self._board = EventsWriter(str((run / TENSORBOARD / "events").resolve()))
         for line in read_lines(run / METRICS):
             self._plot(line)
 
@@ -86,18 +92,24 @@ class Logs:
         return {name: file.tell() for name, file in self._files.items()}
 
     def close(self) -> None:
-        self._board.close()
-        for file in self._files.values():
-            file.close()
+        with contextlib.ExitStack() as files:  # each, even if another cannot write what it holds
+            for file in (self._board, *self._files.values()):
+                files.callback(file.close)
 
     def _write(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
         self._files[name].write("".join(json.dumps(line) + "\n" for line in lines).encode())
         self._files[name].flush()
 
     def _plot(self, line: Mapping[str, Any]) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.summary import scalar
+
         for name, value in line.items():
             if name != "step" and value is not None:
-                self._board.add_scalar(name, value, line["step"])
+                self._board.write_event(Event(wall_time=time.time(), step=line["step"], summary=scalar(name, value)))
+        if time.monotonic() > self._shown_at + _SECONDS_BETWEEN_FLUSHES:
+            self._board.flush()
+            self._shown_at = time.monotonic()
 
 
 class NoLogs:

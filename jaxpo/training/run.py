@@ -16,7 +16,7 @@ import jax
 from jax.sharding import Mesh
 
 from jaxpo import codec, hosts
-from jaxpo.errors import InputError, require
+from jaxpo.errors import InputError, full_disk_explained, require
 from jaxpo.rollout.episodes import Episode
 from jaxpo.signals import deferred_termination
 from jaxpo.training import bucket, checkpoint, dashboard, folder, speed
@@ -87,7 +87,7 @@ def run(
     record = _record(resources, arguments, code)
     folder.check_same_on_hosts(hosts.gather(record))
 
-    with deferred_termination() as terminated, contextlib.ExitStack() as held:
+    with full_disk_explained(path), deferred_termination() as terminated, contextlib.ExitStack() as held:
         saved, log_sizes = None, dict[str, int]()
         if steps := hosts.on_first(lambda: _claim(path, record, held)):
             saved, state, log_sizes = _restore(path, steps, state, resources.mesh)
@@ -97,6 +97,7 @@ def run(
             display.say(f"{bucket.shown(path)} has already finished its {saved} steps. {resources.how_to_continue}")
         else:
             _describe(path, record, resources, is_new=saved is None)
+            hosts.on_first(lambda: checkpoint.make_room(path, (state.learner.params, state.learner.opt_state)))
             display.say(_summary(record, saved))
             with _logs(path, record, output, log_sizes) as logs:
                 saved = _train(method, state, ctx, saved, path, output, logs, display, terminated)
