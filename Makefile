@@ -10,7 +10,7 @@ OFFLINE = $(shell unshare -rn true 2> /dev/null && echo unshare -rn)
 # Packages are installed without bytecode, which is quicker, so the modules that are used must be able to write theirs.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-integration lint test-full test-other-python test-tpu-compiler test-alfworld test-robots test-accelerator bench pins
+.PHONY: demo test test-integration lint test-full test-other-python test-tpu-compiler test-alfworld test-robots test-accelerator bench pins surface
 
 demo: $(VENV)/.core
 	$(BIN)/jaxpo train grpo --model HuggingFaceTB/SmolLM2-135M-Instruct \
@@ -85,6 +85,10 @@ bench: $(VENV)/.bench .venv-tunix/.installed
 	$(BIN)/python benchmarks/sandbox.py
 	$(BIN)/python benchmarks/chunks.py
 	$(BIN)/python benchmarks/step.py gsm8k $(BENCH)
+
+# After adding a public name or a flag.
+surface: $(VENV)/.test
+	$(BIN)/python -m tests.release.surface
 
 # Record the versions installed in the venv.
 pins: $(VENV)/.test $(VENV)/.lint $(VENV)/.bench

@@ -18,7 +18,7 @@ class Unavailable(InputError):
 
 
 def missing_extra(user: str, extra: str) -> Unavailable:
-    return Unavailable(f"{user} needs an extra. In jaxpo's folder, run: pip install '.[{extra}]'")
+    return Unavailable(f"{user} needs an extra. Run: pip install 'jaxpo[{extra}]'")
 
 
 @contextlib.contextmanager

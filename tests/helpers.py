@@ -2,6 +2,11 @@
 
 import json
 import os
+import random
+import signal
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import jax
@@ -98,6 +103,28 @@ def scores_by(reward, answered, data):
 
 def flags(options):
     return [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+
+
+def killed_and_unbroken(tmp_path, method, options, kills, seed):
+    def start(out):
+        command = [sys.executable, "-m", "jaxpo", "train", method, *flags(options), "--out", str(out)]
+        return subprocess.Popen(command, cwd=Path(__file__).parent.parent)
+
+    assert start(tmp_path / "unbroken").wait() == 0
+    out, rng, killed = tmp_path / "killed", random.Random(seed), 0
+    for attempt in range(kills):
+        saved = set(out.glob("checkpoints/*"))
+        process = start(out)
+        # As a save begins, or at a random moment after that.
+        while process.poll() is None and set(out.glob("checkpoints/*")) <= saved:
+            time.sleep(0.001)
+        time.sleep(rng.uniform(0, 0.6) if attempt % 2 else rng.uniform(0, 0.02))
+        process.kill()
+        killed += process.wait() == -signal.SIGKILL
+    assert killed >= 2
+    assert start(out).wait() == 0
+    assert (out / "report.html").exists()
+    return jaxpo.Run(out), jaxpo.Run(tmp_path / "unbroken")
 
 
 def small_model(mesh=None, dtype="float32", stop_ids=(2,), config=SMALL, scale=8.0, **fields):

@@ -221,8 +221,3 @@ def test_help_describes_every_option(method, capsys):
     assert all(
         option.help and flag(name) in text for name, option in api.train_options(jaxpo.methods.RECIPES[method]).items()
     )
-
-
-def test_every_public_name_exists():
-    modules = [jaxpo, jaxpo.losses, jaxpo.advantages, jaxpo.reductions, jaxpo.rewards, jaxpo.methods, jaxpo.control]
-    assert all(getattr(module, name).__doc__ for module in modules for name in module.__all__)

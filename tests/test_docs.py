@@ -9,23 +9,34 @@ import nbformat
 import pytest
 
 from jaxpo.cli import main
+from tests import helpers
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), *sorted(ROOT.glob("experiments/**/README.md"))]
 
 
+def on_tiny(code):
+    """The real model takes minutes, and is trained by other tests."""
+    if helpers.SMOL not in code:
+        return code
+    code = re.sub(r"--steps \d+ |steps=\d+, ", "", code.replace(helpers.SMOL, "tiny"))
+    return code.replace("--out", "--steps 2 --out").replace("out=", "steps=2, out=")
+
+
 def snippets(page):
-    """Without the real model's commands, which `make demo` and the slow tests run, and the studies' long ones."""
+    """Without the studies' commands, which get a dry run elsewhere."""
     found = re.findall(r"```(python|sh|toml)\n(.*?)```", page.read_text(), re.DOTALL)
-    short = [(kind, code) for kind, code in found if not re.search("HuggingFaceTB|experiments/", code)]
+    short = [(kind, on_tiny(code)) for kind, code in found if "experiments/" not in code]
     return [(kind, code) for kind, code in short if "jaxpo" in code or kind != "sh"]
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
 def test_a_pages_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for kind, code in snippets(page):
+        if "gsm8k/" in code:
+            (tmp_path / "gsm8k").symlink_to(helpers.public_data("gsm8k"))
         if file := re.match(r"# (\w+\.(?:py|toml|jsonl|patch))\n", code):
             (tmp_path / file[1]).write_text(code)
         elif kind == "python":
@@ -51,3 +62,6 @@ def test_a_notebook_runs_in_a_kernel(path, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.MULTILINE)
+        assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]

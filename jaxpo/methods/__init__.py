@@ -15,7 +15,7 @@ from jaxpo.methods.rail import Branching, rail
 from jaxpo.methods.reguide import Guidance, Rounds, reguide
 from jaxpo.methods.rft import rft
 from jaxpo.methods.robustness import Hardening, Probing, Searching, robustness
-from jaxpo.methods.rrpo import rrpo
+from jaxpo.methods.rrpo import Projection, Strata, rrpo
 from jaxpo.methods.sft import sft
 from jaxpo.methods.slots import as_slot, rewards, rollouts
 from jaxpo.methods.tapr import per_turn, tapr
@@ -28,8 +28,10 @@ __all__ = [
     "Guidance",
     "Hardening",
     "Probing",
+    "Projection",
     "Rounds",
     "Searching",
+    "Strata",
     "Update",
     "as_slot",
     "dapo",

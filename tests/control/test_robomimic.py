@@ -114,5 +114,5 @@ def test_a_file_brings_its_gymnasium_environment(tmp_path, monkeypatch):
 def test_a_missing_extra_names_its_install_command(tmp_path, monkeypatch, hidden, inputs, extra):
     file = robots.write_file(tmp_path / "d.hdf5", [episode()], {"type": 1, "env_name": "Can"})
     monkeypatch.setitem(sys.modules, hidden, None)
-    with pytest.raises(Unavailable, match=rf"pip install '\.\[{extra}\]'"):
+    with pytest.raises(Unavailable, match=rf"pip install 'jaxpo\[{extra}\]'"):
         opened(file, **inputs)

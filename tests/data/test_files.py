@@ -203,5 +203,5 @@ def test_a_hub_data_set_is_read_by_split(tmp_path, monkeypatch):
 
 def test_a_hub_data_set_needs_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(InputError, match=r"pip install '\.\[hf\]'"):
+    with pytest.raises(InputError, match=r"pip install 'jaxpo\[hf\]'"):
         read_source("hf:some/set")

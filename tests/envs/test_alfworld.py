@@ -33,7 +33,7 @@ def test_a_folder_of_games_is_data(tmp_path):
 
 def test_without_the_package_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "textworld", None)
-    with pytest.raises(InputError, match=r"pip install '\.\[alfworld\]'"):
+    with pytest.raises(InputError, match=r"pip install 'jaxpo\[alfworld\]'"):
         envs.alfworld()
 
 

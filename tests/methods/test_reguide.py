@@ -280,6 +280,12 @@ def test_guidance_lowers_the_distance_that_a_learnt_model_predicts_and_only_insi
 
 
 @pytest.mark.slow
+def test_it_survives_kills(tmp_path):
+    options = robots.SMALL | robots.ROUND | {"save_every": 1, "eval_every": 5}
+    robots.assert_same_run(*helpers.killed_and_unbroken(tmp_path, "reguide", options, kills=5, seed=0))
+
+
+@pytest.mark.slow
 def test_two_hosts_train_as_one_does(tmp_path):
     options = robots.SMALL | robots.ROUND | {"optimizer": "sgd", "lr": 0.01, "eval_every": 5}
     shared = {name: value for name, value in options.items() if name not in ("mesh", "quiet")}

@@ -1,12 +1,8 @@
 """A run that is stopped, fails or is killed carries on to the same bits as one that was not."""
 
 import json
-import random
 import shutil
 import signal
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import jax
@@ -185,26 +181,7 @@ def kill_and_resume(tmp_path, data, method, options, kills, seed):
     options = (
         helpers.ONE_DEVICE | {"data": data, "eval_data": data, "steps": 12, "save_every": 2, "eval_every": 3} | options
     )
-
-    def start(out):
-        command = [sys.executable, "-m", "jaxpo", "train", method, *helpers.flags(options), "--out", str(out)]
-        return subprocess.Popen(command, cwd=TESTS.parent)
-
-    assert start(tmp_path / "unbroken").wait() == 0
-    out, rng, killed = tmp_path / "killed", random.Random(seed), 0
-    for attempt in range(kills):
-        saved = set(out.glob("checkpoints/*"))
-        process = start(out)
-        # As a save begins, or at a random moment after that.
-        while process.poll() is None and set(out.glob("checkpoints/*")) <= saved:
-            time.sleep(0.001)
-        time.sleep(rng.uniform(0, 0.6) if attempt % 2 else rng.uniform(0, 0.02))
-        process.kill()
-        killed += process.wait() == -signal.SIGKILL
-    assert killed >= 2
-    assert start(out).wait() == 0
-    helpers.assert_same_run(jaxpo.Run(out), jaxpo.Run(tmp_path / "unbroken"))
-    assert (out / "report.html").exists()
+    helpers.assert_same_run(*helpers.killed_and_unbroken(tmp_path, method, options, kills, seed))
 
 
 def test_a_killed_process_resumes_bit_for_bit(tmp_path, rows_file):

@@ -1,0 +1,61 @@
+"""Folders that earlier releases wrote open whole, and carry on as they would have then."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import jaxpo
+from jaxpo.cli import main
+from jaxpo.sweeps import record
+from jaxpo.training import checkpoint, folder
+from tests import helpers
+from tests.release import stored
+
+ARCHIVES = sorted(Path(__file__).parent.glob("format*.tar.xz"))
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda path: path.name.partition(".")[0])
+def project(request, tmp_path, monkeypatch):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_every_format_version_has_its_archive():
+    newest = max(module.FORMAT_VERSION for module in (folder, checkpoint, record))
+    assert [path.name for path in ARCHIVES] == [f"format{number + 1}.tar.xz" for number in range(newest)]
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("name", ["sft", "pipo"])
+def test_a_run_opens_and_resumes(project, name):
+    expected = json.loads(Path("expected.json").read_text())[name]
+    found = stored.contents(jaxpo.Run(project / name))
+    assert found.pop("classes") == expected["contents"].pop("classes")
+    helpers.assert_close(found, expected["contents"], atol=0, rtol=1e-12)
+    assert main(["report", name]) == 0
+    resumed = stored.train(expected["options"], name, 5)
+    for step in (4, 5):
+        then, now = (
+            next(line for line in lines if line["step"] == step) for lines in (expected["metrics"], resumed.metrics)
+        )
+        assert {key: now[key] for key in then} == pytest.approx(then, rel=1e-3, abs=1e-4)
+
+
+@pytest.mark.integration
+def test_a_run_exports(project):
+    assert (jaxpo.export("sft", out="exported") / "model.safetensors").exists()
+    loss = jaxpo.evaluate(model="exported", data="rows.jsonl", dtype="float32", mesh="data=1")["loss"]
+    assert loss == pytest.approx(jaxpo.Run(project / "sft").curve("eval/loss")[3], rel=1e-5)
+
+
+@pytest.mark.integration
+def test_a_sweep_repeats_no_run_and_gives_the_same_results(project, capsys):
+    before = pd.read_csv("sweep/results.csv")
+    results = jaxpo.sweep("sweep.toml", out="sweep")
+    assert "Every run has already finished" in capsys.readouterr().err and results.arms.seeds.tolist() == [2, 2]
+    pd.testing.assert_frame_equal(pd.read_csv("sweep/results.csv")[before.columns], before)
