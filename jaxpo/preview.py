@@ -15,9 +15,9 @@ from jaxpo.errors import InputError, require_at_least
 from jaxpo.options import Option, options_of, resolve
 from jaxpo.rollout.generate import Sampling
 from jaxpo.training.resources import Resources
-from jaxpo.training.settings import Inputs, Training
+from jaxpo.training.settings import ROW_OPTIONS, Inputs, Training
 
-_READING = ("model", "columns", "chat", "system", "thinking", "tokenizer", "stop_ids", "max_length")
+_READING = ("model", "tokenizer", "stop_ids", *ROW_OPTIONS)
 _BINS, _LONGEST_BAR, _LISTED = 10, 40, 5
 
 

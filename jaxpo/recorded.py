@@ -13,6 +13,7 @@ from jaxpo.options import BUILT_IN
 from jaxpo.rewards.scoring import split_weight
 from jaxpo.training import bucket, folder
 from jaxpo.training.origin import open_origin
+from jaxpo.training.settings import ROW_OPTIONS
 from jaxpo.usercode import Function, find_imported
 
 Record = Mapping[str, Any]  # a run's config.json
@@ -23,7 +24,7 @@ _OFFLINE = ("sft", "dpo", "kto", "reward")
 def options_of_run(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
     record = folder.read_record(path)
     arguments = record["arguments"]
-    inherited = ["columns", "chat", "system", "thinking", "max_length", "overlong", "dtype", "seed"]
+    inherited = [*ROW_OPTIONS, "overlong", "dtype", "seed"]
     options: dict[str, Any] = {"model": str(path.resolve())}
     if "data" not in given:
         own = arguments["data"].partition("@")[0] + "@validation" if sources.is_built_in(arguments["data"]) else None

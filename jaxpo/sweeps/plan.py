@@ -20,12 +20,13 @@ from jaxpo.sweeps.jobs import Job, in_sweep_terms
 from jaxpo.sweeps.spec import KEYS, TABLES, Spec
 from jaxpo.training import folder
 from jaxpo.training.method import Procedure, Slot
+from jaxpo.training.settings import ROW_OPTIONS
 
 _WARM, _EACH = "warm_start.", "each"
 # What a warm start takes from its arm, unless it has its own.
 _INHERITED = (
     *("model", "tokenizer", "stop_ids", "dtype", "mesh"),
-    *("data", "columns", "chat", "system", "thinking", "max_length", "overlong"),
+    *("data", *ROW_OPTIONS, "overlong"),
     *("demonstrations", "observation_keys", "horizon", "history", "chunk", "execute", "denoising_steps"),
 )
 

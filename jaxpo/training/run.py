@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import logging
 import shutil
 import threading
 import time
@@ -13,10 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
 
 from jaxpo import codec, hosts
-from jaxpo.errors import InputError, full_disk_explained, require
+from jaxpo.errors import full_disk_explained, require
 from jaxpo.rollout.episodes import Episode
 from jaxpo.signals import deferred_termination
 from jaxpo.training import bucket, checkpoint, dashboard, folder, speed
@@ -25,13 +23,12 @@ from jaxpo.training.method import Procedure, State
 from jaxpo.training.outputs import write_outputs
 from jaxpo.training.progress import Display
 from jaxpo.training.report import write_report
+from jaxpo.training.resume import restore_newest
 from jaxpo.training.settings import Output
 from jaxpo.training.workload import StepContext, Workload
 
 _LOGGED_EPISODES = 8  # of each training step
 _LOGGED_HELD_OUT_EPISODES = 256
-
-logger = logging.getLogger("jaxpo")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +87,7 @@ def run(
     with full_disk_explained(path), deferred_termination() as terminated, contextlib.ExitStack() as held:
         saved, log_sizes = None, dict[str, int]()
         if steps := hosts.on_first(lambda: _claim(path, record, held)):
-            saved, state, log_sizes = _restore(path, steps, state, resources.mesh)
+            saved, state, log_sizes = restore_newest(path, steps, state, resources.mesh)
             resources.sampled_tokens = checkpoint.sampled_tokens(path, saved)
         display = held.enter_context(contextlib.closing(Display(saved or 0, resources.steps, ctx.quiet)))
         if _is_last(saved, resources):
@@ -224,33 +221,6 @@ def _agree(step: int, episodes: Sequence[Episode], terminated: threading.Event) 
     if any(asked):
         terminated.set()
     return any(asked)
-
-
-def _restore(path: Path, steps: Sequence[int], fresh: State, mesh: Mesh) -> tuple[int, State, dict[str, int]]:
-    """From the newest checkpoint that can be read. Later ones are set aside, but only once that has worked."""
-
-    def released(array: jax.Array) -> jax.ShapeDtypeStruct:
-        """Two copies of the weights and the optimizer's state may not fit."""
-        like = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
-        array.delete()
-        return like
-
-    params, opt_state = jax.tree.map(released, (fresh.learner.params, fresh.learner.opt_state))
-    like = fresh.learner._replace(params=params, opt_state=opt_state)
-    problems: dict[int, str] = {}
-    for step in reversed(steps):
-        try:
-            learner, slots, log_sizes = checkpoint.restore(path, step, like, mesh)
-            break
-        except checkpoint.Unreadable as error:
-            if step == steps[0] or not checkpoint.can_set_aside(path):
-                raise InputError(" ".join([*problems.values(), str(error)])) from error
-            problems[step] = error.problem
-    for later, problem in problems.items():
-        folder.mark_unfinished(path)
-        moved = checkpoint.set_aside(path, later)
-        logger.warning("%s It is now %s, and the run goes back to step %d.", problem, moved.name, step)
-    return step, State(learner, slots), log_sizes
 
 
 def _record(resources: Workload, arguments: Mapping[str, Any], code: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,9 @@ from jaxpo.models.lora import TARGETS, Lora
 from jaxpo.training.optimizer import Optimizer
 from jaxpo.usercode import Function
 
+# Those of `Inputs` that say how a row is read, and so go with the data to any other command.
+ROW_OPTIONS = ("columns", "chat", "system", "thinking", "max_length")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Inputs:
