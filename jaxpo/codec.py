@@ -116,7 +116,8 @@ def _encode_array(value: Any, arrays: dict[str, Any], path: str) -> dict[str, An
             node["generator"], value = str(jax.random.key_impl(value)), jax.random.key_data(value)
         if isinstance(value.sharding, NamedSharding):
             node["spec"] = list(value.sharding.spec)
-    require(value.dtype != object, f"{path} is an array of objects, which a checkpoint cannot hold. Use a list.")
+    is_plain = value.dtype.kind not in "OSMm" and value.dtype.names is None and value.dtype.isnative
+    require(is_plain, f"{path} is an array of {value.dtype}, which a checkpoint cannot hold. Use a list.")
     is_text = value.dtype.kind == "U"
     node |= {"dtype": value.dtype.str if is_text else value.dtype.name, "shape": list(value.shape)}
     if is_text or value.size == 0:  # Orbax stores neither

@@ -31,6 +31,7 @@ def converted(row: Row, chat: bool) -> Row:
 
 
 def _from_alpaca(row: Row, chat: bool) -> Row:
+    row = {name: None if value != value else value for name, value in row.items()}  # pandas writes NaN for a blank
     given = "" if row.get("input") is None else str(row["input"])
     request = f"{row['instruction']}\n\n{given}" if given.strip() else row["instruction"]
     earlier, history = _system(row), row.get("history") or []

@@ -19,7 +19,7 @@ _decode = json.JSONDecoder().raw_decode
 def is_too_deep(row: dict[str, Any]) -> bool:
     if _CONTAINERS.isdisjoint(map(type, row.values())):
         return False
-    level = [row]
+    level: list[Any] = [row]
     for _ in range(DEEPEST):
         level = [i for one in level for i in (one.values() if type(one) is dict else one) if type(i) in _CONTAINERS]
         if not level:

@@ -20,7 +20,7 @@ class Encoder:
     whole_turns: bool = False  # a reward model is read at the template's last token, as transformers reads it
 
     def render(self, messages: Messages, row: Row, *, generation_prompt: bool = True) -> str:
-        variables = {} if self.thinking else {"enable_thinking": False}
+        variables = (row.get("chat_template_kwargs") or {}) | ({} if self.thinking else {"enable_thinking": False})
         return self.tokenizer.render_chat(
             messages, generation_prompt=generation_prompt, tools=row.get("tools"), **variables
         )

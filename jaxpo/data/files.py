@@ -68,7 +68,8 @@ def lines_of(text: IO[str], name: str) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: text.readline(LONGEST_ROW + 1), ""), 1):
         if len(line) > LONGEST_ROW:
             raise InputError(f"{name}, line {number}: longer than the limit of {LONGEST_ROW:,} characters.")
-        yield line
+        # Joined files bring their marks along, and DOS ended a file with Ctrl-Z.
+        yield "" if line == "\x1a" else line.removeprefix("\ufeff")
 
 
 def read_text(path: Path, name: str, largest: int = LARGEST_SETTINGS) -> str:

@@ -63,6 +63,11 @@ def _parquet(file: IO[bytes], source: str) -> Iterator[Any]:
         size = sum(stored.metadata.row_group(n).total_byte_size for n in range(stored.num_row_groups))
         require(size <= files.LARGEST_FILE, f"{source} is larger than the limit of {files.LARGEST_FILE:,} bytes.")
         for batch in stored.iter_batches(1024):
+            for at in (at for at, field in enumerate(batch.schema) if field.type == pyarrow.float32()):
+                # Through text, so that an answer of 0.1 is not 0.10000000149.
+                batch = batch.set_column(at, batch.schema.names[at], batch[at].cast("string").cast("float64"))
             yield from map(plain, batch.to_pylist())
-    except (pyarrow.ArrowException, OSError) as error:
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"{source} is a damaged or unfinished Parquet file: {first_line(error)}") from error
+    except OverflowError as error:
+        raise InputError(f"{source} holds a date or a time that cannot be read: {first_line(error)}") from error

@@ -5,7 +5,9 @@ import re
 
 # Their cells are text, whatever they look like.
 TEXT = frozenset({"prompt", "completion", "answer", "chosen", "rejected", "text", "instruction", "input", "output"})
-KNOWN = TEXT | {"messages", "conversations", "label", "question", "problem", "response", "solution", "task_type"}
+TEXT |= {"question", "problem", "response", "solution"}
+KNOWN = TEXT | {"messages", "conversations", "label", "task_type"}
+HEADINGS = KNOWN | {"query", "target"}  # by which a table's header is found
 
 
 @functools.lru_cache(maxsize=4096)

@@ -3,6 +3,7 @@
 Messages here lack a capital letter because `located` puts the row's place before them.
 """
 
+import json
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from jaxpo.errors import InputError, did_you_mean, require
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _WRITTEN = ("completion", "chosen", "rejected")  # by the model, so a number in one stands for its digits
+_NOT_VARIABLES = frozenset({"messages", "tools", "tokenize", "generation_prompt", "add_generation_prompt"})
 _USUAL_NAMES = {
     "prompt": ("question", "instruction", "problem", "query", "input", "text"),
     "completion": ("answer", "response", "output", "solution", "target"),
@@ -65,6 +67,8 @@ def adapt(
         for name in _WRITTEN:
             if name in row and _is_number(row[name]):
                 row[name] = str(row[name])
+        if "tools" in row or "chat_template_kwargs" in row:
+            row |= _for_the_template(row)
         row = dict(prepare(row)) if prepare else row
         name = "prompt" if "prompt" in row else "messages"
         if chat or system is not None:
@@ -76,6 +80,21 @@ def adapt(
             require(row[name][0]["role"] != "system", "--system is given, but the row has its own system message.")
             row[name] = [{"role": "system", "content": system}, *row[name]]
     return Task(row, task.place, task.id, task.prompt_ids, task.start)
+
+
+def _for_the_template(row: Row) -> Row:
+    """Arrow and CSV hold these two as JSON text."""
+    found = {name: row[name] or None for name in ("tools", "chat_template_kwargs") if name in row}
+    for name, value in found.items():
+        try:
+            found[name] = json.loads(value) if isinstance(value, str) else value
+        except (ValueError, RecursionError):
+            raise InputError(f"column {name!r} is text that is not JSON: {_show(value)}.") from None
+    variables = found.get("chat_template_kwargs") or {}
+    require(isinstance(variables, dict), "column 'chat_template_kwargs' must be an object.")
+    for name in sorted(_NOT_VARIABLES.intersection(variables)):
+        raise InputError(f"column 'chat_template_kwargs' cannot set {name}.")
+    return found
 
 
 def column(row: Row, name: str, wanted_by: str = "") -> Any:

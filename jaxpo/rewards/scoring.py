@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import functools
 import inspect
+import logging
 import math
 import os
 import re
@@ -25,7 +26,7 @@ from jaxpo.usercode import Function, describe_failure, is_built_in, load_functio
 BUILT_IN: dict[str, Function] = {name: getattr(built_in, name) for name in built_in.__all__}
 
 _SINGLE_NAMES = ("prompt", "completion", "completion_ids", "episode")
-_BATCH_NAMES = ("prompts", "completions", "completion_ids", "trainer_state", "episodes")
+_BATCH_NAMES = ("prompts", "completions", "completion_ids", "trainer_state", "episodes", "log_metric", "log_extra")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -219,7 +220,14 @@ def _batch_arguments(reward: Reward, episodes: Sequence[Episode], trainer_state:
     names = {name for episode in episodes for name in episode.task.row} - {"prompt", "completion"}
     columns = {name: [episode.task.row.get(name) for episode in episodes] for name in sorted(names)}
     values = (prompts, completions, [episode.completion_ids for episode in episodes], trainer_state, list(episodes))
-    return asked_for(reward, columns | dict(zip(_BATCH_NAMES, values, strict=True)))
+    return asked_for(reward, columns | dict(zip(_BATCH_NAMES, (*values, _not_logged, _not_logged), strict=True)))
+
+
+def _not_logged(*_: object, **__: object) -> None:
+    _warn_once("A reward calls log_metric or log_extra, which record nothing here. Each reward is logged by its name.")
+
+
+_warn_once = functools.cache(logging.getLogger("jaxpo").warning)
 
 
 def asked_for(reward: Reward, offered: dict[str, Any]) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from jaxpo.training.step import Learner, by_path
 FORMAT_VERSION = 1
 FOLDER = "checkpoints"
 _UNFINISHED = re.compile(r".*\.(orbax-checkpoint-tmp.*|deleting)")
-_COMMITTED = "commit_success.txt"
+_COMMITTED, _SIZES = "commit_success.txt", "sizes.json"
 
 
 class Unreadable(InputError):
@@ -91,6 +91,9 @@ def save(
     hosts.on_first(lambda: make_room(run, trees))
     with _checkpointer(run, step, "written", items) as (checkpointer, path):
         checkpointer.save(path, args=ocp.args.Composite(state=ocp.args.JsonSave(state), **items))
+    if can_set_aside(run):
+        sizes = {file.relative_to(path).as_posix(): file.stat().st_size for file in path.rglob("*") if file.is_file()}
+        (path / _SIZES).write_text(json.dumps(sizes))
     hosts.on_first(lambda: _remove_old(run, keep))
 
 
@@ -174,6 +177,7 @@ def _restore(run: Path, step: int, item: str, wanted: dict[str, Any]) -> dict[st
     saved = _read_state(run, step)["checksums"][item]
     if not wanted:
         return {}
+    _check_sizes(run, step, item)
     items = {item: ocp.args.PyTreeRestore(restore_args=wanted)}
     with _checkpointer(run, step, "read", items) as (checkpointer, path):
         found = checkpointer.restore(path, args=ocp.args.Composite(**items))[item]
@@ -181,6 +185,18 @@ def _restore(run: Path, step: int, item: str, wanted: dict[str, Any]) -> dict[st
         if saved.get(name, checksum) != checksum:
             raise Unreadable(run, step, f"the array {name} in {item} is not what was saved")
     return found
+
+
+def _check_sizes(run: Path, step: int, item: str) -> None:
+    """Orbax would find a short file too, but with pages of tracebacks. A kill may have come before this list."""
+    path = run / FOLDER / str(step)
+    try:
+        sizes = json.loads((path / _SIZES).read_bytes())
+    except (OSError, ValueError):
+        return
+    for name, size in sizes.items():
+        if name.startswith(f"{item}/") and ((path / name).stat().st_size if (path / name).exists() else 0) < size:
+            raise Unreadable(run, step, f"{name} is missing or cut short")
 
 
 def _placement(node: dict[str, Any], mesh: Mesh) -> Any:
@@ -207,8 +223,12 @@ def _checkpointer(run: Path, step: int, verb: str, trees: dict[str, Any]) -> Ite
     try:
         with ocp.Checkpointer(ocp.CompositeCheckpointHandler(handler_registry=registry)) as checkpointer:
             yield checkpointer, path
-    except (OSError, ValueError, KeyError) as error:
-        reason = first_line(error)[:300]
+    except (MemoryError, jax.errors.JaxRuntimeError):
+        raise
+    except Exception as error:  # Orbax raises even the bare class
+        if isinstance(error.__cause__, MemoryError | jax.errors.JaxRuntimeError):
+            raise error.__cause__ from None
+        reason = first_line(error.__cause__ or error)[:300]
         if verb == "read":
             raise Unreadable(run, step, reason) from error
         raise InputError(f"The checkpoint {path} could not be written: {reason}") from error

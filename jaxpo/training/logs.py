@@ -58,6 +58,8 @@ class Logs:
         for name, file in self._files.items():
             if file.tell() < sizes.get(name, 0):
                 logger.warning("%s is shorter than when the checkpoint was saved; its lost lines stay lost.", name)
+                file.truncate((run / name).read_bytes().rfind(b"\n") + 1)
+                file.seek(0, os.SEEK_END)
             file.truncate(min(sizes.get(name, 0), file.tell()))
             file.seek(0, os.SEEK_END)
         # Event files cannot be cut short, so they are written again from the metrics that stand.

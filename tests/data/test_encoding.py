@@ -119,6 +119,11 @@ def test_a_sentencepiece_file_with_a_bos_trains_and_its_run_loads_again(tmp_path
     assert helpers.weights_of(run)["embedding"].shape[0] == reference.vocab_size()
 
 
+def test_an_alpaca_input_that_pandas_wrote_as_nan_is_blank():
+    row = {"instruction": "Say hi", "input": float("nan"), "output": "Hi"}
+    assert rows.adapt(Task(row, "test"), {}, False, None).row["prompt"] == "Say hi\n\n"
+
+
 def test_columns_chat_and_system_adapt_a_row():
     task = rows.adapt(Task({"q": "a", "s": "b"}, ""), rows.parse_columns("prompt=q, answer=s"), chat=True, system="S")
     assert task.row == {"q": "a", "s": "b", "answer": "b", "prompt": [say("system", "S"), say("user", "a")]}

@@ -37,7 +37,9 @@ def table(*records, **dialect):
 
 def parquet(rows):
     stored = io.BytesIO()
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), stored)
+    pyarrow.parquet.write_table(
+        pyarrow.table(rows) if isinstance(rows, dict) else pyarrow.Table.from_pylist(rows), stored
+    )
     return stored.getvalue()
 
 
@@ -114,6 +116,17 @@ def test_any_cells_come_back_as_they_were_written(tmp_path, seed):
         ('prompt\tanswer\n[{"role": "user"}]\t[1]', [{"prompt": [{"role": "user"}], "answer": "[1]"}]),
         ("My prompts\nprompt\nYes, please\ntext", [{"prompt": "Yes, please"}, {"prompt": "text"}]),
         ("Title\nq,a,note\nx,y,\nz,w,", [{"q": "x", "a": "y", "note": ""}, {"q": "z", "a": "w", "note": ""}]),
+        ("prompt\n\"[{'role': 'user'}]\"\nHi", [{"prompt": [{"role": "user"}]}, {"prompt": "Hi"}]),
+        ("\ufeffprompt,n\na,1\n\ufeffPrompt,N\nb,2\n\x1a", [{"prompt": "a", "n": 1}, {"prompt": "b", "n": 2}]),
+        ('\ufeff{"a": 1}\n' * 2, [{"a": 1}] * 2),
+        ('q,a\n"Add.\nInput:\n1 2",x', [{"q": "Add.\nInput:\n1 2", "a": "x"}]),
+        ('q,a\nx,"So:\n| Text | Label |\n"', [{"q": "x", "a": "So:\n| Text | Label |\n"}]),
+        ("q,kind\n2+2,sum\nWhy?,question", [{"q": "2+2", "kind": "sum"}, {"q": "Why?", "kind": "question"}]),
+        ('prompt\tn\n"a\t1\nb"\t2', [{"prompt": '"a', "n": 1}, {"prompt": 'b"', "n": 2}]),
+        ("prompt,\na,\nb,a note", [{"prompt": "a"}, {"prompt": "b"}]),
+        ('"Easy" sums\n' + "by,me\n" * 5 + "prompt,solution\na,[1]", [{"prompt": "a", "solution": "[1]"}]),
+        ("prompt\n" + "a\n" * 60 + "b, c", [{"prompt": "a"}] * 60 + [{"prompt": "b, c"}]),
+        (parquet({"answer": pyarrow.array([0.1], "float32")}), [{"answer": 0.1}]),
         ('{"testCases": 1, "Prompt": "a"}', [{"testCases": 1, "testcases": 1, "prompt": "a"}]),
     ],
 )
@@ -127,6 +140,11 @@ def test_a_cell_is_retyped_only_where_nothing_is_lost(tmp_path, content, expecte
         ("prompt,answer\na,1\nb, c,2", "line 3: more cells than the header on line 1 has names. Put quotes"),
         ('prompt,answer\n"a\nb",1\n"c,2\nd,3', "line 4: not valid CSV"),
         ("prompt,Prompt\na,b", "line 1: 2 columns are named 'prompt'"),
+        ("prompt,answer\na,1\nanswer,prompt\n2,b", "line 3: the header again, in another order"),
+        ("prompt,n\n[{'role': 'user'} {'role': 'tool'}],1", "line 2: column 'prompt' starts as a list of messages"),
+        ('prompt\tn\n"a\nb"\t1\n"c" d\t2', "line 4: not valid CSV"),
+        ("| prompt | answer |\n|---|---|\n| a | 1 |", "is a Markdown table"),
+        (parquet({"at": pyarrow.array([2**60], "timestamp[us]")}), "a date or a time that cannot be read"),
         ("prompt,answer\n", "has no rows"),
         ('```json\n{"prompt": "a"}\n```', "is JSON below '```json'. Remove that line"),
         ("prompt\na\nb\0", "line 3: a NUL character"),

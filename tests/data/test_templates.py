@@ -45,6 +45,14 @@ def test_a_reward_model_reads_to_the_templates_last_token(tmp_path, pairs_file):
     assert encoder.answered({"prompt": ASKED}, "x")[1] == (ord("x"), TOOL, ord("\n"))
 
 
+def test_a_rows_tools_and_variables_reach_the_template_also_as_json_text(tmp_path):
+    given = {"tools": [{"name": "f"}], "chat_template_kwargs": {"tone": "dry"}}
+    rows = [{"prompt": ASKED} | own for own in (given, {name: json.dumps(value) for name, value in given.items()})]
+    model = model_with(tmp_path, "{{ tools[0].name if tools }} {{ tone }}")
+    ctx = helpers.setup(jaxpo.methods.grpo(reward="brevity"), helpers.write_rows(tmp_path / "rows", rows), model=model)
+    assert [bytes(ctx.resources.encoder.prompt(task.row)) for task in ctx.data] == [b"f dry"] * 2
+
+
 def test_thinking_is_turned_off_or_the_flag_is_refused(tmp_path, rows_file):
     def encoder(**options):
         return helpers.setup(jaxpo.methods.sft(), rows_file, **options).resources.encoder

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from jaxpo import Episode, InputError, Task, Turn
+from jaxpo.rewards import scoring
 from jaxpo.rewards.scoring import check_rewards, resolve_rewards, score
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "1+1?"}]
@@ -53,6 +54,15 @@ def test_a_trl_batch_function_works_unchanged(prompt, completion):
         return [ids[0] + level for ids, level in zip(kwargs["completion_ids"], kwargs["level"], strict=True)]
 
     assert totals(reward, prompt) == [0, 2, 4]
+
+
+def test_trls_logging_callbacks_may_be_called_and_say_that_they_record_nothing(caplog):
+    def reward(completions, log_metric, **kwargs):
+        log_metric("share", 0.5), kwargs["log_extra"]("read", completions)
+        return list(map(int, completions))
+
+    scoring._warn_once.cache_clear()
+    assert totals(reward) == [2, 3, 2] and caplog.text.count("record nothing") == 1
 
 
 def test_a_trl_function_of_ids_alone_is_a_batch_function():

@@ -54,15 +54,23 @@ def largest(folder):
     return max((file for file in folder.rglob("*") if file.is_file()), key=lambda file: file.stat().st_size)
 
 
-def test_a_resume_goes_back_past_a_damaged_checkpoint_and_keeps_it(tmp_path, rows_file, caplog):
+@pytest.mark.parametrize("how", DAMAGES)
+def test_a_resume_goes_back_past_a_damaged_checkpoint_and_keeps_it(tmp_path, rows_file, caplog, how):
     unbroken = helpers.train("sft", rows_file, tmp_path / "run", steps=4, save_every=2)
     run = shutil.copytree(unbroken.path, tmp_path / "damaged")
-    damage(largest(run / "checkpoints/4/params"), flipped)
+    damage(largest(run / "checkpoints/4/params"), DAMAGES[how])
     with pytest.raises(InputError, match=r"checkpoints/4 could not be read.* Repeat the command that trained it"):
         jaxpo.export(run, out=tmp_path / "exported")
     helpers.assert_same_run(helpers.train("sft", rows_file, run, steps=4, save_every=2), unbroken)
     assert "It is now 4.damaged, and the run goes back to step 2" in caplog.text
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["2", "4", "4.damaged"]
+
+
+def test_a_log_that_was_cut_inside_a_line_stays_readable(tmp_path, rows_file, caplog):
+    run = helpers.train("sft", rows_file, tmp_path / "run", steps=2)
+    damage(run.path / "metrics.jsonl", lambda content: content[:-20])
+    assert list(helpers.train("sft", rows_file, run.path, steps=3).curve("loss")) == [1, 3]
+    assert "its lost lines stay lost" in caplog.text
 
 
 def test_with_no_whole_checkpoint_nothing_is_touched(tmp_path, rows_file):
