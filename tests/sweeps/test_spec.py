@@ -211,9 +211,9 @@ def test_a_dry_run_lists_every_run_and_writes_nothing(project, capsys, no_loadin
     [
         ({"data": "absent.jsonl"}, None, "no data file absent.jsonl"),
         ({"mesh": "fsdp=64"}, None, "needs 64 devices"),
-        ({"reward": "math_verify"}, "math_verify", ".[math]"),
-        ({"wandb": "project"}, "wandb", ".[wandb]"),
-        ({"data": "tfds:gsm8k"}, "tensorflow_datasets", ".[tfds]"),
+        ({"reward": "math_verify"}, "math_verify", "jaxpo[math]"),
+        ({"wandb": "project"}, "wandb", "jaxpo[wandb]"),
+        ({"data": "tfds:gsm8k"}, "tensorflow_datasets", "jaxpo[tfds]"),
     ],
 )
 def test_a_dry_run_only_warns_of_what_this_machine_lacks(args, hidden, expected, monkeypatch, caplog, no_network):
