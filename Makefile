@@ -7,6 +7,9 @@ OTHER_PYTHON ?= python3.12
 ACCELERATOR ?= cuda
 # Where Linux allows it, the TPU compiler runs without a network.
 OFFLINE = $(shell unshare -rn true 2> /dev/null && echo unshare -rn)
+# The tests mostly wait for the compiler, so they ask it for less. Only the pinned JAX is sure to know these flags.
+QUICK ?= $(if $(PINS),yes)
+optimizing_at = $(if $(QUICK),XLA_FLAGS="--xla_backend_optimization_level=$(1) --xla_cpu_use_fusion_emitters=false")
 # Packages are installed without bytecode, which is quicker, so the modules that are used must be able to write theirs.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -18,10 +21,10 @@ demo: $(VENV)/.core
 	    --batch-size 2 --group-size 8 --lr 1e-5 --schedule linear --steps 40 --out runs/demo
 
 test: $(VENV)/.test
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(call optimizing_at,0) $(BIN)/pytest -q -n 2 --dist loadfile
 
 test-integration: $(VENV)/.test
-	$(BIN)/pytest -q -n 2 -m "integration and not slow"
+	$(call optimizing_at,1) $(BIN)/pytest -q -n 2 -m "integration and not slow"
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -32,7 +35,7 @@ lint: $(VENV)/.lint
 # One after another: the benchmark needs the machine to itself.
 test-full:
 	$(MAKE) lint
-	$(MAKE) test
+	$(MAKE) test QUICK=
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m "slow or integration"
 	$(MAKE) test-other-python
 	$(MAKE) test-tpu-compiler
