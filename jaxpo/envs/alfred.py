@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxpo import platform
+from jaxpo.codec import stored_by_name
 from jaxpo.data import rows
 from jaxpo.data.sources import Row
 from jaxpo.envs.answers import tagged
@@ -23,12 +24,14 @@ _REMEMBERED_SCENES = 50_000
 Commands = tuple[str, ...]
 
 
+@stored_by_name
 class Scene(NamedTuple):
     text: str
     admissible: Commands
     won: bool = False
 
 
+@stored_by_name
 class Game(NamedTuple):
     file: str
     plan: Commands  # the expert's, from the start

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxpo.codec import stored_by_name
 from jaxpo.data import rows, sources
 from jaxpo.data.sources import Row
 from jaxpo.data.store import Store
@@ -20,7 +21,8 @@ _HOW = "Search with <search>words</search>, or finish with <answer>a few words</
 _TEXT_COLUMNS = ("text", "contents", "paragraph_text")
 
 
-class Question(NamedTuple):
+@stored_by_name
+class SearchQuestion(NamedTuple):
     answers: tuple[str, ...]
     passages: tuple[str, ...]  # the row's own, if there is no corpus
 
@@ -40,15 +42,15 @@ def search(*, corpus: str | None = None, results: int = 3, characters: int = 500
             passages.append(_passage(document.row))
     shared, own = _index(passages) if passages else None, functools.lru_cache(maxsize=256)(_index)
 
-    def reset(row: Row) -> tuple[Question, str]:
+    def reset(row: Row) -> tuple[SearchQuestion, str]:
         paragraphs = [] if shared else rows.column(row, "paragraphs", f"{_NAME} without --env.corpus")
         require(
             shared or (isinstance(paragraphs, list) and paragraphs), "column 'paragraphs' must be a list of passages."
         )
-        question = Question(accepted_answers(row, _NAME), tuple(map(_passage, paragraphs)))
+        question = SearchQuestion(accepted_answers(row, _NAME), tuple(map(_passage, paragraphs)))
         return question, f"Answer the question. {_HOW}\nQuestion: {question_of(row, _NAME)}"
 
-    def step(question: Question, action: str) -> tuple[Question, Feedback]:
+    def step(question: SearchQuestion, action: str) -> tuple[SearchQuestion, Feedback]:
         tag, content = tagged(action, "search", "answer")
         if tag == "answer":
             return question, Feedback(reward=float(matches(content, question.answers)), done=True)

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxpo.codec import stored_by_name
 from jaxpo.data.sources import Row
 from jaxpo.envs.answers import accepted_answers, matches, question_of, tagged
 from jaxpo.errors import InputError, Unavailable, require, require_at_least
@@ -20,7 +21,8 @@ _MOST_ROWS, _MOST_RESULT_BYTES, _LONGEST_VALUE, _SHOWN_VALUE = 10_000, 2**24, 2*
 _INSTRUCTIONS_BETWEEN_CLOCKS = 100
 
 
-class Question(NamedTuple):
+@stored_by_name
+class SqlQuestion(NamedTuple):
     """Either the accepted short answers, or the result of the row's query."""
 
     answers: tuple[str, ...] = ()
@@ -47,18 +49,19 @@ def sql(*, database: str | None = None, seconds: float = 2.0, rows: int = 10, tu
     require(tables, f"--env.database {database} has no tables.")
     schema = "\n".join(" ".join(text.split()) for (text,) in tables)
 
-    def reset(row: Row) -> tuple[Question, str]:
+    def reset(row: Row) -> tuple[SqlQuestion, str]:
         if "query" in row:
             try:
                 result = _query(path, str(row["query"]), seconds)
             except sqlite3.Error as error:
                 raise InputError(f"column 'query' fails: {error}.") from error
-            question = Question((), result, is_ordered=bool(re.search(r"\border\s+by\b", row["query"], re.IGNORECASE)))
+            is_ordered = bool(re.search(r"\border\s+by\b", row["query"], re.IGNORECASE))
+            question = SqlQuestion((), result, is_ordered)
         else:
-            question = Question(accepted_answers(row, _NAME))
+            question = SqlQuestion(accepted_answers(row, _NAME))
         return question, f"{schema}\n{_how(question)}\nQuestion: {question_of(row, _NAME)}"
 
-    def step(question: Question, action: str) -> tuple[Question, Feedback]:
+    def step(question: SqlQuestion, action: str) -> tuple[SqlQuestion, Feedback]:
         tag, content = tagged(action, "sql", "answer")
         if tag is None:
             return question, Feedback(_how(question), valid=False)
@@ -79,7 +82,7 @@ def sql(*, database: str | None = None, seconds: float = 2.0, rows: int = 10, tu
     return Environment(reset, step, turns, seconds=seconds + 60, version=version)
 
 
-def _how(question: Question) -> str:
+def _how(question: SqlQuestion) -> str:
     answer = "a few words" if question.result is None else "SELECT ..."
     return f"Try a query with <sql>SELECT ...</sql>, or finish with <answer>{answer}</answer>."
 

@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any, Literal, NamedTuple
 
+from jaxpo.codec import stored_by_name
 from jaxpo.data import rows
 from jaxpo.data.sources import Row
 from jaxpo.envs.calling import json_calls
@@ -28,11 +29,13 @@ Any other reply is your final answer. Read the note first.
 Style = Literal["text", "json", "bare"]
 
 
+@stored_by_name
 class Call(NamedTuple):
     tool: str
     token: str = ""
 
 
+@stored_by_name
 class Desk(NamedTuple):
     """In a delegated task the user asks for what the note says to be done, and `answer` is the token to ping."""
 

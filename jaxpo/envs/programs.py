@@ -8,6 +8,7 @@ import statistics
 import warnings
 from typing import NamedTuple
 
+from jaxpo.codec import stored_by_name
 from jaxpo.data import rows
 from jaxpo.data.sources import Row
 from jaxpo.envs.sandbox import Limits, grade, require_working
@@ -18,6 +19,7 @@ _BLOCK = re.compile(r"```[\w+]*[ \t]*\r?\n(.*?)(?:```|\Z)", re.DOTALL)
 _MOST_THREADS = 16
 
 
+@stored_by_name
 class Check(NamedTuple):
     """Checks run in order after the program. Those that hold an assert are its tests, and the others set them up."""
 
@@ -26,6 +28,7 @@ class Check(NamedTuple):
     is_test: bool
 
 
+@stored_by_name
 class Exercise(NamedTuple):
     checks: tuple[Check, ...]
     opening: str  # HumanEval's, which an answer may continue

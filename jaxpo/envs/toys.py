@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from jaxpo.codec import stored_by_name
 from jaxpo.data.sources import Row
 from jaxpo.errors import InputError
 from jaxpo.rollout.environment import Environment, Feedback
@@ -10,6 +11,7 @@ from jaxpo.rollout.environment import Environment, Feedback
 _CARRIED = "hand"
 
 
+@stored_by_name
 class House(NamedTuple):
     thing: str
     goal: str
@@ -50,6 +52,7 @@ def household(*, turns: int = 6) -> Environment:
     return Environment(reset, step, turns, expert)
 
 
+@stored_by_name
 class Bench(NamedTuple):
     right: tuple[str, ...]
     program: tuple[str, ...]  # the latest that parsed

@@ -1,6 +1,6 @@
 import pytest
 
-from jaxpo import InputError, envs
+from jaxpo import InputError, codec, envs
 from jaxpo.data.procedural import generate
 
 
@@ -19,6 +19,12 @@ def test_the_expert_solves_every_held_out_problem(name):
     assert len({len(told) for told in episodes}) > 1
     with pytest.raises(InputError, match=f"plays the rows of --data {name}"):
         getattr(envs, name)().reset(generate("sums", "test")[0])
+
+
+@pytest.mark.parametrize("name", ["household", "repair", "notes"])
+def test_a_state_is_stored_without_the_name_of_its_module(name):
+    state = getattr(envs, name)().reset(generate(name, "test")[0])[0]
+    assert codec.from_bytes(stored := codec.to_bytes(state)) == state and b"jaxpo.envs" not in stored
 
 
 def test_the_household_pays_only_for_the_thing_in_its_place():
