@@ -23,6 +23,13 @@ def on_tiny(code):
     return code.replace("--out", "--steps 2 --out").replace("out=", "steps=2, out=")
 
 
+def shortened(code):
+    """The same commands with few steps and little to evaluate."""
+    code = re.sub(r"(--[\w-]*steps) (\d+)", lambda flag: f"{flag[1]} {min(int(flag[2]), 3)}", code)
+    code = code.replace("train reguide", "train reguide --updates-per-step 5")
+    return re.sub(r"(--eval-size|--episodes) \d+", r"\1 4", code)
+
+
 def snippets(page):
     """Without the studies' commands, which get a dry run elsewhere."""
     found = re.findall(r"```(python|sh|toml)\n(.*?)```", page.read_text(), re.DOTALL)
@@ -31,8 +38,9 @@ def snippets(page):
 
 
 @pytest.mark.integration
+@pytest.mark.parametrize("sized", [shortened, pytest.param(str, id="whole", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
-def test_a_pages_snippets_run(page, tmp_path, monkeypatch):
+def test_a_pages_snippets_run(page, sized, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for kind, code in snippets(page):
         if "gsm8k/" in code:
@@ -42,7 +50,7 @@ def test_a_pages_snippets_run(page, tmp_path, monkeypatch):
         elif kind == "python":
             exec(code, {})
         elif kind == "sh":
-            for line in code.replace("\\\n", " ").splitlines():
+            for line in sized(code).replace("\\\n", " ").splitlines():
                 words = shlex.split(line, comments=True)
                 assert words[:1] != ["jaxpo"] or main(words[1:]) == 0, line
 

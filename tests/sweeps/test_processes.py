@@ -34,8 +34,8 @@ def start(file, out, *flags):
     return subprocess.Popen([sys.executable, "-m", "jaxpo", "sweep", file, "--out", out, *flags])
 
 
-@pytest.mark.integration
-@pytest.mark.parametrize("flags", [(), pytest.param(("--workers", "2"), marks=pytest.mark.slow)], ids=["one", "two"])
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [(), ("--workers", "2")], ids=["one", "two"])
 def test_a_killed_sweep_run_again_gives_the_unbroken_results(project, flags):
     arms = {"grpo": {}, "sft": {"method": "sft", "without": ["group_size"]}}
     warm = {"steps": 4, "batch_size": 2, "save_every": 1}
@@ -59,7 +59,7 @@ def test_a_killed_sweep_run_again_gives_the_unbroken_results(project, flags):
         helpers.assert_same_run(jaxpo.Run(out / name), jaxpo.Run(unbroken.path / name))
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_workers_outlast_an_error_and_a_crash_and_take_functions_from_python():
     def negated(logp, advantage):
         return logp * advantage
