@@ -25,9 +25,12 @@ def on_tiny(code):
 
 def shortened(code):
     """The same commands with few steps and little to evaluate."""
-    code = re.sub(r"(--[\w-]*steps) (\d+)", lambda flag: f"{flag[1]} {min(int(flag[2]), 3)}", code)
+    code = re.sub(r'(--[\w-]*steps|"steps":) (\d+)', lambda flag: f"{flag[1]} {min(int(flag[2]), 3)}", code)
     code = code.replace("train reguide", "train reguide --updates-per-step 5")
-    return re.sub(r"(--eval-size|--episodes) \d+", r"\1 4", code)
+    return re.sub(r'(--eval-size|"eval_size":|--episodes) \d+', r"\1 4", code)
+
+
+short_and_whole = pytest.mark.parametrize("sized", [shortened, pytest.param(str, id="whole", marks=pytest.mark.slow)])
 
 
 def snippets(page):
@@ -38,7 +41,7 @@ def snippets(page):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("sized", [shortened, pytest.param(str, id="whole", marks=pytest.mark.slow)])
+@short_and_whole
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
 def test_a_pages_snippets_run(page, sized, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -56,12 +59,15 @@ def test_a_pages_snippets_run(page, sized, tmp_path, monkeypatch):
 
 
 @pytest.mark.integration
+@short_and_whole
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
-def test_a_notebook_runs_in_a_kernel(path, tmp_path, monkeypatch):
+def test_a_notebook_runs_in_a_kernel(path, sized, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     notebook = nbformat.read(path, as_version=4)
     nbformat.validate(notebook)
+    for cell in notebook.cells:
+        cell.source = sized(cell.source)
     nbclient.execute(notebook, cwd=str(tmp_path))
     assert notebook.cells[-1].outputs and list(tmp_path.glob("runs/*/report.html"))
 

@@ -58,7 +58,7 @@ def assert_close_runs(found, expected):
 
 
 def marked(name):
-    return pytest.param(name, marks=pytest.mark.integration if name in ("grpo", "dpo") else pytest.mark.slow)
+    return pytest.param(name, marks=pytest.mark.integration if name == "grpo" else pytest.mark.slow)
 
 
 @pytest.mark.parametrize("method", list(map(marked, METHODS)))
@@ -100,7 +100,7 @@ def test_when_a_host_is_killed_the_other_exits_and_the_run_resumes_bit_for_bit(t
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("count", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_sigterm_to_any_host_saves_the_step_and_ends_them_all(tmp_path, options, count):
     run = jaxpo.Run(options["out"])
     with cluster.Hosts(tmp_path, "sft", options | {"steps": 10**6, "save_every": 10**6}, count) as hosts:

@@ -35,6 +35,7 @@ def test_final_number_reads_every_published_answer(gsm8k):
         assert final_number(f"So it is {number}.", answer) == 1 and final_number(f"{number + 1}", answer) == 0
 
 
+@pytest.mark.slow
 def test_the_file_and_tfds_hold_the_same_rows_and_both_train(gsm8k, prepared, tmp_path):
     published = [json.loads(line) for line in (gsm8k / "train.jsonl").read_text().splitlines()]
     found = [task.row for task in read_source("tfds:gsm8k")]

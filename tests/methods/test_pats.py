@@ -233,7 +233,7 @@ def test_the_report_has_the_banks_history_as_text(rows_file, tmp_path):
     assert "<td>&lt;b&gt;4</td>" in run.report.read_text() and run.samples[-1]["preface"]
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_a_model_that_was_taught_an_edit_refines_the_bank(rows_file, tmp_path, monkeypatch):
     monkeypatch.setattr(refiners, "question", lambda request: "Edit")
     lesson = [{"prompt": "Edit", "completion": "ADD|mistake|No.|1 2"}]

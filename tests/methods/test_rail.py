@@ -205,7 +205,7 @@ def all_three(reward):
     return pipo(rail(pats(base(reward), success_reward=0.5), branching=Branching(shadow_steps=2, **FEW)), window=2)
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_pipo_rail_and_pats_run_together_and_resume(rows_file, tmp_path):
     options = {"env": worlds.fussy, "reward": "env"}
     unbroken = helpers.train(all_three, rows_file, tmp_path / "unbroken", steps=4, **options)
