@@ -7,8 +7,8 @@ OTHER_PYTHON ?= python3.12
 ACCELERATOR ?= cuda
 # Where Linux allows it, the TPU compiler runs without a network.
 OFFLINE = $(shell unshare -rn true 2> /dev/null && echo unshare -rn)
-# The tests mostly wait for the compiler, so they ask it for less. Only the pinned JAX is sure to know these flags.
-QUICK ?= $(if $(PINS),yes)
+# The tests mostly wait for the compiler, so they ask it for less. A later JAX aborts on the second flag.
+QUICK ?= $(shell $(BIN)/python -c "import importlib.metadata as m; print('yes' * m.version('jaxlib').startswith('0.10.'))")
 optimizing_at = $(if $(QUICK),XLA_FLAGS="--xla_backend_optimization_level=$(1) --xla_cpu_use_fusion_emitters=false")
 # Packages are installed without bytecode, which is quicker, so the modules that are used must be able to write theirs.
 unexport PYTHONDONTWRITEBYTECODE
