@@ -58,7 +58,7 @@ def first_step(method: str, data: Path) -> tuple[float, float]:
 
 
 def main() -> None:
-    print("| Method | File | MB | Training starts, s | With 1,000 rows, s | Added memory, MB |", "|---" * 6, sep="\n")
+    print("| Method | File | MB | Training starts, s | With 1,000 rows, s | Added memory, MB |", "|---" * 6 + "|", sep="\n")
     missed = False
     with tempfile.TemporaryDirectory() as folder:
         for method, form in CASES:
@@ -66,6 +66,7 @@ def main() -> None:
             for path, count in ((few, FEW), (many, MANY)):
                 if not path.exists():  # in a process of its own, since a child's peak memory starts at its parent's
                     subprocess.run([sys.executable, __file__, str(path), str(count)], check=True)
+            first_step(method, few)  # fills the compile cache, since compiling would set the peak
             (base, least), (start, peak) = first_step(method, few), first_step(method, many)
             size = many.stat().st_size / 1e6
             print(f"| {method} | {form} | {size:.0f} | {start:.1f} | {base:.1f} | {peak - least:.0f} |", flush=True)
