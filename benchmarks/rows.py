@@ -58,7 +58,8 @@ def first_step(method: str, data: Path) -> tuple[float, float]:
 
 
 def main() -> None:
-    print("| Method | File | MB | Training starts, s | With 1,000 rows, s | Added memory, MB |", "|---" * 6 + "|", sep="\n")
+    print("| Method | File | MB | Training starts, s | With 1,000 rows, s | Added memory, MB |")
+    print("|---" * 6 + "|")
     missed = False
     with tempfile.TemporaryDirectory() as folder:
         for method, form in CASES:
