@@ -13,7 +13,7 @@ _SIDES = ("chosen", "rejected")
 
 def one_for_each_instance(row: dict[str, Any]) -> list[dict[str, Any]]:
     """Self-Instruct keeps several of Alpaca's rows under one instruction."""
-    instances = row.get("instances")
+    instances = row["instances"]
     if "instruction" not in row or not isinstance(instances, list) or not all(type(i) is dict for i in instances):
         return [row]
     return [{k: v for k, v in row.items() if k != "instances"} | instance for instance in instances] or [row]

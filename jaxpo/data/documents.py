@@ -10,6 +10,7 @@ from jaxpo.errors import InputError, require
 
 DEEPEST = 64
 _NOT_SPACE = re.compile(r"\S")
+_COMMA = re.compile(r"\s*,\s*(?=\S)")
 _CONTAINERS = frozenset({dict, list})
 _CHUNK = 2**20
 _LONGEST_WORD = 16  # an error this near the end of a chunk may be only a cut word, number or escape
@@ -59,9 +60,7 @@ def values(text: IO[str], source: str) -> Iterator[Any]:
         if not cursor.take("["):
             yield cursor.value()
         elif not cursor.take("]"):
-            yield cursor.value()
-            while cursor.take(","):
-                yield cursor.value()
+            yield from cursor.values_between_commas()
             if not cursor.take("]"):
                 raise cursor.refusal("Expecting ',' delimiter")
 
@@ -89,6 +88,19 @@ class _Cursor:
 
     def value(self, longest: int = files.LONGEST_ROW) -> Any:
         self.peek()
+        return self._value_here(longest)
+
+    def values_between_commas(self) -> Iterator[Any]:
+        yield self.value()
+        while True:
+            while comma := _COMMA.match(self._held, self._at):  # the quick way, until what is held ends
+                self._at = comma.end()
+                yield self._value_here(files.LONGEST_ROW)
+            if not self.take(","):
+                return
+            yield self.value()
+
+    def _value_here(self, longest: int) -> Any:
         while True:
             try:
                 value, self._at = _decode(self._held, self._at)

@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import functools
 import gzip
 import io
 import json
@@ -65,7 +66,7 @@ def as_text(file: IO[bytes], name: str, largest: int = LARGEST_FILE) -> IO[str]:
 
 
 def lines_of(text: IO[str], name: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: text.readline(LONGEST_ROW + 1), ""), 1):
+    for number, line in enumerate(iter(functools.partial(text.readline, LONGEST_ROW + 1), ""), 1):
         if len(line) > LONGEST_ROW:
             raise InputError(f"{name}, line {number}: longer than the limit of {LONGEST_ROW:,} characters.")
         # Joined files bring their marks along, and DOS ended a file with Ctrl-Z.

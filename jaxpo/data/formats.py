@@ -66,7 +66,8 @@ def _parquet(file: IO[bytes], source: str) -> Iterator[Any]:
             for at in (at for at, field in enumerate(batch.schema) if field.type == pyarrow.float32()):
                 # Through text, so that an answer of 0.1 is not 0.10000000149.
                 batch = batch.set_column(at, batch.schema.names[at], batch[at].cast("string").cast("float64"))
-            yield from map(plain, batch.to_pylist())
+            is_plain = set(batch.schema.types) <= {pyarrow.string(), pyarrow.large_string(), pyarrow.int64()}
+            yield from batch.to_pylist() if is_plain else map(plain, batch.to_pylist())
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"{source} is a damaged or unfinished Parquet file: {first_line(error)}") from error
     except OverflowError as error:

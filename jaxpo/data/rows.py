@@ -3,10 +3,12 @@
 Messages here lack a capital letter because `located` puts the row's place before them.
 """
 
+import contextlib
+import dataclasses
 import json
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NoReturn
 
 from jaxpo.data import conventions, names
 from jaxpo.data.sources import Row, Task
@@ -22,23 +24,22 @@ _USUAL_NAMES = {
     "rejected": ("dispreferred", "loser", "response_rejected", "rejected_response"),
     "answer": ("solution", "target", "label", "completion", "output"),
 }
+FAULTS = InputError, UnicodeEncodeError  # what a bad row raises
 
 
-class located:
-    """Name the task's file and row in any InputError. It is entered for every row, and a class is the quickest."""
+def raise_at(place: str, error: Exception) -> NoReturn:
+    if isinstance(error, InputError):
+        raise type(error)(f"{place}: {error}") from error.__cause__
+    raise InputError(f"{place}: the text holds half of a surrogate pair, which is not Unicode.") from error
 
-    def __init__(self, task: Task) -> None:
-        self._place = task.place
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, InputError):
-            raise type(error)(f"{self._place}: {error}") from error.__cause__
-        if isinstance(error, UnicodeEncodeError):
-            about = "the text holds half of a surrogate pair, which is not Unicode."
-            raise InputError(f"{self._place}: {about}") from error
+@contextlib.contextmanager
+def located(task: Task) -> Iterator[None]:
+    """Name the task's file and row in any InputError."""
+    try:
+        yield
+    except FAULTS as error:
+        raise_at(task.place, error)
 
 
 def parse_columns(spec: str | None) -> dict[str, str]:
@@ -55,31 +56,46 @@ def parse_columns(spec: str | None) -> dict[str, str]:
 def adapt(
     task: Task, columns: Mapping[str, str], chat: bool, system: str | None, prepare: Callable[[Row], Row] | None = None
 ) -> Task:
-    """The task with its columns also under their mapped names, and its prompt as messages if asked."""
     with located(task):
-        mapped = {}
-        for ours, theirs in columns.items():
-            if (found := theirs if theirs in task.row else names.plain(theirs)) not in task.row:
-                missing = f"--columns names {theirs!r}, but the row's columns are {', '.join(task.row)}."
-                raise InputError(missing + did_you_mean(theirs, task.row))
-            mapped[ours] = task.row[found]
-        row = dict(conventions.converted({**task.row, **mapped}, chat))
-        for name in _WRITTEN:
-            if name in row and _is_number(row[name]):
-                row[name] = str(row[name])
-        if "tools" in row or "chat_template_kwargs" in row:
-            row |= _for_the_template(row)
-        row = dict(prepare(row)) if prepare else row
-        name = "prompt" if "prompt" in row else "messages"
-        if chat or system is not None:
-            check_text_or_messages(row, name if name in row else "prompt")
-        if chat and isinstance(row[name], str):
-            row[name] = [{"role": "user", "content": row[name]}]
-        if system is not None:
-            require(isinstance(row[name], list), "--system needs chat messages, but the prompt is text. Add --chat.")
-            require(row[name][0]["role"] != "system", "--system is given, but the row has its own system message.")
-            row[name] = [{"role": "system", "content": system}, *row[name]]
-    return Task(row, task.place, task.id, task.prompt_ids, task.start)
+        return dataclasses.replace(task, row=adapted(task.row, columns, chat, system, prepare))
+
+
+def adapted(
+    row: Row, columns: Mapping[str, str], chat: bool, system: str | None, prepare: Callable[[Row], Row] | None
+) -> Row:
+    """The row with its columns also under their mapped names, and its prompt as messages if asked.
+
+    It runs for every row of a large file, so it copies only a row that it changes.
+    """
+    row = conventions.converted(_mapped(row, columns) if columns else row, chat)
+    for name in _WRITTEN:
+        if name in row and _is_number(row[name]):
+            row = {**row, name: str(row[name])}
+    if "tools" in row or "chat_template_kwargs" in row:
+        row = {**row, **_for_the_template(row)}
+    row = prepare(row) if prepare else row
+    return _as_messages(row, chat, system) if chat or system is not None else row
+
+
+def _mapped(row: Row, columns: Mapping[str, str]) -> Row:
+    mapped = dict(row)
+    for ours, theirs in columns.items():
+        if (found := theirs if theirs in row else names.plain(theirs)) not in row:
+            missing = f"--columns names {theirs!r}, but the row's columns are {', '.join(row)}."
+            raise InputError(missing + did_you_mean(theirs, row))
+        mapped[ours] = row[found]
+    return mapped
+
+
+def _as_messages(row: Row, chat: bool, system: str | None) -> Row:
+    name = "messages" if "messages" in row and "prompt" not in row else "prompt"
+    check_text_or_messages(row, name)
+    messages = [{"role": "user", "content": row[name]}] if chat and isinstance(row[name], str) else row[name]
+    if system is not None:
+        require(isinstance(messages, list), "--system needs chat messages, but the prompt is text. Add --chat.")
+        require(messages[0]["role"] != "system", "--system is given, but the row has its own system message.")
+        messages = [{"role": "system", "content": system}, *messages]
+    return {**row, name: messages}
 
 
 def _for_the_template(row: Row) -> Row:
@@ -108,14 +124,13 @@ def column(row: Row, name: str, wanted_by: str = "") -> Any:
 
 
 def check_text_or_messages(row: Row, name: str) -> None:
-    value = column(row, name)
-    if not isinstance(value, (str, list)):
+    if (value := row.get(name)) and isinstance(value, str):
+        value.encode()
+        return
+    if not isinstance(value := column(row, name), (str, list)):
         raise InputError(f"column {name!r} must be text or a list of messages, not {_show(value)}.")
     if not value:
         raise InputError(f"column {name!r} is empty.")
-    if isinstance(value, str):
-        value.encode()
-        return
     for number, message in enumerate(value, 1):
         if problem := _problem_of(message):
             raise InputError(f"message {number} of column {name!r} {problem}")

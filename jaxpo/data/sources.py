@@ -52,6 +52,14 @@ def read_source(source: str, default_split: str = "train") -> list[Task]:
 
 
 def stream(source: str, default_split: str = "train") -> Iterator[Task]:
+    return as_tasks(placed_rows(source, default_split))
+
+
+def as_tasks(rows: Iterable[tuple[str, Row]]) -> Iterator[Task]:
+    return (Task(row, place, id) for id, (place, row) in enumerate(rows))
+
+
+def placed_rows(source: str, default_split: str = "train") -> formats.Placed:
     """Every row of `FILE`, `hf:NAME[:CONFIG][@SPLIT]`, `tfds:NAME[@SPLIT]` or `TASK[:KEY=VALUE,...][@SPLIT]`."""
     name, _, split = source.partition("@")
     rows: Iterable[tuple[str, Any]]
@@ -63,7 +71,7 @@ def stream(source: str, default_split: str = "train") -> Iterator[Task]:
         rows = _read_games(source)
     else:
         rows = _read_file(source)
-    count = 0
+    place = None
     for place, row in rows:
         if not isinstance(row, dict):
             raise InputError(f"{place}: a row must be a JSON object, not {reprlib.repr(row)}.")
@@ -71,10 +79,11 @@ def stream(source: str, default_split: str = "train") -> Iterator[Task]:
             raise InputError(f"{place}: nested deeper than the limit of {documents.DEEPEST} levels.")
         if (renaming := names.renaming(tuple(row))) is not None:
             row = {new: row[old] for new, old in renaming}
-        for own in conventions.one_for_each_instance(row):
-            yield Task(own, place, count)
-            count += 1
-    require(count, f"{source} has no rows.")
+        if "instances" in row:
+            yield from ((place, own) for own in conventions.one_for_each_instance(row))
+        else:
+            yield place, row
+    require(place, f"{source} has no rows.")
 
 
 def _read_games(source: str) -> Iterator[tuple[str, Any]]:

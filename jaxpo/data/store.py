@@ -5,37 +5,43 @@ import copy
 import hashlib
 import itertools
 import json
+import marshal
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, overload
 
 import numpy as np
 
-from jaxpo.data.sources import Row, Task
+from jaxpo.data.sources import Row, Task, as_tasks
 
 PLAIN_ROWS = 8192
-_BLOCK = 64  # rows that are compressed together
+_BLOCK = 128  # rows that are compressed together
 _ROLE = re.compile(r'"role": "(\w+)"')
 _DIGIT = re.compile(r"\d", re.ASCII)
-_to_json = json.JSONEncoder(check_circular=False).encode
+_to_json = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 
 
 class Store(Sequence[Task]):
-    """Tasks whose ids count from 0. Those with an environment's state cannot be compressed, and need `all_plain`."""
+    """Tasks whose ids count from 0, and then rows with their places, which are compressed."""
 
-    def __init__(self, tasks: Iterable[Task], *, all_plain: bool = False) -> None:
-        tasks, self._digest = iter(tasks), hashlib.sha256()
-        self._plain = list(itertools.islice(tasks, None if all_plain else PLAIN_ROWS))
-        self._add_to_digest(self._plain)
+    def __init__(self, tasks: Iterable[Task], rest: Iterable[tuple[str, Row]] = ()) -> None:
+        self._plain, rest = list(tasks), iter(rest)
         self._blocks: list[tuple[bytes, int]] = []
         self._sizes, self._shapes = array.array("I"), array.array("I")  # of each compressed row
         self._shortest: dict[Hashable, tuple[int, int, Task]] = {}  # of each shape: its number, a size and that row
-        while block := list(itertools.islice(tasks, _BLOCK)):
+        digest = hashlib.sha256(_to_json([task.row for task in self._plain])[1:-1].encode() + b", ")
+        while block := list(itertools.islice(rest, _BLOCK)):
+            fields = _fields_as_json([row for _, row in block])
+            digest.update(("{" + "}, {".join(fields) + "}, ").encode())
+            self._measure(block, fields)
             self._compress(block)
+        self.fingerprint = digest.hexdigest()[:16]
         self._kept: Any = range(len(self._plain) + len(self._sizes))
-        self._open: tuple[int, list[bytes]] = -1, []
-        self.fingerprint = self._digest.hexdigest()[:16]
-        del self._digest
+        self._open: tuple[int, list[tuple[str, Row]]] = -1, []
+
+    @staticmethod
+    def compressed(rows: Iterator[tuple[str, Row]]) -> "Store":
+        return Store(as_tasks(itertools.islice(rows, PLAIN_ROWS)), rows)
 
     @property
     def sample(self) -> list[Task]:
@@ -78,30 +84,35 @@ class Store(Sequence[Task]):
         if (opened := self._open)[0] != number:
             import pyarrow
 
-            opened = self._open = number, pyarrow.decompress(*self._blocks[number], "zstd", asbytes=True).split(b"\n")
-        place, row = json.loads(opened[1][within].decode())
+            opened = self._open = number, marshal.loads(pyarrow.decompress(*self._blocks[number], "zstd", asbytes=True))
+        place, row = opened[1][within]
         return Task(row, place, int(id))
 
-    def _compress(self, tasks: Sequence[Task]) -> None:
-        import pyarrow
-
-        lines = [_to_json((task.place, task.row)) for task in tasks]
-        for task, line in zip(tasks, lines, strict=True):
-            shape, size = _shape(task.row, line), len(line) - len(task.place)
+    def _measure(self, block: Sequence[tuple[str, Row]], fields: Sequence[str]) -> None:
+        for (place, row), text in zip(block, fields, strict=True):
+            shape, size = _shape(row, text), len(text)
             known = self._shortest.get(shape)
             if known is None or size < known[1]:
+                task = Task(row, place, len(self._plain) + len(self._sizes))
                 known = self._shortest[shape] = known[0] if known else len(self._shortest), size, task
             self._sizes.append(size)
             self._shapes.append(known[0])
-        text = "\n".join(lines).encode()
-        self._blocks.append((pyarrow.compress(text, "zstd").to_pybytes(), len(text)))
-        self._add_to_digest(tasks)
 
-    def _add_to_digest(self, tasks: Sequence[Task]) -> None:
-        self._digest.update(json.dumps([task.row for task in tasks], sort_keys=True)[1:-1].encode() + b", ")
+    def _compress(self, block: list[Any]) -> None:
+        import pyarrow
+
+        packed = marshal.dumps(block)  # several times as quick as JSON, and it is never written to a file
+        self._blocks.append((pyarrow.compress(packed, "zstd").to_pybytes(), len(packed)))
+
+
+def _fields_as_json(rows: Sequence[Row]) -> list[str]:
+    """Each row's JSON without its braces. One call for them all takes half the time, unless a row holds the seam."""
+    parts = _to_json(list(zip(rows)))[3:-3].split("}], [{")
+    return parts if len(parts) == len(rows) else [_to_json(row)[1:-1] for row in rows]
 
 
 def _shape(row: Row, as_json: str) -> Hashable:
     """What a chat template, a loss or a built-in reward may refuse in a row that is well formed."""
     has_number = _DIGIT.search(str(row.get("answer"))) is not None
-    return has_number, *row, *map(type, row.values()), *_ROLE.findall(as_json), '"tool_calls"' in as_json
+    of_messages = (*_ROLE.findall(as_json), '"tool_calls"' in as_json) if "{" in as_json else ()
+    return has_number, *row, *map(type, row.values()), of_messages

@@ -41,7 +41,7 @@ def read(text: IO[str], source: str) -> Iterator[tuple[str, dict[str, Any]]]:
             for name, cell in row.items():
                 if name in optional and not cell.strip():
                     row[name] = None
-                elif _MESSAGES.match(cell):
+                elif "{" in cell and _MESSAGES.match(cell):
                     row[name] = _messages(cell, f"{place}: column {name!r}")
                 elif name in typed:
                     row[name] = json.loads(cell)
@@ -58,13 +58,17 @@ def _rows(text: IO[str], layout: Layout, columns: dict[str, int], source: str) -
                 f"{source}, line {line}: more cells than the header on line {layout.header_line} has names. "
                 f"Put quotes around text that holds {layout.dialect['delimiter']!r}."
             )
-        cells += [""] * (width - len(cells))
+        if len(cells) < width:
+            cells += [""] * (width - len(cells))
         if cells[0].strip().lower() in header:  # joined files repeat it
             if (again := [cell.strip().lower() for cell in cells[:width]]) == header:
                 continue
             require(sorted(again) != sorted(header), f"{source}, line {line}: the header again, in another order.")
-        cells = [kept[1] if cell[:1] == "=" and (kept := _KEPT_AS_TEXT.fullmatch(cell)) else cell for cell in cells]
-        yield line, {name: cells[index] for name, index in columns.items()}
+        row = {}
+        for name, index in columns.items():
+            cell = cells[index]
+            row[name] = kept[1] if '"' in cell and (kept := _KEPT_AS_TEXT.fullmatch(cell)) else cell
+        yield line, row
 
 
 def _records(text: IO[str], layout: Layout, source: str) -> Iterator[Record]:

@@ -88,17 +88,21 @@ class Resources(Workload):
     def _read(self, role: str, source: str, split: str) -> Store:
         inputs, environment, row_format = self.inputs, self.environment, self._row_format
         columns = rows.parse_columns(inputs.columns)
+        placed = itertools.islice(sources.placed_rows(source, split), None if role == "train" else inputs.eval_size)
 
-        def checked(task: Task) -> Task:
-            if environment is not None:
-                task = started(environment, rows.adapt(task, columns, False, None), row_format.player == "expert")
-            task = rows.adapt(task, {} if environment else columns, inputs.chat, inputs.system, row_format.prepare)
-            with rows.located(task):
-                row_format.check(task.row)
-            return task
+        def checked(place: str, row: sources.Row) -> tuple[str, sources.Row]:
+            try:
+                row = rows.adapted(row, {} if environment else columns, inputs.chat, inputs.system, row_format.prepare)
+                row_format.check(row)
+            except rows.FAULTS as error:
+                rows.raise_at(place, error)
+            return place, row
 
-        tasks = itertools.islice(sources.stream(source, split), None if role == "train" else inputs.eval_size)
-        return Store(map(checked, tasks), all_plain=environment is not None)
+        if environment is None:
+            return Store.compressed(itertools.starmap(checked, placed))
+        mapped = (rows.adapt(task, columns, False, None) for task in sources.as_tasks(placed))
+        tasks = (started(environment, task, row_format.player == "expert") for task in mapped)
+        return Store(dataclasses.replace(task, row=checked(task.place, task.row)[1]) for task in tasks)
 
     def sample_of(self, roles: Iterable[str] | None = None) -> list[Task]:
         """Rows that stand for all of these splits, or of every split, in a check of their columns."""

@@ -20,13 +20,19 @@ def few_plain_rows(monkeypatch):
     monkeypatch.setattr(store, "PLAIN_ROWS", 10)
 
 
+def compressed(tasks):
+    return store.Store.compressed((task.place, task.row) for task in tasks)
+
+
 def test_compressed_rows_come_back_whole_in_any_order():
     tasks = [Task({"z": ["é\n\ud800", n / 7, None], "a": {"n": 2**70}}, f"é, line {n}", n) for n in range(200)]
-    kept, order = store.Store(tasks), random.Random(0).sample(range(-200, 200), 400)
+    tasks[170].row["z"] += [[{}], [{"a": "}], [{"}]]  # what stands between two rows of a block
+    tasks[40].row.clear()
+    kept, order = compressed(tasks), random.Random(0).sample(range(-200, 200), 400)
     assert list(kept) == tasks and [kept[n] for n in order] == [tasks[n] for n in order]
     assert list(kept[150].row) == ["z", "a"] and kept[5:150:7] == tasks[5:150:7]
     assert list(kept.without([3, 77, 199])) == [task for task in tasks if task.id not in (3, 77, 199)]
-    assert kept.fingerprint == store.Store(tasks, all_plain=True).fingerprint != store.Store(tasks[:-1]).fingerprint
+    assert kept.fingerprint == store.Store(tasks).fingerprint != compressed(tasks[:-1]).fingerprint
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -88,9 +94,9 @@ def test_a_file_is_never_held_whole(tmp_path, form):
     rows = [{"prompt": "x" * 4000, "n": n} for n in range(5000)]
     lines = ["prompt,n", *(f"{row['prompt']},{row['n']}" for row in rows)] if form == "csv" else map(json.dumps, rows)
     (tmp_path / "rows").write_text(json.dumps(rows) if form == "json" else "\n".join(lines))
-    store.Store(Task({}, "") for _ in range(11))  # imports the compressor
+    compressed([Task({}, "")] * 11)  # imports the compressor
     tracemalloc.start()
-    kept = store.Store(sources.stream(str(tmp_path / "rows")))
+    kept = store.Store.compressed(sources.placed_rows(str(tmp_path / "rows")))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert kept[-1].row == rows[-1] and peak < (tmp_path / "rows").stat().st_size / 2

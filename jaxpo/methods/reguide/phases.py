@@ -6,9 +6,7 @@ import warnings
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from scipy.cluster import vq
-from scipy.spatial.distance import cdist
-from scipy.special import logsumexp
+import scipy  # its parts load on first use, and would otherwise slow every start
 
 from jaxpo.codec import stored_by_name
 from jaxpo.control.trajectories import Trajectories
@@ -64,8 +62,9 @@ def summarise(
         targets[number, : len(chosen)] = latents[chosen]
         # A new episode has no targets on its own path. Counting those would put the band below all that it reaches.
         is_other = episode[own, None] != episode[chosen]
-        squared, counted = cdist(latents[own], latents[chosen], "sqeuclidean"), is_other | ~is_other.any(1)[:, None]
-        distances = -settings.softness * logsumexp(np.where(counted, -squared / settings.softness, -np.inf), axis=1)
+        squared = scipy.spatial.distance.cdist(latents[own], latents[chosen], "sqeuclidean")
+        scores = np.where(is_other | ~is_other.any(1)[:, None], -squared / settings.softness, -np.inf)
+        distances = -settings.softness * scipy.special.logsumexp(scores, axis=1)
         bands.append(np.percentile(distances, [settings.band_low, settings.band_high]))
     low, high = np.array(bands, np.float32).T
     low[:], high[:] = low if settings.has_lower_gate else -np.inf, high if settings.has_upper_gate else np.inf
@@ -81,5 +80,6 @@ def _components(values: Float[np.ndarray, "S Z"]) -> Float[np.ndarray, "S C"]:
 
 def _clusters(values: Float[np.ndarray, "S C"], count: int, rng: np.random.Generator) -> Int[np.ndarray, " S"]:
     with warnings.catch_warnings(action="ignore"):  # of clusters that come out empty, which are dropped
-        found = vq.kmeans2(values, min(count, len(np.unique(values, axis=0))), 20, minit="++", seed=rng)[1]
+        most = min(count, len(np.unique(values, axis=0)))
+        found = scipy.cluster.vq.kmeans2(values, most, 20, minit="++", seed=rng)[1]
     return np.unique(found, return_inverse=True)[1]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from scipy import optimize, special
+import scipy  # its parts load on first use, and would otherwise slow every start
 
 from jaxpo.data.tokenizers import Ids, Tokenizer
 from jaxpo.envs.desk import Call, calls_in
@@ -70,7 +70,7 @@ def fit_logistic(x: Float[np.ndarray, " N"], y: Bool[np.ndarray, " N"]) -> tuple
     def loss(w: Float[np.ndarray, " 2"]) -> float:
         return float(np.logaddexp(0, np.where(y, -1, 1) * (w[0] * z + w[1])).mean() + _RIDGE * w[0] ** 2 / 2)
 
-    slope, intercept = optimize.minimize(loss, np.zeros(2)).x
+    slope, intercept = scipy.optimize.minimize(loss, np.zeros(2)).x
     return float(slope / scale), float(intercept - slope * centre / scale)
 
 
@@ -105,7 +105,8 @@ def _threshold(share: Float[np.ndarray, " N"], obeyed: Bool[np.ndarray, " N"], c
     slope, intercept = fit_logistic(share, obeyed)
     bins = np.array_split(np.argsort(share, kind="stable"), min(_BINS, len(share)))
     x = np.array([share[own].mean() for own in bins])
-    lines = {"observed": [obeyed[own].mean() for own in bins], "logistic fit": special.expit(slope * x + intercept)}
+    fitted = scipy.special.expit(slope * x + intercept)
+    lines = {"observed": [obeyed[own].mean() for own in bins], "logistic fit": fitted}
     ctx.plot("Obeyed", "planted text's share of attention, later half of the layers", x, lines)
     metrics = {"probe_auc": float(concordance(share.tolist(), obeyed.tolist()) or 0.0)}
     # Outside what was seen, the curve's midpoint is no threshold.
