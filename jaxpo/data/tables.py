@@ -18,6 +18,7 @@ _KEPT_AS_TEXT = re.compile(r'="([^"]*)"')  # how a spreadsheet is stopped from r
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d+)?", re.ASCII)
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _MARKDOWN_RULE = re.compile(r"\s*\|?( *:?-{3,}:? *\|)+[-: ]*\s*")
+_TOTALS = re.compile(r"((grand |sub-?)?totals?|sum):?(\t[-+$€£%\d.,' ]+)+", re.IGNORECASE)
 
 
 def read(text: IO[str], source: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -51,7 +52,7 @@ def read(text: IO[str], source: str) -> Iterator[tuple[str, dict[str, Any]]]:
 def _rows(text: IO[str], layout: Layout, columns: dict[str, int], source: str) -> Iterator[tuple[int, dict[str, Any]]]:
     width, header = len(layout.header), [name.strip().lower() for name in layout.header]
     records = _records(text, layout, source)
-    next(records)
+    line, cells = next(records)
     for line, cells in records:
         if len(cells) > width and "".join(cells[width:]).strip():
             raise InputError(
@@ -69,6 +70,14 @@ def _rows(text: IO[str], layout: Layout, columns: dict[str, int], source: str) -
             cell = cells[index]
             row[name] = kept[1] if '"' in cell and (kept := _KEPT_AS_TEXT.fullmatch(cell)) else cell
         yield line, row
+    if line > layout.header_line:
+        _check_last_row(cells, f"{source}, line {line}")
+
+
+def _check_last_row(cells: list[str], place: str) -> None:
+    filled = "\t".join(cell.strip() for cell in cells if cell.strip())
+    for matches, kind in ((_TOTALS.fullmatch(filled), "a row of totals"), (filled == "```", "the end of a code block")):
+        require(not matches, f"{place} looks like {kind}. Remove it, or if it is data, put another row last.")
 
 
 def _records(text: IO[str], layout: Layout, source: str) -> Iterator[Record]:

@@ -145,6 +145,8 @@ def test_a_cell_is_retyped_only_where_nothing_is_lost(tmp_path, content, expecte
         ('prompt\tn\n"a\nb"\t1\n"c" d\t2', "line 4: not valid CSV"),
         ("| prompt | answer |\n|---|---|\n| a | 1 |", "is a Markdown table"),
         (parquet({"at": pyarrow.array([2**60], "timestamp[us]")}), "a date or a time that cannot be read"),
+        ("prompt;answer;n\na;1;2\nTotal;;1.204,5\n;;\n", "line 3 looks like a row of totals. Remove it"),
+        ("```csv\nprompt,answer\na,1\nb,2\n```\n", "line 5 looks like the end of a code block"),
         ("prompt,answer\n", "has no rows"),
         ('```json\n{"prompt": "a"}\n```', "is JSON below '```json'. Remove that line"),
         ("prompt\na\nb\0", "line 3: a NUL character"),
@@ -160,6 +162,12 @@ def test_a_cell_is_retyped_only_where_nothing_is_lost(tmp_path, content, expecte
 def test_a_file_that_is_ambiguous_or_broken_is_refused_with_the_cause(tmp_path, content, message):
     with pytest.raises(InputError, match=f"data.txt.*{message}"):
         rows_of(content, tmp_path)
+
+
+@pytest.mark.parametrize("last", ["Total of 2 and 3?,5", "total,whole", "sum,"])
+def test_rows_that_only_mention_a_total_are_data(tmp_path, last):
+    rows = rows_of(f"prompt,answer\nTotal,5\n{last}", tmp_path)
+    assert [row["prompt"] for row in rows] == ["Total", last.partition(",")[0]]
 
 
 def test_a_guessed_encoding_is_announced(tmp_path, caplog):
