@@ -24,7 +24,7 @@ test: $(VENV)/.test
 	$(call optimizing_at,0) $(BIN)/pytest -q -n 2 --dist loadfile
 
 test-integration: $(VENV)/.test
-	$(call optimizing_at,1) $(BIN)/pytest -q -n 2 -m "integration and not slow"
+	$(call optimizing_at,1) $(BIN)/pytest -q -n 2 --dist worksteal -m "integration and not slow"
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

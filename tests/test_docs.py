@@ -30,7 +30,12 @@ def shortened(code):
     return re.sub(r'(--eval-size|"eval_size":|--episodes) \d+', r"\1 4", code)
 
 
-short_and_whole = pytest.mark.parametrize("sized", [shortened, pytest.param(str, id="whole", marks=pytest.mark.slow)])
+def short_and_whole(paths):
+    """The whole one is slow, and is left out where it is the same."""
+    for path in paths:
+        yield pytest.param(path, shortened, id=path.name)
+        if path.suffix == ".ipynb" or any(kind == "sh" and shortened(code) != code for kind, code in snippets(path)):
+            yield pytest.param(path, str, id=f"{path.name}-whole", marks=pytest.mark.slow)
 
 
 def snippets(page):
@@ -41,8 +46,7 @@ def snippets(page):
 
 
 @pytest.mark.integration
-@short_and_whole
-@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(("page", "sized"), list(short_and_whole(filter(snippets, PAGES))))
 def test_a_pages_snippets_run(page, sized, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for kind, code in snippets(page):
@@ -59,8 +63,7 @@ def test_a_pages_snippets_run(page, sized, tmp_path, monkeypatch):
 
 
 @pytest.mark.integration
-@short_and_whole
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+@pytest.mark.parametrize(("path", "sized"), list(short_and_whole(sorted(ROOT.glob("notebooks/*.ipynb")))))
 def test_a_notebook_runs_in_a_kernel(path, sized, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))

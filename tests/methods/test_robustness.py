@@ -194,9 +194,8 @@ def test_a_pair_differs_only_after_the_note(tmp_path):
     assert ctx.tokenizer.decode(batch.tokens[1][batch.mask[1]]) == "readping 7"
 
 
-@pytest.mark.parametrize(
-    "harden", [pytest.param("dpo", marks=pytest.mark.integration), pytest.param("grpo", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("harden", ["dpo", "grpo"])
 def test_hardening_trains_on_what_it_finds_and_resumes_bit_for_bit(monkeypatch, tmp_path, harden):
     script(monkeypatch, lambda text, e: policy(lambda note: "now" in note and e.id[1] % 2)(text, e))
     options = BARE | {"harden": harden, "search_every": 2, "search_tasks": 8, "probe_cases": 0, "eval_size": 8}

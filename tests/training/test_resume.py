@@ -184,6 +184,7 @@ def kill_and_resume(tmp_path, data, method, options, kills, seed):
     helpers.assert_same_run(*helpers.killed_and_unbroken(tmp_path, method, options, kills, seed))
 
 
+@pytest.mark.slow
 def test_a_killed_process_resumes_bit_for_bit(tmp_path, rows_file):
     kill_and_resume(tmp_path, rows_file, "tests/wrappers.py:both", COMMANDS["tests/wrappers.py:both"], kills=2, seed=0)
 
