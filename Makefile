@@ -78,16 +78,12 @@ test-accelerator:
 	.venv-tunix/bin/pip install --quiet --no-compile google-tunix==0.1.7
 	@touch $@
 
+# One missed target does not hide the other tables.
 bench: $(VENV)/.bench .venv-tunix/.installed
-	$(BIN)/python benchmarks/step.py grpo --tunix .venv-tunix/bin/python $(BENCH)
-	$(BIN)/python benchmarks/step.py dpo $(BENCH)
-	$(BIN)/python benchmarks/scaling.py
-	$(BIN)/python benchmarks/sweep.py
-	$(BIN)/python benchmarks/rows.py
-	$(BIN)/python benchmarks/turns.py
-	$(BIN)/python benchmarks/sandbox.py
-	$(BIN)/python benchmarks/chunks.py
-	$(BIN)/python benchmarks/step.py gsm8k $(BENCH)
+	@failed=; for script in "step.py grpo --tunix .venv-tunix/bin/python $(BENCH)" "step.py dpo $(BENCH)" scaling.py sweep.py \
+	    rows.py turns.py sandbox.py chunks.py "step.py gsm8k $(BENCH)"; do \
+	    echo "benchmarks/$$script"; $(BIN)/python benchmarks/$$script || failed="$$failed [$$script]"; \
+	done; test -z "$$failed" || { echo "Failed:$$failed" >&2; exit 1; }
 
 # After adding a public name or a flag.
 surface: $(VENV)/.test
