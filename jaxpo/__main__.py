@@ -1,6 +1,7 @@
 """The `jaxpo` command's process."""
 
 import contextlib
+import io
 import os
 import sys
 from pathlib import Path
@@ -26,6 +27,8 @@ def _restart_with_huge_pages() -> None:
 def start() -> None:
     if sys.argv[1:2] in (["train"], ["eval"], ["sweep"]):
         _restart_with_huge_pages()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # rows may hold characters that the output's encoding lacks
     sys.exit(main())
 
 

@@ -1,6 +1,7 @@
 """The command line, and bad input: a short message that names the cause, before any weights load."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -180,6 +181,13 @@ def test_a_bad_row_is_refused_with_its_file_and_line(refusal, tmp_path, option, 
     helpers.write_rows(tmp_path / "bad.jsonl", [GOOD, row])
     message = refusal(command(method, **{option: "bad.jsonl"}))
     assert "bad.jsonl, line 2: " in message and expected in message
+
+
+def test_a_character_that_the_output_cannot_encode_is_shown_escaped(tmp_path):
+    (tmp_path / "rows.csv").write_text("prompt,completion\nCafé?,Yes\n", encoding="utf-8")
+    words = [sys.executable, "-m", "jaxpo", "data", tmp_path / "rows.csv"]
+    done = subprocess.run(words, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert done.returncode == 0 and rb"Caf\xe9" in done.stdout
 
 
 def test_a_real_process_exits_without_a_traceback():
