@@ -157,13 +157,9 @@ def test_ctrl_c_saves_the_step_and_a_second_does_not_wait(tmp_path, rows_file, p
             signal.raise_signal(signal.SIGINT)
         return helpers.high_bytes(completion_ids)
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a test in the background ignores it
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            helpers.train("grpo", rows_file, tmp_path / "run", steps=3, reward=reward)
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with pytest.raises(KeyboardInterrupt):
+        helpers.train("grpo", rows_file, tmp_path / "run", steps=3, reward=reward)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert checkpoint.saved_steps(tmp_path / "run") == saved
     runs = [helpers.train("grpo", rows_file, tmp_path / name, steps=3, reward=reward) for name in ("run", "unbroken")]
     helpers.assert_same_run(*runs)
