@@ -4,7 +4,8 @@ PINS = $(shell $(PYTHON) -c "import sys; print('-c constraints.txt' * (sys.versi
 VENV ?= .venv
 BIN = $(VENV)/bin
 OTHER_PYTHON ?= python3.12
-ACCELERATOR ?= cuda
+MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
+DEMO_OUT = runs/demo$(if $(filter file,$(origin MODEL)),,-$(notdir $(MODEL)))
 # Where Linux allows it, the TPU compiler runs without a network.
 OFFLINE = $(shell unshare -rn true 2> /dev/null && echo unshare -rn)
 # The tests mostly wait for the compiler, so they ask it for less. A later JAX aborts on the second flag.
@@ -13,12 +14,12 @@ optimizing_at = $(if $(QUICK),XLA_FLAGS="--xla_backend_optimization_level=$(1) -
 # Packages are installed without bytecode, which is quicker, so the modules that are used must be able to write theirs.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-integration lint test-full test-other-python test-tpu-compiler test-alfworld test-robots test-accelerator bench pins surface
+.PHONY: demo test test-integration lint test-full test-real-sizes test-other-python test-tpu-compiler test-gpu-compiler test-alfworld test-robots test-accelerator wheels bench pins surface
 
 demo: $(VENV)/.core
-	$(BIN)/jaxpo train grpo --model HuggingFaceTB/SmolLM2-135M-Instruct \
+	$(BIN)/jaxpo train grpo --model $(MODEL) \
 	    --data sums:below=20 --chat --reward final_number --max-new-tokens 12 \
-	    --batch-size 2 --group-size 8 --lr 1e-5 --schedule linear --steps 40 --out runs/demo
+	    --batch-size 2 --group-size 8 --lr 1e-5 --schedule linear --steps 40 --out $(DEMO_OUT)
 
 test: $(VENV)/.test
 	$(call optimizing_at,0) $(BIN)/pytest -q -n 2 --dist loadfile
@@ -36,12 +37,18 @@ lint: $(VENV)/.lint
 test-full:
 	$(MAKE) lint
 	$(MAKE) test QUICK=
-	$(BIN)/pytest -q -n 2 --dist loadgroup -m "slow or integration"
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m "slow or integration" --ignore tests/test_real_sizes.py
+	$(MAKE) test-real-sizes
 	$(MAKE) test-other-python
+	$(MAKE) test-gpu-compiler
 	$(MAKE) test-tpu-compiler
 	$(MAKE) test-alfworld
 	$(MAKE) test-robots
 	$(MAKE) bench
+
+# Alone, because they need 11 GiB of memory.
+test-real-sizes: $(VENV)/.test
+	$(BIN)/pytest -q -s -m slow tests/test_real_sizes.py
 
 # Without PyTorch, which is large; the comparisons with transformers, TRL and PEFT skip.
 # Of the longer tests, it takes those that lean on the parts of JAX that change most.
@@ -54,6 +61,12 @@ test-tpu-compiler:
 	$(MAKE) VENV=.venv-tpu .venv-tpu/.test-tpu
 	$(OFFLINE) .venv-tpu/bin/pytest -q -m slow tests/planning/test_tpu_compiler.py
 
+# The venv has the versions of a common GPU image, so making it also checks that the bounds resolve beside them.
+test-gpu-compiler:
+	$(MAKE) PYTHON=$(OTHER_PYTHON) VENV=.venv-cuda PINS="-c constraints-gpu.txt" .venv-cuda/.test-cuda
+	.venv-cuda/bin/pytest -q -m "slow or integration" tests/planning/test_gpu_compiler.py tests/test_accelerator_check.py \
+	    tests/models/test_hub.py
+
 # ALFWorld has a venv of its own, because it compiles a planner and brings many packages.
 test-alfworld:
 	$(MAKE) VENV=.venv-alfworld .venv-alfworld/.test-alfworld
@@ -64,13 +77,13 @@ test-robots:
 	$(MAKE) VENV=.venv-robots .venv-robots/.test-robots
 	.venv-robots/bin/pytest -q -m slow tests/control/test_simulators.py
 
-# On a machine with a GPU, or with ACCELERATOR=tpu. Naming the platform makes a missing device an error.
-test-accelerator: export JAX_PLATFORMS = $(if $(filter tpu,$(ACCELERATOR)),tpu,cuda),cpu
-test-accelerator: PEER = $(if $(filter tpu,$(ACCELERATOR)),--trl)
+# In the machine's own Python, which must have JAX for its accelerator, and PyTorch. It installs and downloads nothing.
 test-accelerator:
-	$(MAKE) VENV=.venv-$(ACCELERATOR) PINS= .venv-$(ACCELERATOR)/.test-$(ACCELERATOR)
-	.venv-$(ACCELERATOR)/bin/pytest -q -m slow tests/test_accelerator.py
-	for name in grpo dpo gsm8k; do .venv-$(ACCELERATOR)/bin/python benchmarks/step.py $$name --no-targets $(PEER) || exit; done
+	$(PYTHON) -m benchmarks.accelerator $(CHECK)
+
+# The small packages that a GPU image tends to lack, to carry to a machine without a network.
+wheels:
+	$(PYTHON) -m pip download --quiet --no-deps -c constraints.txt -d .wheels docstring-parser tensorboardX
 
 # Tunix has a venv of its own, so that its dependencies stay out of the pins.
 .venv-tunix/.installed:
@@ -98,6 +111,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # .core is the package alone; any other stamp adds the extra of its name.
-$(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.%: pyproject.toml constraints.txt constraints-gpu.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --no-compile $(PINS) -e ".$(if $(filter core,$*),,[$*])"
 	@touch $@

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 
 from jaxpo import hosts, platform
+from jaxpo.compiler import Determinism
 from jaxpo.control.context import ControlMethod
 from jaxpo.control.settings import ControlInputs, ControlTraining
 from jaxpo.errors import InputError, full_disk_explained, require
@@ -49,7 +50,7 @@ def _settings_of(recipe: Function) -> tuple[type, type]:
 
 def train_options(recipe: Function, given: Mapping[str, Any] | None = None) -> dict[str, Option]:
     inputs, training = _settings_of(recipe)
-    return options_of(inputs, Output, training, Cluster, recipe, given=given)
+    return options_of(inputs, Output, training, Cluster, Determinism, recipe, given=given)
 
 
 class Request(NamedTuple):
@@ -95,9 +96,11 @@ def request(method: str | Function | Procedure, options: Mapping[str, Any]) -> R
 
 
 def connect(options: Mapping[str, Any]) -> None:
-    """Join the other hosts. That must come before any of the user's files is imported, in case it computes."""
-    known = options_of(Cluster)
-    resolve(known, {name: options[name] for name in known if name in options}, "train").call(Cluster).connect()
+    """Set XLA's flags and join the other hosts, before any of the user's files is imported, in case it computes."""
+    known = options_of(Determinism, Cluster)
+    resolved = resolve(known, {name: options[name] for name in known if name in options}, "train")
+    resolved.call(Determinism).apply()
+    resolved.call(Cluster).connect()
 
 
 def train(method: str | Function | Procedure, /, **options: Any) -> Run:

@@ -86,6 +86,8 @@ def _train(words: list[str]) -> None:
     # A first, lenient reading: a flag that names another recipe brings in that recipe's flags.
     named = re.findall(r"(?:^|\0)--([\w-]+)[=\0](?!--)([^\0]*)", "\0".join(words))
     early = {name.replace("-", "_"): value for name, value in named}
+    if "--deterministic" in words:
+        early.setdefault("deterministic", "true")
     if not _wants_help(words):
         api.connect(early)
     recipe = api.as_recipe(method)

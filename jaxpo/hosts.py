@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -108,11 +108,13 @@ def fetch(arrays: Any) -> Any:
     return jax.device_get(jax.tree.map(whole, arrays))
 
 
-def on_first_host(weight: jax.Array) -> np.ndarray | None:
-    """A layer at a time, because gathering puts all of an array on every device."""
-    is_stacked = weight.ndim == 3
-    whole = np.stack([fetch(weight[layer]) for layer in range(len(weight))]) if is_stacked else fetch(weight)
-    return whole if is_first() else None
+def in_pieces(weight: jax.Array, is_stacked: bool) -> Iterator[np.ndarray]:
+    """Whole, or a layer at a time, because gathering puts all of an array on every device. Every host must iterate."""
+    if is_stacked:
+        for layer in range(len(weight)):
+            yield fetch(weight[layer])
+    else:
+        yield fetch(weight)
 
 
 def gather(value: Item) -> list[Item]:

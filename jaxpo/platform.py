@@ -102,13 +102,3 @@ def cache_folder() -> Path:
 
 def default_reference_cache() -> Path:
     return cache_folder()
-
-
-def enable_compile_cache() -> None:
-    """Keep compiled programs between processes, unless the user has configured JAX's cache themselves."""
-    if jax.config.values["jax_compilation_cache_dir"] is not None:
-        return
-    # Machines that share a home folder must not load each other's CPU code.
-    jax.config.update("jax_compilation_cache_dir", str(cache_folder() / f"xla-{machine_id()}"))
-    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -84,7 +84,7 @@ def no_loading(monkeypatch):
 
     original = Resources.load_params
 
-    def load_params(self):
+    def load_params(self, for_inference=False):
         self.architecture, self.data  # noqa: B018
         pytest.fail(f"{original.__name__} was reached")
 

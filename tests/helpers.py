@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -138,6 +139,24 @@ def small_model(mesh=None, dtype="float32", stop_ids=(2,), config=SMALL, scale=8
         return jax.device_put(1 + 0.1 * values if is_norm else 0.02 * scale * values, leaf.sharding)
 
     return Model(architecture, jax.tree.map(weight, architecture.abstract_params()))
+
+
+def like_cudnn(query, key, value, bias=None, mask=None, q_seqlen=None, kv_seqlen=None, *, mask_type, **settings):
+    """JAX's binding of cuDNN's attention, with its own checks of the operands."""
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    layout, scale = settings.get("qkv_layout", "BTNH"), settings.get("scale", 1.0)
+    assert mask_type == cudnn.MaskType.PADDING and bias is None and settings.get("sliding_window_length") is None
+    assert query.dtype == key.dtype == value.dtype
+    halves = (part.astype("bfloat16") for part in (query, key, value))
+    cudnn.check_layout(*halves, mask, q_seqlen, kv_seqlen, None, None, None, None, cudnn.AttentionLayout[layout])
+    q, k, v = (jnp.einsum(f"{layout}->BNTH", part).astype("float32") for part in (query, key, value))
+    k, v = (jnp.repeat(part, q.shape[1] // k.shape[1], axis=1) for part in (k, v))
+    scores = scale * q @ k.mT + (0 if mask is None else cudnn.combine_bias_and_mask(None, mask, jnp.bfloat16))
+    scores = jnp.where(jnp.arange(k.shape[2]) < kv_seqlen[:, None, None, None], scores, -jnp.inf)
+    is_query = jnp.arange(q.shape[2])[:, None] < q_seqlen[:, None, None, None]
+    attended = jnp.einsum(f"BNTH->{layout}", jax.nn.softmax(scores) @ v * is_query).astype(query.dtype)
+    return (attended, jax.nn.logsumexp(scores, axis=-1)) if settings.get("return_residual") else attended
 
 
 def episode(group, context, ids, **fields):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Mesh
 
-from jaxpo import platform
+from jaxpo import compiler
 from jaxpo.control import rollouts, simulators
 from jaxpo.control.robomimic import DemonstrationFile
 from jaxpo.control.settings import ControlInputs, ControlTraining
@@ -41,7 +41,7 @@ class Stage(NamedTuple):
 
 class ControlResources(Workload):
     def __init__(self, inputs: ControlInputs, training: ControlTraining, stages: Sequence[Stage] = ()) -> None:
-        platform.enable_compile_cache()
+        compiler.enable_cache()
         super().__init__(inputs.seed, training.steps or 0, inputs.dtype)
         self.inputs, self.training = inputs, training
         self.schedule = [(stage, step) for stage in stages for step in range(1, stage.steps + 1)]

@@ -1,5 +1,6 @@
 """Three tokenizers behind one interface: bytes, a SentencePiece file, and Hugging Face's."""
 
+import array
 import functools
 import json
 import os
@@ -161,12 +162,15 @@ class HubTokenizer:
     def _plain(self, text: str) -> list[int]:
         return self._backend.encode(text, add_special_tokens=False, verbose=False)
 
-    def _encode(self, text: str) -> Ids:
+    def _encode(self, text: str) -> Sequence[int]:
+        """As an array: a tuple takes nine times the memory, which for all the long texts remembered is gigabytes."""
         ids = self._plain(text)
-        return tuple(ids if self._spelt.keys().isdisjoint(ids) else (j for i in ids for j in self._spelt.get(i, (i,))))
+        if not self._spelt.keys().isdisjoint(ids):
+            ids = [j for i in ids for j in self._spelt.get(i, (i,))]
+        return array.array("i", ids)
 
     def encode(self, text: str, *, start: bool) -> Ids:
-        ids = self._ids(text)
+        ids = tuple(self._ids(text))
         return self._opening + ids if start and ids[: len(self._opening)] != self._opening else ids
 
     def decode(self, ids: Sequence[int]) -> str:

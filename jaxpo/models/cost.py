@@ -18,6 +18,7 @@ _LEAST_TOKENS, _MOST_TOKENS = 1024, 8192
 # A chunk's logits take this share of a device's memory, but there are enough to be worth reading the weights for.
 _CHUNK_SHARE = 1 / 64
 _LEAST_CHUNK, _MOST_CHUNK = 128, 2048
+_SCORE_BYTES = 8  # a score and its weight
 _MASK_BYTES = 8  # splash holds its mask as int32, and also transposed
 
 
@@ -57,6 +58,20 @@ def micro_batch_tokens(architecture: Architecture) -> int:
     return min(max(fitting, _LEAST_TOKENS), _MOST_TOKENS)
 
 
+def prefill_rows(architecture: Architecture, length: int) -> int:
+    """How many prompts a device reads at once: one layer's products take half the working memory."""
+    return max(working_bytes(architecture) // 2 // (length * layer_bytes(architecture)), 1)
+
+
+def extension_tokens(architecture: Architecture, held: int) -> int:
+    """How many new tokens a device reads at once in each row: their scores against all the `held` ones are in memory.
+
+    It is a power of two.
+    """
+    heads = architecture.config.num_attention_heads // architecture.mesh.shape["tensor"]
+    return 1 << max(working_bytes(architecture) // 2 // (_SCORE_BYTES * heads * held), 1).bit_length() - 1
+
+
 def head_chunk(architecture: Architecture, vocabulary: int) -> int:
     """For how many positions a device holds logits over this much of the vocabulary: a power of two."""
     fitting = int(architecture.memory * _CHUNK_SHARE / 4 / vocabulary)
@@ -83,15 +98,20 @@ def vocabulary_part(architecture: Architecture) -> int:
     return architecture.config.vocab_size if rest else part
 
 
-def _product_bytes(architecture: Architecture) -> int:
+def layer_bytes(architecture: Architecture) -> int:
+    """Of one layer's products for one token, on a device."""
     config, parts = architecture.config, architecture.mesh.shape["tensor"]
     heads = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
     split = heads + 2 * config.intermediate_size + config.hidden_size
-    return 4 * config.num_hidden_layers * (split // parts + config.hidden_size * (1 + config.result_norms))
+    return 4 * (split // parts + config.hidden_size * (1 + config.result_norms))
+
+
+def _product_bytes(architecture: Architecture) -> int:
+    return architecture.config.num_hidden_layers * layer_bytes(architecture)
 
 
 def _recomputing_bytes(architecture: Architecture) -> int:
     """Every layer's input, and one layer's products with their gradients and what is made of them."""
     config = architecture.config
     inputs = 4 * config.num_hidden_layers * config.hidden_size // architecture.mesh.shape["tensor"]
-    return inputs + 3 * _product_bytes(architecture) // config.num_hidden_layers
+    return inputs + 3 * layer_bytes(architecture)

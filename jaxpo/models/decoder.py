@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -22,9 +23,10 @@ from jax.sharding import Mesh
 
 from jaxpo.mesh import batch_shards, constrain, sharding_for
 from jaxpo.models import attention, cost
-from jaxpo.models.attention.cached import Progress, attend_after, attend_cached, empty_ring
+from jaxpo.models.attention.cached import Progress, attend_after
 from jaxpo.models.attention.sight import NO_WINDOW, KeyValue, Reach, Scoring
 from jaxpo.models.config import DecoderConfig
+from jaxpo.models.embedding import summed_in_order
 from jaxpo.models.lora import Lora, factor_names, is_factor, new_factors
 from jaxpo.models.precision import KEPT, linear, rounded
 from jaxpo.models.rotary import rotate
@@ -91,6 +93,11 @@ class Architecture:
         """An adapter that changes nothing yet, and a scalar head that gives 0, if the architecture has them."""
         return _drawn(self, additions_only=True)(key) if self.lora or self.scalar_head else {}
 
+    def abstract_for_inference(self) -> Params:
+        masters = self.abstract_params()
+        shapes = jax.eval_shape(self.for_inference, masters)
+        return jax.tree.map(lambda master, leaf: master.update(dtype=leaf.dtype), masters, shapes)
+
     def for_inference(self, params: Params) -> Params:
         """The matrices rounded to the compute dtype once, instead of at every use. The outputs are the same."""
         return jax.tree.map_with_path(
@@ -105,6 +112,7 @@ class Architecture:
 
         def gathered(path: tuple[Any, ...], weight: Array) -> Array:
             logical = _LOGICAL_AXES.get(path[-1].key, ())[-weight.ndim :]
+            weight = weight.astype(self.dtype) if is_factor(path[-1].key) else weight
             as_stored = constrain(weight, self.mesh, *logical)  # rounded before it travels
             return _gathered(as_stored, path[-1].key, self.mesh)
 
@@ -268,12 +276,13 @@ class Decoder(nnx.Module):
     def head(self) -> Float[Array, "V D"]:
         return (self.embedding if self.architecture.config.tie_word_embeddings else self.unembedding)[...]
 
-    def __call__(self, tokens: Int[Array, "B S"], reach: Reach) -> Float[Array, "B S D"]:
-        """The final hidden states of packed rows."""
+    def __call__(self, tokens: Int[Array, "B S"], reach: Reach, longest: int | None = None) -> Float[Array, "B S D"]:
+        """The final hidden states of packed rows, in which no sequence has more than `longest` tokens."""
         architecture = self.architecture
         keeps = cost.keeps_products(architecture, tokens.size // batch_shards(architecture.mesh))
         policy = jax.checkpoint_policies.save_only_these_names(*[KEPT] * keeps)
-        x, _ = self._through_layers(tokens, reach, functools.partial(jax.checkpoint, policy=policy, prevent_cse=False))
+        recomputed = functools.partial(jax.checkpoint, policy=policy, prevent_cse=False)
+        x, _ = self._through_layers(tokens, reach, longest, recomputed)
         return self._finish(x)
 
     def with_attention(
@@ -293,9 +302,26 @@ class Decoder(nnx.Module):
 
     def prefill(self, prompt: Int[Array, "B P"]) -> list[KeyValue]:
         """Each layer's keys and values `[B K P H]`. Padding is on the right, so no real position sees it."""
-        position = jnp.broadcast_to(jnp.arange(prompt.shape[1]), prompt.shape)
-        _, stacked = self._through_layers(prompt, Reach(position, jnp.full_like(position, prompt.shape[1])))
-        return jax.lax.optimization_barrier(_unstacked(stacked, self.architecture.config))
+        architecture, shards = self.architecture, batch_shards(self.architecture.mesh)
+        count, length = len(prompt) // shards, prompt.shape[1]
+
+        def of_part(tokens: Int[Array, "rows P"]) -> KeyValue:
+            position = jnp.broadcast_to(jnp.arange(length), tokens.shape)
+            return self._through_layers(tokens, Reach(position, jnp.full_like(position, length)))[1]
+
+        parts = math.ceil(count / cost.prefill_rows(architecture, length))
+        if parts == 1:
+            return jax.lax.optimization_barrier(_unstacked(of_part(prompt), architecture.config))
+
+        def joined(held: Float[Array, "parts L rows K P H"], depth: int) -> Float[Array, "B K P H"]:
+            rest = held.shape[3:]
+            by_shard = held[:, depth].reshape(parts, shards, -1, *rest).swapaxes(0, 1).reshape(shards, -1, *rest)
+            return constrain(by_shard[:, :count].reshape(-1, *rest), architecture.mesh, "batch", "heads")
+
+        padded = jnp.pad(prompt.reshape(shards, count, length), [(0, 0), (0, -count % parts), (0, 0)])
+        stacked = jax.lax.map(of_part, padded.reshape(shards, parts, -1).swapaxes(0, 1).reshape(parts, -1, length))
+        layers = [KeyValue(*(joined(held, depth) for held in stacked)) for depth in range(len(self._sliding))]
+        return jax.lax.optimization_barrier(layers)
 
     def extend(self, tokens: Int[Array, "B S"], length: Int[Array, " B"], held: KeyValue) -> KeyValue:
         """The keys and values `[L B K S H]` of tokens that follow `length` of those `held`, as bits `[L B P K H]`."""
@@ -317,10 +343,11 @@ class Decoder(nnx.Module):
         return jax.lax.optimization_barrier(_unstacked(stacked, self.architecture.config))
 
     def empty_cache(self, blocks: int, width: int, room: int) -> list[KeyValue]:
-        config, dtype = self.architecture.config, self.architecture.dtype
-        ring = empty_ring(blocks, config.num_key_value_heads, width, room, config.head_dim, dtype)
-        ring = KeyValue(*(constrain(part, self.architecture.mesh, None, "batch", "heads") for part in ring))
-        return [ring] * config.num_hidden_layers
+        architecture, config = self.architecture, self.architecture.config
+        cache = attention.empty_cache(
+            architecture.kernel, config, architecture.dtype, architecture.mesh, blocks, width, room
+        )
+        return [cache] * config.num_hidden_layers
 
     def decode(
         self,
@@ -331,12 +358,13 @@ class Decoder(nnx.Module):
         cache: list[KeyValue],
     ) -> tuple[Float[Array, "B W D"], list[KeyValue]]:
         """Feed one token of every sequence; returns its final hidden states and the extended cache."""
-        position = progress.prompt_length + progress.written
+        architecture, position = self.architecture, progress.prompt_length + progress.written
+        settings = architecture.kernel, architecture.scoring, architecture.mesh, bool(self._sliding.any())
         x, rotaries = self._embed(token, jnp.broadcast_to(position[:, None], token.shape))
 
         @jax.jit  # traced once for all the layers
         def step(x: Array, layer: Params, slides: Array, prompt: KeyValue, ring: KeyValue) -> tuple[Array, KeyValue]:
-            attend = functools.partial(attend_cached, self.architecture.scoring, progress, prompt, ring)
+            attend = functools.partial(attention.attend_next, *settings, progress, prompt, ring)
             return nnx.merge(nnx.graphdef(self.layers), layer)(x, slides, rotaries, attend)
 
         extended = []
@@ -346,13 +374,17 @@ class Decoder(nnx.Module):
         return self._finish(x), extended
 
     def _through_layers(
-        self, tokens: Int[Array, "B S"], reach: Reach, wrap: Callable[[Any], Any] = lambda function: function
+        self,
+        tokens: Int[Array, "B S"],
+        reach: Reach,
+        longest: int | None = None,
+        wrap: Callable[[Any], Any] = lambda function: function,
     ) -> tuple[Float[Array, "B S D"], KeyValue]:
         architecture, (x, rotaries) = self.architecture, self._embed(tokens, reach.position)
 
         def attend(query: Float[Array, "B K S R H"], new: KeyValue, window: Array) -> tuple[Array, KeyValue]:
             found = attention.attend(
-                architecture.kernel, architecture.scoring, architecture.mesh, reach, query, new, window
+                architecture.kernel, architecture.scoring, architecture.mesh, reach, query, new, window, longest
             )
             return found, jax.tree.map(lambda part: part.astype(architecture.dtype), new)
 
@@ -377,6 +409,8 @@ class Decoder(nnx.Module):
         config = self.architecture.config
         # Rounded, so that the float32 masters give the same result as `for_inference` weights.
         x = rounded(self.embedding[...][tokens], self.architecture.dtype)
+        if self.architecture.kernel in attention.GPU_KERNELS:
+            x = summed_in_order(x, tokens)
         full = config.rotary.table(positions, config.head_dim)
         sliding = None if config.sliding_rotary is None else config.sliding_rotary.table(positions, config.head_dim)
         rotaries = jax.lax.optimization_barrier(Rotaries(full, sliding))  # or the sines are taken again for each head

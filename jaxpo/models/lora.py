@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from safetensors.numpy import save_file
+
+from jaxpo.models.pieces import Pieces, stream_of
 
 # The matrices that can take an adapter, and their modules in transformers.
 TARGETS = {
@@ -54,14 +56,16 @@ def new_factors(lora: Lora, layers: Mapping[str, Any], key: jax.Array) -> dict[s
     return factors
 
 
-def merge(lora: Lora, layers: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-    """The layers' weights with each adapter added into its matrix."""
-    merged = {name: weight for name, weight in layers.items() if not is_factor(name)}
-    for target in lora.targets:
-        a, b = (layers[name] for name in factor_names(target))
-        change = jnp.matmul(b, a, precision=jax.lax.Precision.HIGHEST)
-        merged[target] = jax.device_put(layers[target] + lora.scale * change, layers[target].sharding)
-    return merged
+def merge(lora: Lora, base: Mapping[str, Any], factors: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """The layers' weights with each adapter added into its matrix, a layer at a time as they are read."""
+
+    def adapted(target: str) -> Iterator[np.ndarray]:
+        for matrix, a, b in zip(
+            stream_of(base[target], True), *(factors[name] for name in factor_names(target)), strict=True
+        ):
+            yield np.asarray(matrix, np.float32) + np.float32(lora.scale) * (b @ a)
+
+    return {**base, **{target: Pieces(adapted(target)) for target in lora.targets}}
 
 
 def write_adapter(

@@ -1,12 +1,10 @@
 """Read and write decoder weights as safetensors, under their names in transformers."""
 
-import contextlib
-import functools
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +15,7 @@ from safetensors.numpy import save_file
 from jaxpo.errors import InputError, require
 from jaxpo.models.decoder import Params
 from jaxpo.models.lora import TARGETS
+from jaxpo.models.pieces import Pieces, is_stacked, stream_of
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -53,46 +52,55 @@ def _as_text_only(name: str) -> str:
     return name.removeprefix("language_model.").replace("model.language_model.", "model.")
 
 
+def indexed_files(folder: Path) -> list[str]:
+    try:
+        return sorted(set(json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError) as error:
+        raise InputError(f"{folder / INDEX_FILE} is not a safetensors index: {error!r}") from error
+
+
 def weight_files(folder: Path) -> list[Path]:
-    names = [SINGLE_FILE]
-    if not (folder / SINGLE_FILE).exists() and (folder / INDEX_FILE).exists():
-        try:
-            names = sorted(set(json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values()))
-        except (ValueError, KeyError) as error:
-            raise InputError(f"{folder / INDEX_FILE} is not a safetensors index: {error!r}") from error
+    is_sharded = not (folder / SINGLE_FILE).exists() and (folder / INDEX_FILE).exists()
+    names = indexed_files(folder) if is_sharded else [SINGLE_FILE]
     for name in names:
         require((folder / name).is_file(), f"{folder} has no {name}. Weights are read from safetensors files only.")
     return [folder / name for name in names]
 
 
+class _Tensor(NamedTuple):
+    path: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def read(self) -> np.ndarray:
+        # Opened each time, because the pages that were read stay in memory for as long as the file is mapped.
+        with safe_open(self.path, framework="numpy") as file:
+            return file.get_tensor(self.name)
+
+
 def read_weights(folder: Path, abstract: Params) -> Params:
-    """Float32 weights in the shardings of `abstract`. Each device's part is read on its own."""
-    with contextlib.ExitStack() as stack:
-        tensors = {}
-        for path in weight_files(folder):
-            try:
-                file = stack.enter_context(safe_open(path, framework="numpy"))
-            except SafetensorError as error:
-                raise InputError(f"{path} is damaged or incomplete: {error}") from error
-            stored = (name for name in file.keys() if not _VISION.match(name))  # noqa: SIM118
-            tensors.update({_as_text_only(name): file.get_slice(name) for name in stored})
-        _check_tensors(folder, tensors, abstract)
+    """The `Pieces` of each weight of `abstract`, in the files' own type."""
+    tensors = {}
+    for path in weight_files(folder):
+        try:
+            with safe_open(path, framework="numpy") as file:
+                for name in file.keys():  # noqa: SIM118
+                    if not _VISION.match(name):
+                        part = file.get_slice(name)
+                        tensors[_as_text_only(name)] = _Tensor(path, name, tuple(part.get_shape()), part.get_dtype())
+        except SafetensorError as error:
+            raise InputError(f"{path} is damaged or incomplete: {error}") from error
+    _check_tensors(folder, tensors, abstract)
 
-        def read(name: str, depth: int, index: tuple[slice, ...]) -> np.ndarray:
-            if "{}" not in name:
-                return np.asarray(tensors[name][index], np.float32)
-            layers = range(depth)[index[0]]
-            return np.stack([tensors[name.format(layer)][index[1:]] for layer in layers], dtype=np.float32)
+    def stream(name: str, leaf: jax.ShapeDtypeStruct) -> Iterator[np.ndarray]:
+        for layer in range(leaf.shape[0] if "{}" in name else 1):
+            yield tensors[name.format(layer)].read()
 
-        return jax.tree.map_with_path(
-            lambda path, leaf: jax.make_array_from_callback(
-                leaf.shape, leaf.sharding, functools.partial(read, _names(abstract)[path[-1].key], leaf.shape[0])
-            ),
-            abstract,
-        )
+    return jax.tree.map_with_path(lambda path, leaf: Pieces(stream(_names(abstract)[path[-1].key], leaf)), abstract)
 
 
-def _check_tensors(folder: Path, tensors: dict[str, Any], abstract: Params) -> None:
+def _check_tensors(folder: Path, tensors: dict[str, _Tensor], abstract: Params) -> None:
     expected: dict[str, tuple[int, ...]] = {}
     for path, leaf in jax.tree.leaves_with_path(abstract):
         name = _names(abstract)[path[-1].key]
@@ -100,19 +108,20 @@ def _check_tensors(folder: Path, tensors: dict[str, Any], abstract: Params) -> N
         expected |= {name.format(i): leaf.shape[1:] for i in range(leaf.shape[0])} if stacked else {name: leaf.shape}
     for name, shape in expected.items():
         require(name in tensors, f"The weights in {folder} lack {name}, which its config.json calls for.")
-        found, dtype = tuple(tensors[name].get_shape()), tensors[name].get_dtype()
+        found, dtype = tensors[name].shape, tensors[name].dtype
         require(found == shape, f"{name} in {folder} has shape {found}, but its config.json calls for {shape}.")
         require(dtype in ("F64", "F32", "F16", "BF16"), f"{name} in {folder} has the unsupported dtype {dtype}.")
     for name in sorted(tensors.keys() - expected.keys()):
         # Some files repeat the tied head, or store rotary frequencies that follow from the config. An
         # adapter brings its own scalar head.
-        repeated = name == _NAMES["unembedding"] and np.array_equal(tensors[name][:], tensors[_NAMES["embedding"]][:])
+        is_head = name == _NAMES["unembedding"]
+        repeated = is_head and np.array_equal(tensors[name].read(), tensors[_NAMES["embedding"]].read())
         unused = f"The weights in {folder} hold {name}, for which its config.json has no place."
         require(repeated or name.endswith("rotary_emb.inv_freq") or name == _NAMES["scalar_head"], unused)
 
 
-def write_weights(folder: Path, params: Params, dtype: str, max_file_bytes: int = 5 * 10**9) -> None:
-    """Write one file, or several and an index, holding one file's tensors in memory at a time."""
+def write_weights(folder: Path, params: Params, dtype: str, max_file_bytes: int = 2 * 10**9) -> None:
+    """Write arrays or `Pieces` as one file, or several and an index, holding one file's tensors at a time."""
     parts: list[list[str]] = []
     pending: dict[str, np.ndarray] = {}
     total = 0
@@ -140,9 +149,6 @@ def write_weights(folder: Path, params: Params, dtype: str, max_file_bytes: int 
 
 
 def _named_tensors(params: Params, dtype: str) -> Iterator[tuple[str, np.ndarray]]:
-    for path, leaf in jax.tree.leaves_with_path(params):
-        name, values = _names(params)[path[-1].key], np.asarray(leaf, jnp.dtype(dtype))
-        if "{}" in name:
-            yield from ((name.format(layer), tensor) for layer, tensor in enumerate(values))
-        else:
-            yield name, values
+    for path, weight in jax.tree.leaves_with_path(params):
+        for layer, piece in enumerate(stream_of(weight, is_stacked(path))):
+            yield _names(params)[path[-1].key].format(layer), np.asarray(piece, jnp.dtype(dtype))

@@ -108,7 +108,7 @@ def programs_for(question: Question, topology: Topology, config: DecoderConfig, 
         topology.mesh(sizes, to_compile=False),
         stop_ids=(0,),
         lora=Training(lora_rank=question.lora_rank).lora,
-        kernel=attention.kernel_for(topology.platform, question.dtype, config.head_dim),
+        kernel=attention.kernel_for(topology.platform, question.dtype, config),
         memory=topology.memory,
     )
     lengths = question.prompt_tokens, question.max_new_tokens
@@ -194,5 +194,5 @@ def _read_config(model: str) -> DecoderConfig:
     path = folder.locate(model)
     if not path.is_file():
         files = path / folder.MODEL if folder.is_run(path) else path
-        path = (files if files.exists() else hub.download(model, ["config.json"])) / "config.json"
+        path = (files if files.exists() else hub.open_snapshot(model).folder) / "config.json"
     return read_config(text_settings(hub.read_json(path)), model)

@@ -13,8 +13,9 @@ import numpy as np
 from jaxpo import losses
 from jaxpo.data.sources import Task
 from jaxpo.mesh import batch_shards, sharding_for
-from jaxpo.models import cost
+from jaxpo.models import attention, cost
 from jaxpo.models.decoder import Architecture, Params, join_params, split_params
+from jaxpo.planning import gpu_memory
 from jaxpo.rollout.episodes import Episode, Turn
 from jaxpo.rollout.generate import Sampling, sampler_inputs, waves
 from jaxpo.rollout.layout import Layout
@@ -76,7 +77,7 @@ class Programs:
         ids = [(0, 0)] * int((layout.rows >= 0).sum())
         arrays = self._abstract(sampler_inputs(layout, ids, [Sampling(room)] * len(ids)), "batch")
         key = jax.eval_shape(jax.random.key, 0)
-        traced = sample_blocks.trace(self.architecture, self._policy, *arrays, key, room, layout.at_once)
+        traced = sample_blocks.jitted.trace(self.architecture, self._policy, *arrays, key, room, layout.at_once)
         return traced.lower(lowering_platforms=(platform,))
 
     def lowered_step(self, platform: str) -> Any:
@@ -91,21 +92,35 @@ class Programs:
 
         def peak(lowered: Any, arguments: Any) -> float:
             try:
-                found = lowered.compile().memory_analysis()
+                compiled = lowered.compile()
             except jax.errors.JaxRuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
                 used = re.search(r"(?:Used|temporaries \() ?([\d.]+)G", str(error))
                 total = float(used[1]) * 2**30 if used else math.inf
                 return max(total + self._held - _bytes(arguments), self.architecture.memory + 1)
-            results = found.output_size_in_bytes - found.alias_size_in_bytes
-            return self._held + results + found.temp_size_in_bytes + found.generated_code_size_in_bytes
+            return self.peak_of(compiled)
 
         sampling = peak(self.lowered_sampler("tpu"), self._policy)
         return Memory(self._held, sampling, peak(self.lowered_step("tpu"), (self._state, self._frozen)))
 
+    def peak_of(self, compiled: Any) -> int:
+        found = compiled.memory_analysis()
+        results = found.output_size_in_bytes - found.alias_size_in_bytes
+        return self._held + results + found.temp_size_in_bytes + found.generated_code_size_in_bytes
+
     def estimated_memory(self) -> Memory:
         """The sum of the large arrays that are alive together."""
+        if self.architecture.kernel not in attention.GPU_KERNELS:
+            return self._estimate_for_tpu()
+        function, stack, _ = self._packed
+        stacked, _, tokens = stack.micro_batches.place.shape
+        gradients = _bytes(self._state[0]) * (1 if stacked == 1 else 2)  # a micro-batch's, and their sum
+        sampling = gpu_memory.sampling_bytes(self.architecture, self.layout, self.workload.max_new_tokens)
+        update = gpu_memory.update_bytes(self.architecture, gradients, tokens, function.longest)
+        return Memory(self._held, self._held + sampling, self._held + update)
+
+    def _estimate_for_tpu(self) -> Memory:
         architecture, config = self.architecture, self.architecture.config
         parts, itemsize = architecture.mesh.shape["tensor"], jnp.dtype(architecture.dtype).itemsize
         gathered = sum(leaf.size for leaf in jax.tree.leaves(self._policy)) * itemsize // parts
@@ -145,10 +160,7 @@ class Programs:
 
     @functools.cached_property
     def _reference(self) -> Params:
-        plain = self.architecture.plain
-        masters = plain.abstract_params()
-        rounded = jax.eval_shape(plain.for_inference, masters)
-        return jax.tree.map(lambda master, leaf: master.update(dtype=leaf.dtype), masters, rounded)
+        return self.architecture.plain.abstract_for_inference()
 
     @property
     def _frozen(self) -> Params:

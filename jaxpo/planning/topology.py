@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+from jax.sharding import AbstractMesh, AxisType
 
 from jaxpo.errors import InputError, did_you_mean, first_line, require
 from jaxpo.mesh import AXES, make_mesh
@@ -63,10 +63,7 @@ class Topology:
     def mesh(self, sizes: Mapping[str, int], to_compile: bool) -> Any:
         if to_compile:
             return make_mesh(sizes, _tpu_devices(str(self)))
-        # Triton's lowering asks which GPU it is for.
-        gpu = AbstractDevice(device_kind=f"NVIDIA {CHIPS[self.chip].kind}", num_cores=None, platform="gpu")
-        shape, device = tuple(sizes[axis] for axis in AXES), gpu if self.platform == "gpu" else None
-        return AbstractMesh(shape, AXES, (AxisType.Auto,) * len(AXES), abstract_device=device)
+        return AbstractMesh(tuple(sizes[axis] for axis in AXES), AXES, (AxisType.Auto,) * len(AXES))
 
 
 @functools.cache

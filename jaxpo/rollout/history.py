@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpo.compiler import Program
 from jaxpo.data.tokenizers import Ids
 from jaxpo.mesh import batch_shards, constrain, place
 from jaxpo.models import cost
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from jaxtyping import Array, Int
 
 _LEAST_ROOM = 128
-_LEAST_READ, _MOST_READ = 16, 256  # tokens of each row at a time; their scores against the row are held whole
+_LEAST_READ, _MOST_READ = 16, 256  # tokens of each row at a time
 _LOGICAL_AXES = (None, "batch", None, "heads")
 
 
@@ -72,8 +73,10 @@ class History:
     def _read(self, held: KeyValue, lengths: Int[np.ndarray, " B"], contexts: Mapping[int, Ids]) -> KeyValue:
         """It advances `lengths` in place."""
         architecture = self.model.architecture
+        fitting = cost.extension_tokens(architecture, len(lengths) // self._shards * held.key.shape[2])
+        most = min(max(fitting, _LEAST_READ), _MOST_READ)
         while unread := max(len(ids) - 1 - int(lengths[row]) for row, ids in contexts.items()):
-            size = min(max(bucket(unread), _LEAST_READ), _MOST_READ)
+            size = min(max(bucket(unread), _LEAST_READ), most)
             tokens, counts = np.zeros((len(lengths), size), np.int32), np.zeros_like(lengths)
             for row, ids in contexts.items():
                 new = ids[lengths[row] : -1][:size]
@@ -109,7 +112,7 @@ def _resized(architecture: Architecture, held: KeyValue, source: Int[Array, " B"
     return jax.tree.map(resized, held)
 
 
-@functools.partial(jax.jit, static_argnames="architecture", donate_argnames="held")
+@functools.partial(Program, static_argnames="architecture", donate_argnames="held")
 def _extended(
     architecture: Architecture,
     params: Params,

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxpo.compiler import Program
 from jaxpo.mesh import constrain
 from jaxpo.models.attention.cached import Progress
 from jaxpo.models.attention.sight import KeyValue
@@ -79,7 +80,7 @@ def _stretch(vocabulary: int) -> int:
     return near_root if is_even or count < _MOST_TENSOR_PARTS else vocabulary // count
 
 
-@functools.partial(jax.jit, static_argnames=("architecture", "room", "at_once"))
+@functools.partial(Program, static_argnames=("architecture", "room", "at_once"))
 def sample_blocks(
     architecture: Architecture,
     params: Params,
@@ -138,7 +139,7 @@ def sample_blocks(
         greedy = asked.temperature == 0
 
         def advance(loop: _Loop) -> _Loop:
-            progress, index = Progress(loop.clock, loop.written, prompt_length), loop.written[:, None]
+            progress, index = Progress(loop.clock, loop.written, prompt_length, loop.running), loop.written[:, None]
             hidden, cache = decoder.decode(loop.token, progress, layers, shared, loop.cache)
             logits = policy_logits(decoder, hidden, jnp.where(greedy, 1, asked.temperature), index < asked.min_tokens)
             drawn = jax.vmap(jax.vmap(draw_for, (0, 0, 0, None)))(asked.episode_id, logits, greedy, loop.written)

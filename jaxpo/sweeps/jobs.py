@@ -152,7 +152,7 @@ class _Enough(BaseException):
 
 
 class _Weightless(Resources):
-    def load_params(self) -> NoReturn:
+    def load_params(self, for_inference: bool = False) -> NoReturn:
         self.architecture, self.data  # noqa: B018
         raise _Enough
 

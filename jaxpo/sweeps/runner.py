@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxpo import api
 from jaxpo.errors import Unavailable, full_disk_explained, require, require_at_least
 from jaxpo.sweeps import record
 from jaxpo.sweeps.analysis import Analysis
@@ -54,6 +55,8 @@ def sweep(
     plan = make_plan(checked, path)
     if dry_run:
         return _dry_run(plan, checked, path, slurm, quiet)
+    for job in plan.jobs.values():  # runs share their processes, and it must be set before the first one starts
+        api.connect(job.options | {"hosts": 1})
 
     def say(text: str) -> None:
         if not quiet:

@@ -21,8 +21,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxpo import codec, hosts
 from jaxpo.errors import FREE_SOME_SPACE, InputError, first_line, require
-from jaxpo.training import bucket
-from jaxpo.training.checksums import checksums
+from jaxpo.models.pieces import Pieces, is_stacked
+from jaxpo.training import bucket, transfer
+from jaxpo.training.checksums import MODULUS, checksums, label, sum_of_bits
 from jaxpo.training.step import Learner, by_path
 
 FORMAT_VERSION = 1
@@ -87,13 +88,14 @@ def save(
         "checksums": {name: checksums(tree) for name, tree in trees.items()},
     }
     state["checksum"] = _checksum_of(state)
-    items = {name: ocp.args.PyTreeSave(tree) for name, tree in trees.items() if tree}
+    items = {name: transfer.save_arguments(tree) for name, tree in trees.items() if tree}
     hosts.on_first(lambda: make_room(run, trees))
-    with _checkpointer(run, step, "written", items) as (checkpointer, path):
+    sizes = {name: [array.nbytes for array in trees[name].values()] for name in items}
+    with _checkpointer(run, step, "written", sizes) as (checkpointer, path):
         checkpointer.save(path, args=ocp.args.Composite(state=ocp.args.JsonSave(state), **items))
     if can_set_aside(run):
-        sizes = {file.relative_to(path).as_posix(): file.stat().st_size for file in path.rglob("*") if file.is_file()}
-        (path / _SIZES).write_text(json.dumps(sizes))
+        files = {file.relative_to(path).as_posix(): file.stat().st_size for file in path.rglob("*") if file.is_file()}
+        (path / _SIZES).write_text(json.dumps(files))
     hosts.on_first(lambda: _remove_old(run, keep))
 
 
@@ -138,7 +140,9 @@ def restore(run: Path, step: int, like: Learner, mesh: Mesh) -> tuple[Learner, A
 def restore_slots(run: Path, step: int, mesh: Mesh, only: str | None = None) -> Any:
     """The state of every slot, or of the one with this name."""
     stored = _read_state(run, step)["slots"]
-    arrays = _restore(run, step, "slots", {node["key"]: _placement(node, mesh) for node in codec.array_nodes(stored)})
+    nodes = codec.array_nodes(stored)
+    sizes = [transfer.bytes_of(node["shape"], node["dtype"]) for node in nodes]
+    arrays = _restore(run, step, "slots", {node["key"]: _placement(node, mesh) for node in nodes}, sizes)
     return codec.decode(stored if only is None else dict(stored["items"])[only], lambda node: arrays[node["key"]])
 
 
@@ -148,6 +152,23 @@ def sampled_tokens(run: Path, step: int) -> int:
 
 def restore_params(run: Path, step: int, like: Any) -> Any:
     return _restore_like(run, step, "params", like)
+
+
+def read_params(run: Path, step: int, like: Any) -> Any:
+    """The `Pieces` of a language model's weights. Each is checked once it has been read to its end."""
+    saved = _read_state(run, step)["checksums"]["params"]
+    _check_sizes(run, step, "params")
+
+    def stream(path: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> Iterator[np.ndarray]:
+        name, total = jax.tree_util.keystr(path, simple=True, separator="."), 0
+        with _explained(run, step, "read") as folder:
+            for piece in transfer.read_pieces(folder / "params", name, is_stacked(path)):
+                total += sum_of_bits(piece)
+                yield piece
+        if total % MODULUS != saved[label(name, leaf.dtype)]:
+            raise Unreadable(run, step, f"the array {name} in params is not what was saved")
+
+    return jax.tree.map_with_path(lambda path, leaf: Pieces(stream(path, leaf)), like)
 
 
 def _read_state(run: Path, step: int) -> dict[str, Any]:
@@ -169,17 +190,18 @@ def _restore_like(run: Path, step: int, item: str, like: Any) -> Any:
         name: ocp.ArrayRestoreArgs(sharding=leaf.sharding, global_shape=leaf.shape, dtype=leaf.dtype)
         for name, leaf in by_path(like).items()
     }
-    found = _restore(run, step, item, wanted)
+    sizes = [transfer.bytes_of(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(like)]
+    found = _restore(run, step, item, wanted, sizes)
     return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in wanted])
 
 
-def _restore(run: Path, step: int, item: str, wanted: dict[str, Any]) -> dict[str, Any]:
+def _restore(run: Path, step: int, item: str, wanted: dict[str, Any], sizes: list[int]) -> dict[str, Any]:
     saved = _read_state(run, step)["checksums"][item]
     if not wanted:
         return {}
     _check_sizes(run, step, item)
     items = {item: ocp.args.PyTreeRestore(restore_args=wanted)}
-    with _checkpointer(run, step, "read", items) as (checkpointer, path):
+    with _checkpointer(run, step, "read", {item: sizes}) as (checkpointer, path):
         found = checkpointer.restore(path, args=ocp.args.Composite(**items))[item]
     for name, checksum in checksums(found).items():
         if saved.get(name, checksum) != checksum:
@@ -212,17 +234,26 @@ def _placement(node: dict[str, Any], mesh: Mesh) -> Any:
 
 
 @contextlib.contextmanager
-def _checkpointer(run: Path, step: int, verb: str, trees: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
-    path = (bucket.remote(run) or run.resolve()) / FOLDER / str(step)
+def _checkpointer(run: Path, step: int, verb: str, sizes: dict[str, list[int]]) -> Iterator[tuple[Any, Any]]:
+    """`sizes` has the bytes of the arrays in each tree."""
     registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
-    for name in trees:
-        # Weights barely compress, and the caps bound the copies that are in flight.
-        handler = ocp.PyTreeCheckpointHandler(use_compression=False, save_concurrent_gb=1, restore_concurrent_gb=None)
+    for name, of_tree in sizes.items():
+        handler = transfer.handler(of_tree)
         for arguments in (ocp.args.PyTreeSave, ocp.args.PyTreeRestore):
             registry.add(name, arguments, handler)
+    with (
+        _explained(run, step, verb) as path,
+        ocp.Checkpointer(ocp.CompositeCheckpointHandler(handler_registry=registry)) as checkpointer,
+    ):
+        yield checkpointer, path
+
+
+@contextlib.contextmanager
+def _explained(run: Path, step: int, verb: str) -> Iterator[Any]:
+    """The checkpoint's folder, and one message for whatever goes wrong with it."""
+    path = (bucket.remote(run) or run.resolve()) / FOLDER / str(step)
     try:
-        with ocp.Checkpointer(ocp.CompositeCheckpointHandler(handler_registry=registry)) as checkpointer:
-            yield checkpointer, path
+        yield path
     except (MemoryError, jax.errors.JaxRuntimeError):
         raise
     except Exception as error:  # Orbax raises even the bare class

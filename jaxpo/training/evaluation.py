@@ -13,7 +13,9 @@ from jaxpo.rollout.episodes import Episode
 from jaxpo.training import turn_metrics
 from jaxpo.training.context import Context
 
-_SEQUENCES_PER_SHARD = 64
+# An accelerator decodes a few hundred sequences nearly as fast as one.
+_SEQUENCES_PER_CPU, _SEQUENCES_PER_ACCELERATOR = 64, 512
+_SEQUENCES_PER_PART = 64
 
 T = TypeVar("T")
 
@@ -22,7 +24,9 @@ def sample_held_out(
     tasks: Sequence[Task], ctx: Context, samples: int, temperature: float, most: int | None = None
 ) -> list[Episode]:
     """Episodes for every task, sampled in parts of nearly equal size, which is at most two shapes to compile."""
-    most = most or max(_SEQUENCES_PER_SHARD * batch_shards(ctx.resources.architecture.mesh) // samples, 1)
+    mesh = ctx.resources.architecture.mesh
+    each = _SEQUENCES_PER_CPU if mesh.devices.flat[0].platform == "cpu" else _SEQUENCES_PER_ACCELERATOR
+    most = most or max(each * batch_shards(mesh) // samples, 1)
     size = math.ceil(len(tasks) / math.ceil(len(tasks) / most))
     episodes = []
     for start in range(0, len(tasks), size):
@@ -32,7 +36,7 @@ def sample_held_out(
 
 def in_parts(items: Sequence[T], ctx: Context) -> Iterator[tuple[Sequence[T], Context]]:
     """As many as are sampled at once, and a context in which a part of any size compiles little."""
-    most = _SEQUENCES_PER_SHARD * batch_shards(ctx.resources.architecture.mesh)
+    most = _SEQUENCES_PER_PART * batch_shards(ctx.resources.architecture.mesh)
     return ((items[start : start + most], ctx.replace(pads=True)) for start in range(0, len(items), most))
 
 

@@ -43,7 +43,7 @@ def export_run(run: Path, out: Path, dtype: str, as_adapter: bool) -> Path:
             write_adapter(staged, adapter, trained, base, revision, dtype, scores)
             origin.tokenizer.save(staged)
         else:
-            params = origin.weights.load(dataclasses.replace(architecture, scalar_head=scores))
+            params = origin.weights.read(dataclasses.replace(architecture, scalar_head=scores))
             if scores:
                 params.pop("unembedding", None)
             changes = reward_model_settings(origin.settings, origin.stop_ids) if scores else {}

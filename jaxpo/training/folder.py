@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import platform
+import re
 import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -35,7 +36,7 @@ _DOWNLOADED = (CONFIG, MODEL, f"{WANDB}/id", METRICS, SAMPLES, EVENTS, OUTPUTS, 
 FREE = (
     *("out", "save_every", "keep_checkpoints", "quiet", "profile", "wandb", "wandb_group"),
     *("mesh", "micro_batch_size", "reference_cache", "decode_slots", "attention", "reward_threads", "skip_no_signal"),
-    *("parallel_envs", "hosts", "host_id", "coordinator"),
+    *("parallel_envs", "deterministic", "hosts", "host_id", "coordinator"),
 )
 _PER_HOST = ("host_id", "coordinator", "quiet", "reward_threads", "reference_cache", "profile")
 _SECONDS_TO_APPEAR = 60
@@ -172,6 +173,9 @@ def check_resumable(run: Path, earlier: Mapping[str, Any], record: Mapping[str, 
             changes.append((False, f"the content of {label} has changed"))
     # Changed flags, such as --columns, also change the content; name the causes alone.
     causes = [text for named, text in changes if named] or [text for _, text in changes]
+    commit = earlier["fingerprints"].get("model", "")
+    if re.fullmatch("[0-9a-f]{40}", commit) and commit != record["fingerprints"].get("model"):
+        causes.append(f"it started from --model {before['model'].partition('@')[0]}@{commit}")
     require(
         not causes,
         f"{bucket.shown(run)} holds a run with different arguments: {'; '.join(causes)}. "

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpo import hosts, meter
+from jaxpo.compiler import Program
 from jaxpo.errors import require
 from jaxpo.mesh import batch_shards, constrain, place
-from jaxpo.models import cost
+from jaxpo.models import attention, cost
 from jaxpo.models.decoder import Architecture, Model, Params, join_params
 from jaxpo.models.head import token_statistics
 from jaxpo.rollout.layout import bucket
@@ -27,7 +28,7 @@ from jaxpo.training.pairs import evaluate_pair_terms, needs
 from jaxpo.training.step import Stack
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Float, Int
+    from jaxtyping import Array, ArrayLike, Float, Int
 
 _SHORTEST_ALONE = 32
 
@@ -46,10 +47,20 @@ def model_names(architecture: Architecture) -> tuple[str, ...]:
     return ("logp", "entropy", "hidden", *["value"] * architecture.scalar_head)
 
 
-def forward(architecture: Architecture, params: Params, strips: Strips, names: Collection[str]) -> dict[str, Array]:
-    """Those of `model_names` that are among `names`, for each target."""
+def forward(
+    architecture: Architecture, params: Params, strips: Strips, names: Collection[str], longest: int | None
+) -> dict[str, Array]:
+    """Those of `model_names` that are among `names`, for each target. `longest` is the bound that attention takes."""
     decoder = architecture.bind(params)
-    hidden = jax.vmap(operator.getitem)(decoder(jnp.asarray(strips.tokens), strips.reach), strips.source)
+
+    def at_targets(states: Float[Array, "S D"], source: Int[ArrayLike, " S"], count: Int[ArrayLike, ""]) -> Array:
+        # No state is read twice, not even by padding, so the gradient's scatter has nothing to sum.
+        index = jnp.arange(len(states))
+        source = jnp.where(index < count, source, len(states) + index)
+        return states.at[source].get(mode="fill", fill_value=0, unique_indices=True)
+
+    states = decoder(jnp.asarray(strips.tokens), strips.reach, longest)
+    hidden = jax.vmap(at_targets)(states, strips.source, strips.targets.count)
     found = {"hidden": (hidden := constrain(hidden, architecture.mesh, "batch"))}
     if "logp" in names or "entropy" in names:
         found |= token_statistics(decoder, hidden, strips.targets, entropy="entropy" in names)
@@ -67,6 +78,7 @@ class LanguageLoss:
     paired: bool
     names: frozenset[str]  # what the model is asked for
     width: int
+    longest: int | None
 
     def __call__(self, params: Params, micro: MicroBatch, given: Any) -> tuple[Array, dict[str, Array]]:
         """`given` holds the objective's numbers, and the weights that do not train."""
@@ -80,7 +92,7 @@ class LanguageLoss:
 
             return jax.vmap(spread)(values, micro.place, micro.column).reshape(-1, self.width, *values.shape[2:])
 
-        found = forward(self.architecture, join_params(frozen, params), micro.strips, self.names)
+        found = forward(self.architecture, join_params(frozen, params), micro.strips, self.names, self.longest)
         found, (columns, term_weights, token_weights) = jax.tree.map(as_rows, (found, micro.of_tokens))
         row_columns, sequence_weights = jax.tree.map(jnp.ravel, micro.of_rows)
         # Until the first update on a batch, the old policy is this one, and needs no pass of its own.
@@ -121,7 +133,8 @@ def pack_loss(
     of_rows = jax.tree.map(packing.of_rows, (per_row, weights.sequence))
     micro_batches = MicroBatch._make((packing.strips, packing.place, packing.column, of_tokens, of_rows))
     names = frozenset(asked.intersection(model_names(architecture)))
-    function = LanguageLoss(architecture, formulas, batch.paired, names, packing.width)
+    longest = attention.sequence_bound(architecture.kernel, packing.longest)
+    function = LanguageLoss(architecture, formulas, batch.paired, names, packing.width, longest)
     return function, Stack(micro_batches, np.int32(packing.used)), numbers
 
 
@@ -164,7 +177,8 @@ def inspect_batch(
     require(set(names) <= set(known), f"This model gives {', '.join(known)}, not all of {', '.join(names)}.")
     meter.add_flops(forward_flops(architecture, batch, lengths))
     shards, tokens = batch_shards(architecture.mesh), cost.micro_batch_tokens(architecture)
-    return _inspect_packed(model, batch, pack(batch, lengths, shards, tokens, micro_batch_size), tuple(names))
+    packing = pack(batch, lengths, shards, tokens, micro_batch_size)
+    return _inspect_packed(model, batch, packing, tuple(names), packing.longest)
 
 
 def inspect_pairs_alone(model: Model, batch: Batch, name: str) -> Float[np.ndarray, "N T"]:
@@ -183,16 +197,19 @@ def inspect_pairs_alone(model: Model, batch: Batch, name: str) -> Float[np.ndarr
         strips += [[]] * (-len(strips) % shards)
         count = len(strips) // shards
         packing = write_strips(batch, lengths, strips, (count, shards, size), 2, size, count)
-        found += _inspect_packed(model, batch, packing, (name,))[name]
+        found += _inspect_packed(model, batch, packing, (name,), size)[name]
     return found
 
 
 @meter.phase("inspect")
 @memory.explained("inspect")
-def _inspect_packed(model: Model, batch: Batch, packing: Packing, names: tuple[str, ...]) -> dict[str, np.ndarray]:
+def _inspect_packed(
+    model: Model, batch: Batch, packing: Packing, names: tuple[str, ...], longest: int
+) -> dict[str, np.ndarray]:
+    bound = attention.sequence_bound(model.architecture.kernel, longest)
     parts: list[Any] = []
     for index in range(packing.used):
-        parts.append(_inspect(*model, _one(packing.strips, index, model.architecture), names))
+        parts.append(_inspect(*model, _one(packing.strips, index, model.architecture), names, bound))
         if index:  # the device works on this one meanwhile, and never holds more than two results
             parts[-2] = hosts.fetch(parts[-2])
     parts[-1] = hosts.fetch(parts[-1])
@@ -203,9 +220,9 @@ def _one(stacked: Any, index: int, architecture: Architecture) -> Any:
     return place(jax.tree.map(operator.itemgetter(index), stacked), architecture.mesh, "batch")
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(Program, static_argnums=0)
 def _loss(function: LanguageLoss, params: Params, micro: MicroBatch, given: Any) -> Float[Array, ""]:
     return function(params, micro, given)[0]
 
 
-_inspect = jax.jit(forward, static_argnames=("architecture", "names"))
+_inspect = Program(forward, static_argnames=("architecture", "names", "longest"))

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxpo.data.tokenizers import ByteTokenizer, HubTokenizer, Tokenizer, load_tokenizer
 from jaxpo.errors import require
 from jaxpo.models import hub, lora
 from jaxpo.models.config import DecoderConfig, tiny_settings
-from jaxpo.models.decoder import Architecture, Params, join_params, split_params
+from jaxpo.models.decoder import Architecture, Params, split_params
 from jaxpo.models.families import is_reward_model, read_config, text_settings
+from jaxpo.models.pieces import to_devices
 from jaxpo.models.weights import read_weights
 from jaxpo.training import bucket, checkpoint, folder
 
@@ -26,17 +28,22 @@ class Weights(NamedTuple):
 
     Attributes:
         fingerprint: Changes when they do.
-        load: Float32 weights for an architecture without adapters; a run's adapter is merged in.
+        read: The `Pieces`, or arrays, of an architecture without adapters; a run's adapter is merged in.
         head: The scalar head that comes with them.
         address: A hub name or folder where they stay. `tiny` has none, and nor has a run, which may train on.
         arguments: Those of the run that they come from.
     """
 
     fingerprint: str
-    load: Callable[[Architecture], Params]
+    read: Callable[[Architecture], Params]
     head: Head | None = None
     address: str | None = None
     arguments: Mapping[str, Any] = {}
+
+    def load(self, architecture: Architecture, for_inference: bool = False) -> Params:
+        """On the architecture's mesh, in float32, or with the matrices in the compute dtype."""
+        like = architecture.abstract_for_inference() if for_inference else architecture.abstract_params()
+        return to_devices(self.read(architecture), like)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,14 +106,18 @@ def adapter_of(record: Mapping[str, Any]) -> lora.Lora | None:
 
 
 def trained_params(run: Path, step: int, architecture: Architecture) -> Params:
-    """What a run's checkpoint holds: its adapter or else every weight, and its head."""
+    """What a run's checkpoint holds, on the mesh: its adapter or else every weight, and its head."""
+    return checkpoint.restore_params(run, step, _trained_shapes(run, architecture))
+
+
+def _trained_shapes(run: Path, architecture: Architecture) -> Params:
     record = folder.read_record(run)
     stored = dataclasses.replace(architecture, lora=adapter_of(record), scalar_head=record["head"] is not None)
     like = stored.abstract_params()
-    return checkpoint.restore_params(run, step, split_params(like)[0] if stored.lora else like)
+    return split_params(like)[0] if stored.lora else like
 
 
-def _locate(name: str, revision: str | None = None) -> tuple[Path, Callable[[], Weights]]:
+def _locate(name: str) -> tuple[Path, Callable[[], Weights]]:
     """The folder with the model's small files, and how to find its weights once those have been checked."""
     path = folder.locate(name)
     require(folder.is_run(path) or not bucket.is_address(name), f"There is no jaxpo run at {name}.")
@@ -122,26 +133,27 @@ def _locate(name: str, revision: str | None = None) -> tuple[Path, Callable[[], 
             return read_weights(path, architecture.abstract_params())
 
         return path, lambda: Weights(hub.folder_fingerprint(path), read, address=str(path.resolve()))
-    snapshot = hub.download(name, hub.SMALL_FILES, revision)
+    snapshot = hub.open_snapshot(name)
 
-    def load(architecture: Architecture) -> Params:
-        return read_weights(hub.download(name, hub.WEIGHT_FILES, snapshot.name), architecture.abstract_params())
+    def download(architecture: Architecture) -> Params:
+        return read_weights(snapshot.with_weights(), architecture.abstract_params())
 
-    return snapshot, lambda: Weights(snapshot.name, load, address=name)
+    return snapshot.with_tokenizer(), lambda: Weights(snapshot.commit, download, address=snapshot.repository)
 
 
 def _run_weights(run: Path) -> Weights:
     record, step = folder.read_record(run), checkpoint.saved_steps(run)[-1]
     adapter = adapter_of(record)
 
-    def load(architecture: Architecture) -> Params:
-        params = trained_params(run, step, architecture)
+    def read(architecture: Architecture) -> Params:
+        params = checkpoint.read_params(run, step, _trained_shapes(run, architecture))
         if adapter is not None:
-            params = join_params(params, _base_of(run, record).load(architecture.plain))
-            params["layers"] = lora.merge(adapter, params["layers"])
+            factors = {name: np.stack(list(pieces.stream)) for name, pieces in params["layers"].items()}
+            params |= _base_of(run, record).read(architecture.plain)
+            params["layers"] = lora.merge(adapter, params["layers"], factors)
         return {name: value for name, value in params.items() if name != "scalar_head" or architecture.scalar_head}
 
-    return Weights(f"{folder.run_identity(record)}@{step}", load, record["head"], arguments=record["arguments"])
+    return Weights(f"{folder.run_identity(record)}@{step}", read, record["head"], arguments=record["arguments"])
 
 
 def _base_of(run: Path, record: Mapping[str, Any]) -> Weights:
@@ -151,7 +163,7 @@ def _base_of(run: Path, record: Mapping[str, Any]) -> Weights:
         return _locate(str(run / folder.MODEL))[1]()
     about = f"The run {run} holds an adapter for the model {address}"
     require(Path(address).is_dir() or not Path(address).is_absolute(), f"{about}, which is no longer there.")
-    base = _locate(address, fingerprint)[1]()
+    base = _locate(address if Path(address).is_absolute() else f"{address}@{fingerprint}")[1]()
     require(base.fingerprint == fingerprint, f"{about}, which has changed since.")
     return base
 
@@ -163,4 +175,4 @@ def _named_tokenizer(name: str) -> Tokenizer:
     if folder.is_run(path):
         path /= folder.MODEL
     require(path.exists() or path.suffix != ".model", f"--tokenizer {name}: there is no such file.")
-    return load_tokenizer(path if path.exists() else hub.download(name, hub.SMALL_FILES, option="--tokenizer"))
+    return load_tokenizer(path if path.exists() else hub.tokenizer_folder(name))

@@ -55,6 +55,11 @@ class Packing:
     width: int
     used: int
 
+    @property
+    def longest(self) -> int:
+        """The tokens of the longest sequence, with its prompt."""
+        return int(self.strips.reach.position.max()) + 1
+
     def of_rows(self, values: Shaped[np.ndarray, " rows"]) -> Shaped[np.ndarray, "M B N"]:
         return np.where(self.rows >= 0, values.reshape(-1)[self.rows], 0).astype(values.dtype)
 

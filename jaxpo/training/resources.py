@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxpo import hosts, platform
+from jaxpo import compiler, hosts, platform
 from jaxpo.data import rows, sources
 from jaxpo.data.encoding import Encoder, RowFormat
 from jaxpo.data.sources import Task
@@ -25,6 +25,7 @@ from jaxpo.data.store import Store
 from jaxpo.errors import InputError, require
 from jaxpo.mesh import parse_mesh
 from jaxpo.models import attention
+from jaxpo.models.attention import trial
 from jaxpo.models.config import mesh_for
 from jaxpo.models.decoder import Architecture, Model, Params, join_params, split_params
 from jaxpo.models.weights import write_weights
@@ -63,7 +64,7 @@ class Resources(Workload):
         named: Mapping[str, tuple[str, str]],
         head: Head | None = None,
     ) -> None:
-        platform.enable_compile_cache()
+        compiler.enable_cache()
         if inputs.mesh is not None:
             parse_mesh(inputs.mesh)
         require(head or training.optimizer.head_lr is None, "--head-lr is for a method with a value or reward head.")
@@ -132,13 +133,12 @@ class Resources(Workload):
         mesh = mesh_for(config, self.inputs.mesh)
         plain = Architecture(config, self.dtype, mesh, stop_ids, self.training.lora, self.head is not None)
         device = mesh.local_devices[0]
-        kernel = attention.kernel_for(device.platform, self.dtype, config.head_dim)
-        kernel = (
-            attention.checked(kernel, plain.scoring, config.head_dim) if self.inputs.attention == "auto" else "blocked"
-        )
-        # `blocked` comes first, so it is everyone's if it is anyone's.
-        kernel, room = map(min, zip(*hosts.gather((kernel, platform.device_memory(device))), strict=True))
-        return dataclasses.replace(plain, kernel=kernel, memory=room)
+        kernel = fallback = attention.plain_kernel(device.platform)
+        if self.inputs.attention == "auto":
+            kernel = attention.kernel_for(device.platform, self.dtype, config)
+        if not all(hosts.gather(kernel == fallback or trial.passes(kernel, config, self.dtype))):
+            kernel = fallback
+        return dataclasses.replace(plain, kernel=kernel, memory=min(hosts.gather(platform.device_memory(device))))
 
     @functools.cached_property
     def max_length(self) -> int:
@@ -220,7 +220,7 @@ class Resources(Workload):
         """The model's config and tokenizer, so that the run can be exported and loaded without its source."""
         # An adapter is useless without its base, and an earlier run may replace its checkpoints.
         keeps_base = self.architecture.lora and self.origin.weights.address is None
-        base = jax.tree.map(hosts.on_first_host, self.load_params()) if keeps_base else None
+        base = hosts.fetch(self.read_params()) if keeps_base else None
 
         def write(target: Path) -> None:
             self.origin.describe(target)
@@ -247,10 +247,14 @@ class Resources(Workload):
             self._length(task)
 
     @memory.explained("load")
-    def load_params(self) -> Params:
-        """A new float32 copy of the starting weights."""
+    def load_params(self, for_inference: bool = False) -> Params:
+        """A new copy of the starting weights, in float32 unless it is for inference."""
         architecture, _ = self._as_loaded, self.data
-        return self.origin.weights.load(architecture)
+        return self.origin.weights.load(architecture, for_inference)
+
+    def read_params(self) -> Params:
+        """The starting weights as they are stored, to be written elsewhere."""
+        return self.origin.weights.read(self._as_loaded)
 
     @property
     def _as_loaded(self) -> Architecture:
@@ -261,7 +265,7 @@ class Resources(Workload):
     @functools.cached_property
     def reference(self) -> Model:
         """The starting model, frozen. After a resume it is still the one that the run started from."""
-        return Model(self._as_loaded, self._as_loaded.for_inference(self.load_params()))
+        return Model(self._as_loaded, self.load_params(for_inference=True))
 
     @functools.cached_property
     def frozen_params(self) -> Params:

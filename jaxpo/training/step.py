@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxpo import hosts, platform
 from jaxpo.codec import stored_by_name
+from jaxpo.compiler import Program
 from jaxpo.errors import require
 from jaxpo.training.optimizer import Optimizer, transformation
 
@@ -193,4 +194,4 @@ def _compiled(loss_function: LossFunction, optimizer: str, structure: Any, shard
         return found[0], jax.lax.with_sharding_constraint(found[1], placement[0])
 
     step = functools.partial(optimizer_step, loss_function, optimizer, split_as_the_weights)
-    return jax.jit(step, donate_argnums=0, out_shardings=(placement, None))
+    return Program(step, donate_argnums=0, out_shardings=(placement, None)).jitted

@@ -28,8 +28,8 @@ def adapted(tmp_path_factory):
 
 def test_merging_adds_b_times_a_the_right_way_round():
     layers = {"up": np.eye(2)[None], "up_lora_a": np.array([[[1.0, 0]]]), "up_lora_b": np.array([[[0.0], [1]]])}
-    merged = lora.merge(lora.Lora(1, 1.0, ("up",)), jax.device_put(layers))
-    assert list(merged) == ["up"] and (np.array([1, 0]) @ merged["up"][0].T).tolist() == [1, 1]
+    merged = lora.merge(lora.Lora(1, 1.0, ("up",)), {"up": layers["up"]}, layers)
+    assert list(merged) == ["up"] and (np.array([1, 0]) @ next(merged["up"].stream).T).tolist() == [1, 1]
 
 
 def test_only_the_adapter_trains_the_sampler_uses_it_and_the_reference_shares_the_base(rows_file):

@@ -11,7 +11,7 @@ import jaxpo
 from jaxpo.data.encoding import Encoder
 from jaxpo.mesh import make_mesh
 from jaxpo.models.decoder import Architecture, Model
-from jaxpo.models.weights import read_weights, write_weights
+from jaxpo.models.weights import write_weights
 from jaxpo.training.origin import open_origin
 from tests import helpers
 
@@ -107,7 +107,7 @@ def test_weights_written_in_several_files_open_in_both_libraries(tmp_path):
     write_weights(folder, model.params, "float32", max_file_bytes=50_000)
     assert len(list(folder.glob("model-*.safetensors"))) > 2
     np.testing.assert_array_equal(their_logits(folder, IDS), expected)
-    assert helpers.distance(read_weights(folder, model.architecture.abstract_params()), model.params) == 0
+    assert helpers.distance(load(folder).params, model.params) == 0
 
 
 @pytest.mark.parametrize("kind", ["byte", "sentencepiece"])

@@ -63,17 +63,13 @@ def test_a_bad_question_is_refused(capsys, options, message):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize(
-    ("machine", "platform", "kernel"),
-    [("h100:8", "cuda", "__gpu$xla.gpu.triton"), ("v5e:2x4", "tpu", "tpu_custom_call")],
-)
 @pytest.mark.parametrize("depth", [2, pytest.param(36, marks=pytest.mark.slow)])
-def test_the_step_and_the_sampler_lower_with_the_platforms_kernel(machine, platform, kernel, depth):
+def test_the_step_and_the_sampler_lower_with_the_tpus_kernel(depth):
     config = read_config(json.loads(QWEN.read_text()) | {"num_hidden_layers": depth}, "Qwen3")
-    question = Question(model="", topology=machine, max_new_tokens=4096)
-    programs = programs_for(question, Topology.parse(machine), config, {"data": 1, "fsdp": 4, "tensor": 2})
-    assert programs.lowered_step(platform).as_text().count(kernel) >= 3  # forward, and two backward
-    assert kernel in programs.lowered_sampler(platform).as_text()
+    question = Question(model="", topology="", max_new_tokens=4096)
+    programs = programs_for(question, Topology.parse("v5e:2x4"), config, {"data": 1, "fsdp": 4, "tensor": 2})
+    assert programs.lowered_step("tpu").as_text().count("tpu_custom_call") >= 3  # forward, and two backward
+    assert "tpu_custom_call" in programs.lowered_sampler("tpu").as_text()
 
 
 def test_a_head_that_tensor_does_not_divide_counts_whole(capsys, tmp_path):

@@ -8,6 +8,7 @@ from scipy import special, stats
 
 import jaxpo
 from jaxpo.data.tokenizers import ByteTokenizer
+from jaxpo.models import cost
 from jaxpo.rollout import generate as generation
 from jaxpo.rollout.layout import bucket, plan_layout
 from jaxpo.rollout.sampler import draw
@@ -124,6 +125,31 @@ def test_refilled_slots_give_the_same_samples_in_fewer_rounds(runs, mesh, prompt
     in_fixed_batches = np.reshape([len(turn.ids) for turn in found], (shards, 4, 4)).max(axis=(0, 2)).sum()
     assert len(runs) == 2 and runs[1][1] > room  # so the ring has gone round
     assert runs[1][1] < in_fixed_batches if prompt < room else runs[1][1] == in_fixed_batches
+
+
+@pytest.mark.parametrize(
+    ("kernel", "mesh"), [("gathered", {}), pytest.param("cudnn", helpers.CUBE, marks=pytest.mark.integration)]
+)
+def test_a_gpus_cache_gives_the_same_samples_when_its_slots_are_refilled(monkeypatch, kernel, mesh):
+    monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.dot_product_attention", helpers.like_cudnn)
+    settings = {"stop_ids": STOPS, "config": dataclasses.replace(helpers.SMALL, window=5, sliding_layers=(1,))}
+    contexts = [tuple(range(30 + group, 31 + group + group % 5)) for group in range(16) for _ in "ab"]
+    expected = sample(helpers.small_model(**settings), contexts)
+    found = sample(helpers.small_model(mesh, kernel=kernel, **settings), contexts, slots=4 if mesh else 16)
+    assert [turn.ids for turn in found] == [turn.ids for turn in expected]
+    helpers.assert_close([turn.logp for turn in found], [turn.logp for turn in expected])
+
+
+@pytest.mark.parametrize("mesh", [{}, pytest.param(helpers.CUBE, marks=pytest.mark.integration)])
+def test_prompts_that_are_read_in_parts_have_the_same_keys_and_values(mesh):
+    whole, tokens = helpers.small_model(mesh), np.random.default_rng(0).integers(100, size=(20, 8))
+    cramped = dataclasses.replace(whole.architecture, memory=2**17 if mesh else 2**19)
+    assert cost.prefill_rows(cramped, 8) == (3 if mesh else 8)  # which do not divide a shard's prompts
+
+    def prefilled(architecture):
+        return jax.jit(lambda params: architecture.bind(params).prefill(tokens))(whole.params)
+
+    helpers.assert_close(prefilled(cramped), prefilled(whole.architecture))
 
 
 @pytest.mark.integration

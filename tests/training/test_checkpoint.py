@@ -11,9 +11,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxpo import InputError, codec
 from jaxpo.mesh import make_mesh
-from jaxpo.training import checkpoint
+from jaxpo.training import checkpoint, checksums, transfer
 from jaxpo.training.optimizer import Optimizer
-from jaxpo.training.step import init_learner
+from jaxpo.training.step import Learner, by_path, init_learner
 from tests import helpers
 
 
@@ -68,6 +68,37 @@ def test_a_checkpoint_restores_on_another_mesh_with_its_keys(tmp_path, devices):
     assert learner.params["numbers"].sharding == numbers.sharding == like.params["numbers"].sharding
     assert jax.random.uniform(restored_key) == jax.random.uniform(key)
     assert (learner.updates, scalar, sizes) == (7, 2.5, {"log": 9})
+
+
+def test_large_arrays_are_stored_in_chunks_and_read_a_layer_at_a_time_with_their_checksums(tmp_path, monkeypatch):
+    params = helpers.small_model(helpers.CUBE).params
+    on_the_host = checksums.checksums(by_path(params))
+    monkeypatch.setattr(transfer, "_CHUNK_BYTES", 1024)
+    monkeypatch.setattr(checksums, "_WORTH_COMPILING", 1024)
+    assert checksums.checksums(by_path(params)) == on_the_host
+    checkpoint.save(tmp_path, 1, Learner(params, {}), None, {}, keep=1)
+    assert helpers.distance(checkpoint.restore_params(tmp_path, 1, params), params) == 0
+    pieces = checkpoint.read_params(tmp_path, 1, params)
+    np.testing.assert_array_equal(list(pieces["embedding"].stream), [params["embedding"]])
+    np.testing.assert_array_equal(layers := list(pieces["layers"]["up"].stream), params["layers"]["up"])
+    assert not np.shares_memory(layers[0].base, layers[1])
+
+
+def test_orbax_copies_a_limited_number_of_bytes_from_the_devices_at_once(tmp_path, monkeypatch):
+    from orbax.checkpoint._src.serialization import replica_slices
+
+    batches, real = [], replica_slices.transfer_arrays_to_host
+    monkeypatch.setattr(
+        replica_slices,
+        "transfer_arrays_to_host",
+        lambda arrays, *rest, **more: batches.append(len(arrays)) or real(arrays, *rest, **more),
+    )
+    # Room for two of these arrays.
+    monkeypatch.setattr(
+        "orbax.checkpoint._src.handlers.pytree_checkpoint_handler._concurrent_bytes", lambda *_, **__: 80
+    )
+    checkpoint.save(tmp_path, 1, Learner({str(n): jnp.ones(8) for n in range(6)}, {}), None, {}, keep=1)
+    assert batches == [2, 2, 2]
 
 
 def test_a_message_between_hosts_comes_back_with_its_types():

@@ -138,8 +138,17 @@ def test_long_rows_in_tiles_equal_short_strips_with_whole_score_matrices(model, 
 
 
 @pytest.mark.integration
+@pytest.mark.parametrize("mesh", [{}, helpers.CUBE])
+def test_a_gpus_attention_and_embedding_give_the_same_gradient(monkeypatch, model, mesh):
+    monkeypatch.setattr("jax._src.nn.functions.cudnn_dot_product_attention", helpers.like_cudnn)
+    batch = helpers.random_batch(sizes=(9, 4, 7, 9), longest=300)
+    found = helpers.loss_and_gradient(helpers.small_model(mesh, kernel="cudnn"), batch, TERMS)
+    helpers.assert_close(found, helpers.loss_and_gradient(model, batch, TERMS), atol=2e-6)
+
+
+@pytest.mark.integration
 @pytest.mark.parametrize(
-    ("platform", "kernel", "call"), [("cuda", "triton", "triton"), ("tpu", "splash", "tpu_custom")]
+    ("platform", "kernel", "call"), [("cuda", "gathered", "gather"), ("tpu", "splash", "tpu_custom")]
 )
 def test_the_gradient_lowers_for_accelerators_with_their_kernels(platform, kernel, call):
     config = dataclasses.replace(helpers.SMALL, head_dim=64, attention_cap=20.0)

@@ -18,7 +18,8 @@ from jaxpo.training.context import Context
 if TYPE_CHECKING:
     from jaxtyping import Float
 
-_AT_ONCE = 256  # completions whose every hidden state is held in memory
+# Every hidden state of the completions that are read together is held on the host.
+_MOST_COMPLETIONS, _MOST_NUMBERS = 256, 2**28
 
 
 def embed(answers: Sequence[tuple[Task, Ids]], encoder: str | None, ctx: Context) -> Float[np.ndarray, "N D"]:
@@ -34,10 +35,11 @@ def embed(answers: Sequence[tuple[Task, Ids]], encoder: str | None, ctx: Context
         # The state at a position has not yet read that position's token, so one more token follows the answer.
         ids = ids[: reader.resources.max_length - len(prompt)] + stop
         episodes.append(Episode((0, 0), task, (Turn(prompt, ids),)))
-    means = []
-    for start in range(0, len(episodes), _AT_ONCE):
-        batch = to_batch(episodes[start : start + _AT_ONCE], ctx.sampling.max_new_tokens + 1)
-        hidden = reader.inspect(batch, "hidden", model="ref")[:, 1:].astype(np.float32)
+    numbers = max(episode.length for episode in episodes) * reader.resources.origin.config.hidden_size
+    means, at_once = [], min(max(_MOST_NUMBERS // numbers, 1), _MOST_COMPLETIONS)
+    for start in range(0, len(episodes), at_once):
+        batch = to_batch(episodes[start : start + at_once], ctx.sampling.max_new_tokens + 1)
+        hidden = reader.inspect(batch, "hidden", model="ref")[:, 1:]
         means.append(hidden.mean(axis=1, where=batch.mask[:, 1:, None]))
     return np.concatenate(means)
 

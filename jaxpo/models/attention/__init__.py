@@ -1,30 +1,55 @@
-"""Attention over packed rows. Only short rows ever have their whole score matrix in memory."""
+"""Attention by the kernel that suits the device. Only short rows ever have their whole score matrix in memory.
+
+| Kernel     | For                         | Packed rows | One new token |
+|------------|-----------------------------|-------------|---------------|
+| `blocked`  | a CPU, or a TPU's plain XLA | `blocked`   | `cached`      |
+| `splash`   | a TPU                       | `splash`    | `cached`      |
+| `cudnn`    | a GPU                       | `gathered`  | `appended`    |
+| `gathered` | a GPU's plain XLA           | `gathered`  | `appended`    |
+"""
 
 from __future__ import annotations
 
 import functools
 import importlib
-import logging
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh
 
-from jaxpo.errors import first_line
-from jaxpo.mesh import on_each_device, spec_for
-from jaxpo.models.attention.sight import MASKED, NO_WINDOW, KeyValue, Reach, Scoring, whole_mask
+from jaxpo.mesh import constrain, on_each_device, spec_for
+from jaxpo.models.attention import appended, cached, gathered
+from jaxpo.models.attention.sight import MASKED, KeyValue, Reach, Scoring, whole_mask
+from jaxpo.models.config import DecoderConfig
 from jaxpo.models.precision import einsum
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int
 
+GPU_KERNELS = ("cudnn", "gathered")
 _LONGEST_DENSE = 256
-_KERNELS = {"tpu": "splash", "gpu": "triton"}
-_TRIAL_LENGTH, _TRIAL_TOLERANCE = 1024, 0.05
+_LEAST_BOUND = 1024
+_WIDEST_CUDNN_HEAD = 256
 
-logger = logging.getLogger("jaxpo")
+
+def plain_kernel(platform: str) -> str:
+    return "gathered" if platform == "gpu" else "blocked"
+
+
+def kernel_for(platform: str, dtype: str, config: DecoderConfig) -> str:
+    """The makers' kernels round to bfloat16, and JAX gives cuDNN no cap on the scores."""
+    if platform == "tpu" and dtype == "bfloat16":
+        return "splash"
+    suits_cudnn = config.attention_cap is None and config.head_dim % 8 == 0 and config.head_dim <= _WIDEST_CUDNN_HEAD
+    if platform == "gpu" and dtype == "bfloat16" and suits_cudnn:
+        return "cudnn"
+    return plain_kernel(platform)
+
+
+def sequence_bound(kernel: str, longest: int) -> int | None:
+    """What `attend` is told of a batch's longest sequence. Each value is compiled, so there are few."""
+    return max(1 << (longest - 1).bit_length(), _LEAST_BOUND) if kernel in GPU_KERNELS else None
 
 
 def attend(
@@ -35,27 +60,38 @@ def attend(
     query: Float[Array, "B K S R H"],
     new: KeyValue,
     window: Int[Array, ""],
+    longest: int | None = None,
 ) -> Float[Array, "B K S R H"]:
-    """`kernel` names the module for long rows: `blocked`, `splash` or `triton`."""
+    """No sequence, with its prompt, may have more than `longest` tokens."""
     length = query.shape[2]
     if length <= _LONGEST_DENSE:
         return attend_densely(scoring, reach, query, new, window)
-    module = _module(kernel)
-    extra = -length % module.TILE
 
-    def on_device(query: Array, new: KeyValue, reach: Reach, window: Array) -> Array:
-        padding = [(0, 0), (0, 0), (0, extra)]
-        query, new = jax.tree.map(lambda a: jnp.pad(a, padding + [(0, 0)] * (a.ndim - 3)), (query, new))
-        # Padding sees only itself.
-        position, end = (jnp.pad(part, padding[1:]) for part in reach)
-        rows = query, new, Reach(position, jnp.maximum(end, jnp.arange(length + extra) + 1))
+    def on_gpu(query: Array, new: KeyValue, reach: Reach, window: Array) -> Array:
+        rows, heads, _, repeats, _ = query.shape
+        tiles = gathered.tiling(rows, length, longest or length, heads * repeats, kernel == "cudnn")
+        padded = _padded(query, new, reach, tiles.count * tiles.tile - length)
+        return gathered.attend_rows(scoring, tiles, kernel == "cudnn", *padded, window)[:, :, :length]
+
+    def row_by_row(query: Array, new: KeyValue, reach: Reach, window: Array) -> Array:
+        module = importlib.import_module(f"{__name__}.{kernel}")  # late, because Pallas takes seconds to load
+        rows = _padded(query, new, reach, -length % module.TILE)
         if len(query) == 1:
             return module.attend_row(scoring, *jax.tree.map(lambda a: a[0], rows), window)[None, :, :length]
         return jax.lax.map(lambda row: module.attend_row(scoring, *row, window), rows)[:, :, :length]
 
     heads = spec_for(mesh, query.shape, ["batch", "heads"])
     specs = heads, heads, spec_for(mesh, query.shape, ["batch"]), spec_for(mesh, (), [])
+    on_device = on_gpu if kernel in GPU_KERNELS else row_by_row
     return on_each_device(on_device, mesh, specs, heads)(query, new, reach, window)
+
+
+def _padded(query: Float[Array, "B K S R H"], new: KeyValue, reach: Reach, extra: int) -> tuple[Array, KeyValue, Reach]:
+    """Padding sees only itself."""
+    padding = [(0, 0), (0, 0), (0, extra)]
+    query, new = jax.tree.map(lambda a: jnp.pad(a, padding + [(0, 0)] * (a.ndim - 3)), (query, new))
+    position, end = (jnp.pad(part, padding[1:]) for part in reach)
+    return query, new, Reach(position, jnp.maximum(end, jnp.arange(end.shape[1]) + 1))
 
 
 def attend_densely(
@@ -66,54 +102,39 @@ def attend_densely(
     return einsum("bkqrp,bkph->bkqrh", scoring.dtype, weights, new.value)
 
 
-def kernel_for(platform: str, dtype: str, head_width: int) -> str:
-    """The kernels round to bfloat16, and Triton needs tiles whose sides are powers of two."""
-    suits = dtype == "bfloat16" and (platform == "tpu" or (head_width >= 16 and head_width.bit_count() == 1))
-    return _KERNELS.get(platform, "blocked") if suits else "blocked"
+def empty_cache(
+    kernel: str, config: DecoderConfig, dtype: str, mesh: Mesh, blocks: int, width: int, room: int
+) -> KeyValue:
+    """One layer's, for blocks of `width` sequences."""
+    sizes = blocks, config.num_key_value_heads, width, room, config.head_dim
+    logical: tuple[str | None, ...]
+    if kernel in GPU_KERNELS:
+        cache, logical = appended.empty_cache(*sizes, dtype), ("batch", None, None, "heads")
+    else:
+        cache, logical = cached.empty_ring(*sizes, dtype), (None, "batch", "heads")
+    return KeyValue(*(constrain(part, mesh, *logical) for part in cache))
 
 
-@functools.cache
-def checked(kernel: str, scoring: Scoring, head_width: int) -> str:
-    """The kernel, if it runs on this machine and agrees there with dense attention; otherwise `blocked`."""
-    if kernel == "blocked":
-        return kernel
-    try:
-        gap = _gap_to_dense(kernel, scoring, head_width)
-        problem = None if gap < _TRIAL_TOLERANCE else f"is off by {gap:.0%}"
-    except Exception as error:  # compilers and drivers raise many types
-        problem = f"failed ({first_line(error)[:200]})"
-    if problem is None:
-        return kernel
-    logger.warning("The %s attention kernel %s on this machine, so the slower XLA version is used.", kernel, problem)
-    return "blocked"
-
-
-def _gap_to_dense(kernel: str, scoring: Scoring, head_width: int) -> float:
-    """The largest relative error of the result and the gradients, on a prompt with two completions."""
-    rng, index = np.random.default_rng(0), np.arange(_TRIAL_LENGTH, dtype=np.int32)
-    prompt, first = _TRIAL_LENGTH // 5, _TRIAL_LENGTH * 3 // 5
-    end = np.where((prompt <= index) & (index < first), first, _TRIAL_LENGTH)
-    reach = Reach(jnp.asarray(index - (first - prompt) * (index >= first)), jnp.asarray(end))
-    query, incoming = rng.standard_normal((2, 2, _TRIAL_LENGTH, 2, head_width), np.float32)
-    new = KeyValue(*rng.standard_normal((2, 2, _TRIAL_LENGTH, head_width), np.float32))
-    window = jnp.int32(NO_WINDOW)
-
-    def dense(query: Array, new: KeyValue) -> Array:
-        row_reach, query, new = jax.tree.map(lambda a: a[None], (reach, query, new))
-        return attend_densely(scoring, row_reach, query, new, window)[0]
-
-    def results(function: Any) -> list[np.ndarray]:
-        def both(query: Array, new: KeyValue, incoming: Array) -> Any:
-            attended, backward = jax.vjp(function, query, new)
-            return attended, backward(incoming)
-
-        return jax.tree.leaves(jax.device_get(jax.jit(both)(query * head_width**-0.5, new, incoming)))
-
-    found = results(lambda query, new: _module(kernel).attend_row(scoring, query, new, reach, window))
-    gaps = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(found, results(dense), strict=True)]
-    return float(np.max(gaps))
-
-
-def _module(kernel: str) -> Any:
-    """Imported late: Pallas takes seconds to load."""
-    return importlib.import_module(f"{__name__}.{kernel}")
+def attend_next(
+    kernel: str,
+    scoring: Scoring,
+    mesh: Mesh,
+    has_window: bool,
+    progress: cached.Progress,
+    prompt: KeyValue,
+    cache: KeyValue,
+    query: Float[Array, "B K W R H"],
+    new: KeyValue,
+    window: Int[Array, ""],
+) -> tuple[Float[Array, "B K W R H"], KeyValue]:
+    """For one new token of each sequence: the result, and the cache with that token in it."""
+    if kernel not in GPU_KERNELS:
+        return cached.attend_cached(scoring, progress, prompt, cache, query, new, window)
+    whole, blocks = spec_for(mesh, (), []), spec_for(mesh, query.shape, ["batch"])
+    heads = spec_for(mesh, query.shape, ["batch", "heads"])
+    held = spec_for(mesh, cache.key.shape, ["batch", None, None, "heads"])
+    specs = cached.Progress._make((whole, blocks, blocks, blocks)), heads, held, heads, heads, whole
+    on_device = functools.partial(appended.attend_appended, scoring, kernel == "cudnn")
+    return on_each_device(on_device, mesh, specs, (heads, held))(
+        progress, prompt, cache, query, new, window if has_window else None
+    )

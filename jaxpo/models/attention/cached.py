@@ -1,7 +1,7 @@
-"""Attention for one new token of each sequence. A block is W sequences that share a prompt of P positions.
+"""Attention for new tokens that follow cached ones. A block is W sequences that share a prompt of P positions.
 
-Their own keys and values are in a ring of T places, which all blocks write at the same index. So a block that starts
-late needs no write of its own, and an entry's age is its distance from the query.
+On a CPU or a TPU, their own keys and values are in a ring of T places, which all blocks write at the same index. So a
+block that starts late needs no write of its own, and an entry's age is its distance from the query.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from jaxpo.models.attention.sight import KeyValue, Partial, Scoring, soft_cap
 from jaxpo.models.precision import einsum, rounded
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Float, Int
+    from jaxtyping import Array, Bool, Float, Int
 
 _LEAST_CHUNK, _MOST_CHUNKS = 64, 8
 
@@ -25,6 +25,7 @@ class Progress(NamedTuple):
     clock: Int[Array, ""]  # how many tokens each ring has taken
     written: Int[Array, " B"]  # how many of them belong to the block's present sequences
     prompt_length: Int[Array, " B"]
+    running: Bool[Array, "B W"]
 
 
 def empty_ring(blocks: int, heads: int, width: int, room: int, head_width: int, dtype: str) -> KeyValue:
@@ -85,7 +86,8 @@ def attend_cached(
 ) -> tuple[Float[Array, "B K W R H"], KeyValue]:
     """The result, and the ring with the new keys and values `[B K W H]` in it. The prompt's are `[B K P H]`."""
     chunks, size = ring.value.shape[0], ring.value.shape[4]
-    clock, (index, prompt_length) = progress.clock, (part.reshape(-1, 1, 1, 1, 1) for part in progress[1:])
+    clock = progress.clock
+    index, prompt_length = (part.reshape(-1, 1, 1, 1, 1) for part in (progress.written, progress.prompt_length))
 
     def written(held: Array, part: Array, axis: int) -> Array:
         bits = jnp.expand_dims(part.astype(scoring.dtype).view(held.dtype), (0, axis))

@@ -1,0 +1,71 @@
+"""How a checkpoint's arrays pass between the devices and the disk, without the host holding all of them.
+
+Left to itself, Orbax copies a whole tree to the host before it writes, and reads up to 96 GB ahead.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import tensorstore
+from orbax.checkpoint._src.metadata import array_metadata_store
+from orbax.checkpoint._src.serialization import types
+
+_CHUNK_BYTES = 2**27
+
+
+class _InBatches(types.DefaultSerializationStatusCallback):
+    """Orbax applies its limit on copies from the devices only to the arrays that have this priority."""
+
+    def key_priority(self, _: Any) -> Any:
+        return types.TransferPriority.ASYNCHRONOUS_DEPRIORITIZED
+
+
+def handler(sizes: Iterable[int]) -> Any:
+    """For arrays of these many bytes. Orbax refuses an array that reaches a limit, so each is above the largest."""
+    gigabytes = max(sizes, default=0) // 10**9 + 1
+    of_devices = ocp.type_handlers.ArrayHandler(
+        array_metadata_store=array_metadata_store.Store(), callback=_InBatches()
+    )
+    handlers = (jax.Array, of_devices), (np.ndarray, ocp.type_handlers.NumpyHandler())
+    return ocp.PyTreeCheckpointHandler(
+        use_compression=False,  # weights barely compress
+        save_concurrent_gb=gigabytes,
+        save_device_host_concurrent_gb=gigabytes,
+        restore_concurrent_gb=gigabytes,
+        type_handler_registry=ocp.type_handlers.create_type_handler_registry(*handlers),
+    )
+
+
+def save_arguments(arrays: dict[str, Any]) -> Any:
+    """A large array is stored in chunks, each within one layer, because a chunk can only be read whole."""
+
+    def of_array(array: Any) -> Any:
+        if array.nbytes <= _CHUNK_BYTES:
+            return ocp.SaveArgs()
+        return ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES, shard_axes=(0,) if array.ndim == 3 else ())
+
+    return ocp.args.PyTreeSave(arrays, save_args={name: of_array(array) for name, array in arrays.items()})
+
+
+def bytes_of(shape: Iterable[int], dtype: Any) -> int:
+    return math.prod(shape) * np.dtype(dtype).itemsize
+
+
+def read_pieces(item: Any, name: str, is_stacked: bool) -> Iterator[np.ndarray]:
+    """An array in the folder of one of a checkpoint's trees: a layer at a time if it is stacked, or else whole."""
+    base = f"{item}/" if str(item).startswith("gs://") else {"driver": "file", "path": f"{item}/"}
+    spec = {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": base, "path": name}}
+    # Otherwise a chunk that is gone would be read as zeros.
+    stored: Any = tensorstore.open(spec | {"fill_missing_data_reads": False}, read=True).result()
+    if not is_stacked:
+        yield stored.read().result()
+        return
+    depth, together = stored.shape[0], stored.chunk_layout.read_chunk.shape[0]
+    for start in range(0, depth, together):
+        yield from stored[start : min(start + together, depth)].read().result()
