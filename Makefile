@@ -46,7 +46,7 @@ test-full:
 	$(MAKE) test-robots
 	$(MAKE) bench
 
-# Alone, because they need 11 GiB of memory.
+# Alone, because they need 10 GB of memory.
 test-real-sizes: $(VENV)/.test
 	$(BIN)/pytest -q -s -m slow tests/test_real_sizes.py
 

@@ -15,7 +15,7 @@ import optax
 import transformers
 import workload
 from flax import nnx
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from tunix.models.llama3 import model, params
 from tunix.rl import rl_cluster
 from tunix.rl.grpo import grpo_learner
@@ -60,7 +60,8 @@ def load(folder: str, config: Any, mesh: jax.sharding.Mesh) -> nnx.Module:
 
 
 def main(steps: int, out: Path) -> None:
-    folder = snapshot_download(workload.MODEL, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
+    for file in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
+        folder = str(Path(hf_hub_download(workload.MODEL, file)).parent)
     config, size = transformers.AutoConfig.from_pretrained(folder), workload.PROMPTS_PER_STEP
     mesh = jax.sharding.Mesh(np.array([jax.devices()[:1]]), ("fsdp", "tp"))
     sampling = base_rollout.RolloutConfig(

@@ -24,20 +24,22 @@ MAPPINGS = Path("/proc/self/maps")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def from_the_hub(name, patterns):
+def from_the_hub(name, files):
     """Downloaded without jaxpo, so that a fault in jaxpo cannot pass for an unreachable hub."""
     import huggingface_hub
 
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+        paths = [huggingface_hub.hf_hub_download(name, file) for file in files]
     except Exception as error:
         pytest.skip(f"the hub did not supply {name}: {type(error).__name__}")
+    return Path(paths[0]).parent
 
 
 @pytest.fixture(scope="session")
 def smol():
     """The folder of the real pretrained model."""
-    return from_the_hub(helpers.SMOL, ["*.json", "merges.txt", "model.safetensors"])
+    settings = [f"{name}.json" for name in ("config", "generation_config", "tokenizer", "tokenizer_config")]
+    return from_the_hub(helpers.SMOL, [*settings, "special_tokens_map.json", "model.safetensors"])
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""Qwen3-1.7B's widths and vocabulary with random weights, whose largest array is 1.24 GB. One test takes 11 GiB."""
+"""Qwen3-1.7B's widths and vocabulary with random weights, whose largest array is 1.24 GB. One test takes 10 GB."""
 
 import json
 import os
@@ -43,7 +43,8 @@ def peak_gb(*words):
     process = start("-c", measure, sys.executable, *words, stdout=subprocess.PIPE, text=True)
     output = process.communicate()[0]
     assert process.returncode == 0
-    print(words[:4], peak := int(output.split()[-1]) * 1024 / 1e9, "GB")
+    peak = int(output.split()[-1]) * 1024 / 1e9
+    print(f"jaxpo {words[2]}: {peak:.2f} GB")
     return peak
 
 
@@ -98,9 +99,10 @@ def test_loading_and_exporting_all_the_layers_hold_about_one_file_on_the_host(fo
     weights_gb = sum(file.stat().st_size for file in model.glob("*.safetensors")) / 1e9
     # On a CPU the device's memory is the host's, so the loaded weights count too.
     options = {"model": model, "data": rows_file, "dtype": "bfloat16", "lora_rank": 4, "out": folder / "run"}
+    options |= {"batch_size": 1, "lr": 1e-2}
     train = ["-m", "jaxpo", "train", "sft", *helpers.flags(options)]
     assert peak_gb(*train, "--steps", 0) < weights_gb + EMBEDDING_GB + PYTHON_GB
-    peak_gb(*train, "--steps", 1, "--batch-size", 1, "--lr", 1e-2)
+    peak_gb(*train, "--steps", 1)
 
     export = ["-m", "jaxpo", "export", folder / "run", "--out"]
     assert peak_gb(*export, folder / "merged") < FILE_GB + EMBEDDING_GB + PYTHON_GB < 2 * weights_gb

@@ -10,6 +10,7 @@ from benchmarks.accelerator import workload
 from benchmarks.accelerator.job import Job
 from jaxpo import Episode, Task, Term, Turn, losses
 from jaxpo.compiler import Program
+from jaxpo.errors import first_line
 from jaxpo.models import attention
 from jaxpo.models.attention import trial
 from jaxpo.models.config import meshes_for
@@ -33,7 +34,10 @@ def kernels(job: Job) -> None:
     for name, changes in variants.items():
         variant = dataclasses.replace(config, **changes)
         kernel = attention.kernel_for(jax.default_backend(), "bfloat16", variant)
-        job.at_most(f"{kernel} with {name}, error", trial.largest_gap(kernel, variant, "bfloat16"), trial.TOLERANCE)
+        try:
+            job.at_most(f"{kernel} with {name}, error", trial.largest_gap(kernel, variant, "bfloat16"), trial.TOLERANCE)
+        except Exception as error:  # the other variants may still work
+            job.equals(f"{kernel} with {name}", first_line(error)[:200], "a result")
 
 
 def gradients(job: Job) -> None:
@@ -49,7 +53,7 @@ def gradients(job: Job) -> None:
         cases += [("bfloat16", ",".join(f"{axis}={size}" for axis, size in meshes[i].items())) for i in (0, -1)]
     for dtype, mesh in cases:
         logp_error, gradient_error = _errors(job, batch, dtype, mesh)
-        for name, error in (("mean |log-prob| error", logp_error), ("worst gradient's error", gradient_error)):
+        for name, error in (("mean log-prob error", logp_error), ("worst gradient's error", gradient_error)):
             theirs = job.earlier("transformers", f"{name} in mixed precision")
             limit = _FLOAT32_LIMIT if dtype == "float32" else _BFLOAT16_LEEWAY * theirs
             job.at_most(f"{name}, {dtype}, {mesh}", error, limit)

@@ -54,7 +54,7 @@ def reference(job: Job) -> None:
     squares = collections.defaultdict(lambda: np.zeros(2))  # of each weight's error and size, over all the layers
     for name, exact in gradients.items():
         squares[re.sub(r"\d+", "", name)] += [float(a.square().sum()) for a in (mixed_gradients[name] - exact, exact)]
-    job.record("mean |log-prob| error in mixed precision", float(np.abs(mixed_logp - logp).mean()))
+    job.record("mean log-prob error in mixed precision", float(np.abs(mixed_logp - logp).mean()))
     job.record("worst gradient's error in mixed precision", max(float(a / b) ** 0.5 for a, b in squares.values()))
 
 

@@ -71,7 +71,7 @@ def step(job: Job, role: str = "main", has_targets: bool = False, **options: Any
     }
     for part, value in seconds.items():
         job.record(f"{part}, s", value)
-    job.at_most("sampler against trainer, mean |log-prob|", max(one["sampler_gap"] for one in steps), _MOST_SAMPLER_GAP)
+    job.at_most("mean log-prob gap of sampler and trainer", max(one["sampler_gap"] for one in steps), _MOST_SAMPLER_GAP)
     job.at_most("skipped updates", sum(one["nonfinite_updates"] for one in steps), 0)
     _compare_memory(job, architecture)
 

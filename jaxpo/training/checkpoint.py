@@ -90,12 +90,11 @@ def save(
     state["checksum"] = _checksum_of(state)
     items = {name: transfer.save_arguments(tree) for name, tree in trees.items() if tree}
     hosts.on_first(lambda: make_room(run, trees))
-    sizes = {name: [array.nbytes for array in trees[name].values()] for name in items}
-    with _checkpointer(run, step, "written", sizes) as (checkpointer, path):
+    with _checkpointer(run, step, "written", {name: trees[name] for name in items}) as (checkpointer, path):
         checkpointer.save(path, args=ocp.args.Composite(state=ocp.args.JsonSave(state), **items))
     if can_set_aside(run):
-        files = {file.relative_to(path).as_posix(): file.stat().st_size for file in path.rglob("*") if file.is_file()}
-        (path / _SIZES).write_text(json.dumps(files))
+        sizes = {file.relative_to(path).as_posix(): file.stat().st_size for file in path.rglob("*") if file.is_file()}
+        (path / _SIZES).write_text(json.dumps(sizes))
     hosts.on_first(lambda: _remove_old(run, keep))
 
 
@@ -141,8 +140,8 @@ def restore_slots(run: Path, step: int, mesh: Mesh, only: str | None = None) -> 
     """The state of every slot, or of the one with this name."""
     stored = _read_state(run, step)["slots"]
     nodes = codec.array_nodes(stored)
-    sizes = [transfer.bytes_of(node["shape"], node["dtype"]) for node in nodes]
-    arrays = _restore(run, step, "slots", {node["key"]: _placement(node, mesh) for node in nodes}, sizes)
+    shapes = {node["key"]: jax.ShapeDtypeStruct(node["shape"], node["dtype"]) for node in nodes}
+    arrays = _restore(run, step, "slots", {node["key"]: _placement(node, mesh) for node in nodes}, shapes)
     return codec.decode(stored if only is None else dict(stored["items"])[only], lambda node: arrays[node["key"]])
 
 
@@ -190,18 +189,17 @@ def _restore_like(run: Path, step: int, item: str, like: Any) -> Any:
         name: ocp.ArrayRestoreArgs(sharding=leaf.sharding, global_shape=leaf.shape, dtype=leaf.dtype)
         for name, leaf in by_path(like).items()
     }
-    sizes = [transfer.bytes_of(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(like)]
-    found = _restore(run, step, item, wanted, sizes)
+    found = _restore(run, step, item, wanted, by_path(like))
     return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in wanted])
 
 
-def _restore(run: Path, step: int, item: str, wanted: dict[str, Any], sizes: list[int]) -> dict[str, Any]:
+def _restore(run: Path, step: int, item: str, wanted: dict[str, Any], shapes: dict[str, Any]) -> dict[str, Any]:
     saved = _read_state(run, step)["checksums"][item]
     if not wanted:
         return {}
     _check_sizes(run, step, item)
     items = {item: ocp.args.PyTreeRestore(restore_args=wanted)}
-    with _checkpointer(run, step, "read", {item: sizes}) as (checkpointer, path):
+    with _checkpointer(run, step, "read", {item: shapes}) as (checkpointer, path):
         found = checkpointer.restore(path, args=ocp.args.Composite(**items))[item]
     for name, checksum in checksums(found).items():
         if saved.get(name, checksum) != checksum:
@@ -234,11 +232,11 @@ def _placement(node: dict[str, Any], mesh: Mesh) -> Any:
 
 
 @contextlib.contextmanager
-def _checkpointer(run: Path, step: int, verb: str, sizes: dict[str, list[int]]) -> Iterator[tuple[Any, Any]]:
-    """`sizes` has the bytes of the arrays in each tree."""
+def _checkpointer(run: Path, step: int, verb: str, trees: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
+    """For these trees of arrays, or of their shapes."""
     registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
-    for name, of_tree in sizes.items():
-        handler = transfer.handler(of_tree)
+    for name, arrays in trees.items():
+        handler = transfer.handler(arrays)
         for arguments in (ocp.args.PyTreeSave, ocp.args.PyTreeRestore):
             registry.add(name, arguments, handler)
     with (

@@ -18,7 +18,7 @@ class Inputs:
     """A model and data, and where they are computed.
 
     Attributes:
-        model: A hub name, a Hugging Face folder, an earlier run's folder, or `tiny` (random weights, bytes).
+        model: A hub NAME[@REVISION], a Hugging Face folder, an earlier run's folder, or `tiny` (random weights, bytes).
         data: A JSONL, JSON, CSV, TSV or Parquet file, hf:NAME[:CONFIG][@SPLIT], tfds:NAME[@SPLIT], a folder of
             ALFWorld games, or a built-in task: sums, reverse, sort, household, repair or notes.
         env: An environment, in which each row starts an episode of several turns.

@@ -3,10 +3,7 @@
 Left to itself, Orbax copies a whole tree to the host before it writes, and reads up to 96 GB ahead.
 """
 
-from __future__ import annotations
-
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -20,18 +17,23 @@ _CHUNK_BYTES = 2**27
 
 
 class _InBatches(types.DefaultSerializationStatusCallback):
-    """Orbax applies its limit on copies from the devices only to the arrays that have this priority."""
+    """Orbax limits the copies from the devices only of arrays that may wait, and warns unless one of them may not."""
 
-    def key_priority(self, _: Any) -> Any:
-        return types.TransferPriority.ASYNCHRONOUS_DEPRIORITIZED
+    def __init__(self, first: str | None) -> None:
+        self._first = first
+
+    def key_priority(self, path: Any) -> Any:
+        is_first = path[0].key == self._first
+        return types.TransferPriority.SYNCHRONOUS if is_first else types.TransferPriority.ASYNCHRONOUS_DEPRIORITIZED
 
 
-def handler(sizes: Iterable[int]) -> Any:
-    """For arrays of these many bytes. Orbax refuses an array that reaches a limit, so each is above the largest."""
-    gigabytes = max(sizes, default=0) // 10**9 + 1
-    of_devices = ocp.type_handlers.ArrayHandler(
-        array_metadata_store=array_metadata_store.Store(), callback=_InBatches()
-    )
+def handler(arrays: Mapping[str, Any]) -> Any:
+    """For these arrays, or their shapes. Orbax refuses one that reaches a limit, so each is above the largest."""
+    sizes = {name: array.size * array.dtype.itemsize for name, array in arrays.items()}
+    gigabytes = max(sizes.values()) // 10**9 + 1
+    on_devices = [name for name, array in arrays.items() if isinstance(array, jax.Array)]
+    order = _InBatches(min(on_devices, key=sizes.__getitem__, default=None))
+    of_devices = ocp.type_handlers.ArrayHandler(array_metadata_store=array_metadata_store.Store(), callback=order)
     handlers = (jax.Array, of_devices), (np.ndarray, ocp.type_handlers.NumpyHandler())
     return ocp.PyTreeCheckpointHandler(
         use_compression=False,  # weights barely compress
@@ -51,10 +53,6 @@ def save_arguments(arrays: dict[str, Any]) -> Any:
         return ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES, shard_axes=(0,) if array.ndim == 3 else ())
 
     return ocp.args.PyTreeSave(arrays, save_args={name: of_array(array) for name, array in arrays.items()})
-
-
-def bytes_of(shape: Iterable[int], dtype: Any) -> int:
-    return math.prod(shape) * np.dtype(dtype).itemsize
 
 
 def read_pieces(item: Any, name: str, is_stacked: bool) -> Iterator[np.ndarray]:

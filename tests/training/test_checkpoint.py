@@ -84,7 +84,7 @@ def test_large_arrays_are_stored_in_chunks_and_read_a_layer_at_a_time_with_their
     assert not np.shares_memory(layers[0].base, layers[1])
 
 
-def test_orbax_copies_a_limited_number_of_bytes_from_the_devices_at_once(tmp_path, monkeypatch):
+def test_orbax_copies_a_limited_number_of_bytes_from_the_devices_at_once(tmp_path, monkeypatch, caplog):
     from orbax.checkpoint._src.serialization import replica_slices
 
     batches, real = [], replica_slices.transfer_arrays_to_host
@@ -98,7 +98,7 @@ def test_orbax_copies_a_limited_number_of_bytes_from_the_devices_at_once(tmp_pat
         "orbax.checkpoint._src.handlers.pytree_checkpoint_handler._concurrent_bytes", lambda *_, **__: 80
     )
     checkpoint.save(tmp_path, 1, Learner({str(n): jnp.ones(8) for n in range(6)}, {}), None, {}, keep=1)
-    assert batches == [2, 2, 2]
+    assert batches == [1, 2, 2, 1] and not caplog.text
 
 
 def test_a_message_between_hosts_comes_back_with_its_types():
