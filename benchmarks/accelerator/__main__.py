@@ -27,6 +27,7 @@ class Recipe(NamedTuple):
     xla_flags: str = ""
 
 
+_SECONDS_TO_COMPARE = 30
 _AUTOTUNED = "--xla_gpu_enable_triton_gemm=true --xla_gpu_autotune_level=4"
 # Each job is a process, so that it has the device's memory, its peak and XLA's flags to itself.
 JOBS = {
@@ -38,7 +39,7 @@ JOBS = {
     "gradients": Recipe("agreement.gradients"),
     "pytorch": Recipe("pytorch_side.step", {"compiled": False}),
     "pytorch-compiled": Recipe("pytorch_side.step", {"compiled": True}),
-    "comparison": Recipe("pytorch_side.compare"),
+    "comparison": Recipe("comparison.compare"),
     "resume": Recipe("resume.resume", {"deterministic": False}),
     "resume-deterministic": Recipe("resume.resume", {"deterministic": True}),
     "step-lora": Recipe("speed.step", {"role": "large", "lora_rank": LORA_RANK}),
@@ -118,13 +119,14 @@ def _run_parts(parts: list[str], out: Path, is_toy: bool, seconds: float) -> Non
         for part in parts:
             deadline = time.monotonic() + seconds
             for name in PARTS[part]:
-                if name not in done:
-                    _run_job(Job(name, out, Path(scratch), is_toy), deadline - time.monotonic())
-                done.add(name)
+                # The comparison only does sums, and is wanted even if one of PyTorch's ways ran out of time.
+                left = _SECONDS_TO_COMPARE if name == "comparison" else deadline - time.monotonic()
+                if name not in done and _run_job(Job(name, out, Path(scratch), is_toy), left):
+                    done.add(name)
 
 
-def _run_job(job: Job, seconds: float) -> None:
-    """One that fails or runs out of time is recorded, and the rest go on."""
+def _run_job(job: Job, seconds: float) -> bool:
+    """Whether it ended in time. One that fails or is cut off is recorded, and the rest go on."""
     command = [sys.executable, "-m", __package__, "--job", job.name, str(job.scratch), "--out", str(job.out)]
     if job.is_toy:
         command.append("--toy")
@@ -134,8 +136,10 @@ def _run_job(job: Job, seconds: float) -> None:
     try:
         if status := process.wait(max(seconds, 0)):
             job.equals("exit status", str(status), "0")
+        return True
     except subprocess.TimeoutExpired:
         job.equals("time", "cut off", "finished")
+        return False
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)  # with any command that it started

@@ -3,7 +3,6 @@
 import collections
 import copy
 import re
-import statistics
 import time
 
 import numpy as np
@@ -91,28 +90,19 @@ def step(job: Job, compiled: bool) -> None:
         optimizer.step()
         optimizer.zero_grad()
 
-    times = []
-    for _ in range(sizes.timed_steps + 1):
+    job.record("device", f"{DEVICE}, PyTorch {torch.__version__}, transformers {transformers.__version__}")
+    # One step warms up. Each later one is recorded at once, in case the next is cut off, and the last one counts.
+    for number in range(1 + min(sizes.timed_steps, 2)):
         started, sequences, sampled = _now(), sample(), _now()
         assert sequences.shape == (len(prompts), sizes.prompt_tokens + sizes.new_tokens)
         update(sequences)
-        times.append((sampled - started, _now() - sampled))
-    job.record("device", f"{DEVICE}, PyTorch {torch.__version__}, transformers {transformers.__version__}")
-    for name, seconds in zip(("sample, s", "update, s"), zip(*times[1:], strict=True), strict=True):
-        job.record(name, statistics.median(seconds))
+        updated = _now()
+        if number:
+            job.record("sample, s", sampled - started)
+            job.record("update, s", updated - sampled)
 
 
 def _now() -> float:
     if DEVICE == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter()
-
-
-def compare(job: Job) -> None:
-    """PyTorch is given its faster way of sampling, and its faster way of updating."""
-    best = 0.0
-    for part in ("sample, s", "update, s"):
-        seconds = (job.earlier(name, part) for name in ("pytorch", "pytorch-compiled"))
-        best += min(value for value in seconds if value is not None)
-    job.record("PyTorch's best step, s", best)
-    job.target("jaxpo, times as fast", best / job.earlier("step", "step, s"), 3)

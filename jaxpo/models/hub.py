@@ -41,7 +41,7 @@ class Snapshot:
         revision: The branch, tag or commit that was asked for.
         label: How messages name it.
         folder: Its folder in the hub's cache.
-        unreachable: Why the hub did not answer, if it did not. Files then come from the cache alone.
+        unreachable: Why the hub did not supply it, if it did not. Files then come from the cache alone.
     """
 
     repository: str
@@ -84,10 +84,10 @@ class Snapshot:
         files = indexed_files(self.folder) if self.fetch(INDEX_FILE) else [SINGLE_FILE]
         for file in files:
             if not self.fetch(file):
-                why = f"it is not in the cache, and the hub cannot be reached ({self.unreachable})"
-                if self.unreachable is None:
-                    why = "the repository has no such file. Weights are read from safetensors files only"
-                raise InputError(f"{self.label} needs {file}, but {why}.")
+                why = "the repository has no such file. Weights are read from safetensors files only."
+                if self.unreachable is not None:
+                    why = f"it is not in the cache, and {self.unreachable}"
+                raise InputError(f"{self.label} needs {file}, but {why}")
         return self.folder
 
 
@@ -108,18 +108,18 @@ def open_snapshot(name: str, option: str = "The model", marks: Sequence[str] = (
                 path = hf_hub_download(repository, file, revision=revision)
             return Snapshot(repository, revision, label, Path(path).parent, None)
         except Exception as error:
-            failure = error
+            failure, why = error, _explained(error, repository, revision, marks[0])
             with contextlib.suppress(ValueError):  # a name that the hub's rules forbid
                 if isinstance(cached := try_to_load_from_cache(repository, file, revision=revision), str):
-                    return Snapshot(repository, revision, label, Path(cached).parent, _reason(error))
-    raise InputError(f"{label} is not a folder, and {_explained(failure, repository, revision, marks)}") from failure
+                    return Snapshot(repository, revision, label, Path(cached).parent, why)
+    raise InputError(f"{label} is not a folder, and {why}") from failure
 
 
 def tokenizer_folder(name: str) -> Path:
     return open_snapshot(name, "--tokenizer", ("tokenizer_config.json", "tokenizer.json", CONFIG_FILE)).with_tokenizer()
 
 
-def _explained(error: Exception, repository: str, revision: str | None, marks: Sequence[str]) -> str:
+def _explained(error: Exception, repository: str, revision: str | None, file: str) -> str:
     from huggingface_hub import errors
 
     log_in = "log in with `hf auth login` or set HF_TOKEN"
@@ -128,10 +128,10 @@ def _explained(error: Exception, repository: str, revision: str | None, marks: S
     if isinstance(error, errors.RevisionNotFoundError):
         return f"the hub has no revision {revision} of it."
     if isinstance(error, errors.EntryNotFoundError) and _status(error) == HTTPStatus.NOT_FOUND:
-        return f"its repository on the hub has no {marks[0]}."
+        return f"its repository on the hub has no {file}."
     if _status(error) in _REFUSED or isinstance(error, errors.HFValidationError):
         return f"the hub has no such model for you. Check the name; if the model is private or gated, {log_in}."
-    return f"the hub cannot be reached ({_reason(error)}). It is not in the cache either."
+    return f"the hub cannot be reached ({_reason(error)})."
 
 
 def _status(error: BaseException | None) -> int | None:

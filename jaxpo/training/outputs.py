@@ -28,8 +28,8 @@ def write_outputs(run: Path, outputs: Outputs) -> None:
             fetched = [pieces.stream for pieces in jax.tree.leaves(params)]
         else:  # into the starting weights as stored, not the rounded ones that it trained beside
             added = hosts.fetch(split_params(params)[0])
-            params = added | hosts.fetch(agent.resources.read_params())
-            params["layers"] = lora.merge(architecture.lora, params["layers"], added["layers"])
+            base = hosts.fetch(agent.resources.read_params())
+            params = base | added | {"layers": lora.merge(architecture.lora, base["layers"], added["layers"])}
 
     def write() -> None:
         for name, text in outputs.files.items():

@@ -149,6 +149,13 @@ def test_weights_that_were_never_downloaded_are_named_when_there_is_no_hub(hub, 
         weights_of(open_origin("lab/model"))
 
 
+def test_a_model_that_became_gated_before_its_weights_came_says_so(hub, monkeypatch):
+    open_origin("lab/model")
+    monkeypatch.setitem(REFUSALS, "lab/model", REFUSALS["lab/gated"])
+    with pytest.raises(InputError, match="not in the cache, and it is gated on the hub"):
+        weights_of(open_origin("lab/model"))
+
+
 @pytest.mark.integration
 def test_a_run_resumes_and_exports_at_its_commit_after_the_branch_has_moved(hub, commits, rows_file, tmp_path):
     hub.revisions["main"] = OLD

@@ -13,7 +13,7 @@ import numpy as np
 from jaxpo import hosts
 from jaxpo.data.tokenizers import Ids
 from jaxpo.mesh import batch_shards, place
-from jaxpo.models.attention.sight import MASKED, KeyValue, Reach, whole_mask
+from jaxpo.models.attention.sight import MASKED, KeyValue
 from jaxpo.models.decoder import Architecture, Model, Params
 from jaxpo.models.precision import einsum, linear
 from jaxpo.rollout.layout import bucket
@@ -66,15 +66,23 @@ def _forward(
     longest: int,
 ) -> tuple[Float[Array, "L B S"], Int[Array, "B A"]]:
     decoder, (rows, length) = architecture.bind(params), tokens.shape
-    causal = Reach(jnp.arange(length), jnp.full(length, length))
-    bias = jnp.where(span[:, None] & ~span[:, :, None], jnp.maximum(jnp.log(kept), MASKED)[:, None, None], 0)
+    index, damping = jnp.arange(length), jnp.maximum(jnp.log(kept), MASKED)[:, None]
+    at_once = min(max(_SCORES_PER_SHARD // (architecture.config.num_attention_heads * length), 1), length)
 
     def attend(depth: Array, query: Float[Array, "B K S R H"], new: KeyValue, window: Array) -> tuple[Array, Array]:
-        scores = architecture.scoring.scores("bkqrh,bkph->bkqrp", query, new.key)
-        scores += jnp.where(depth >= architecture.config.num_hidden_layers // 2, bias, 0)[:, None, :, None]
-        weights = jax.nn.softmax(jnp.where(whole_mask(causal, window)[:, None], scores, MASKED))
-        attended = einsum("bkqrp,bkph->bkqrh", architecture.dtype, weights, new.value)
-        return attended, weights.mean(axis=(1, 3))[jnp.arange(rows), last]
+        def weights(position: Int[Array, " B"]) -> Float[Array, "B K R P"]:
+            is_damped = span & ~span[jnp.arange(rows), position][:, None]
+            is_damped &= depth >= architecture.config.num_hidden_layers // 2
+            distance = position[:, None] - index
+            bias = jnp.where((distance >= 0) & (distance < window), jnp.where(is_damped, damping, 0), 2 * MASKED)
+            scores = architecture.scoring.scores("bkrh,bkph->bkrp", query[jnp.arange(rows), :, position], new.key)
+            return jax.nn.softmax(scores + bias[:, None, None])
+
+        def attended(position: Int[Array, ""]) -> Float[Array, "B K R H"]:
+            return einsum("bkrp,bkph->bkrh", architecture.dtype, weights(jnp.full(rows, position)), new.value)
+
+        # A long row's scores would not fit all at once.
+        return jnp.moveaxis(jax.lax.map(attended, index, batch_size=at_once), 0, 2), weights(last).mean(axis=(1, 2))
 
     hidden, attention = decoder.with_attention(tokens, attend)
     deciding = hidden[jnp.arange(rows)[:, None], jnp.minimum(last[:, None] + jnp.arange(longest), length - 1)]
