@@ -2,35 +2,30 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import jax
 
-from jaxpo import hosts, platform
+from jaxpo import hosts, platform, trust
 from jaxpo.compiler import Determinism
 from jaxpo.control.context import ControlMethod
 from jaxpo.control.settings import ControlInputs, ControlTraining
 from jaxpo.errors import InputError, full_disk_explained, require
 from jaxpo.hosts import Cluster
+from jaxpo.identity.parts import Identity, identify
 from jaxpo.options import Option, find_recipe, options_of, resolve, trains_policy
 from jaxpo.training import bucket, folder
 from jaxpo.training.context import Context
 from jaxpo.training.export import export_run
 from jaxpo.training.method import Method, Procedure
-from jaxpo.training.resources import Resources, training_sources
+from jaxpo.training.origin import Precedent, commits_of
+from jaxpo.training.resources import Resources
 from jaxpo.training.run import Run, run
 from jaxpo.training.settings import Inputs, Output, Training
-from jaxpo.usercode import (
-    Function,
-    describe_failure,
-    is_built_in,
-    name_of,
-    reference_to,
-    settings_digest,
-    source_digest,
-)
+from jaxpo.training.splits import training_sources
+from jaxpo.usercode import Function, describe_failure, name_of, reference_to, settings_digest
 
 
 def as_recipe(method: str | Function | Procedure) -> Function:
@@ -58,7 +53,7 @@ class Request(NamedTuple):
 
     Attributes:
         arguments: Every option's value as JSON, and the method's name.
-        code: A digest of each of the user's functions.
+        identity: Of the user's code that the run reaches.
     """
 
     method: Method | ControlMethod
@@ -66,7 +61,7 @@ class Request(NamedTuple):
     training: Any
     output: Output
     arguments: dict[str, Any]
-    code: dict[str, str | None]
+    identity: Identity
 
 
 def request(method: str | Function | Procedure, options: Mapping[str, Any]) -> Request:
@@ -91,8 +86,8 @@ def request(method: str | Function | Procedure, options: Mapping[str, Any]) -> R
         name = f"custom-{settings_digest(method)}"
     else:
         name = reference_to(recipe, method if isinstance(method, str) else None)
-    code = resolved.code | ({} if is_built_in(recipe) else {name_of(recipe): source_digest(recipe)})
-    return Request(built, inputs, training, output, {"method": name} | resolved.arguments, code)
+    identity = identify(recipe, built, resolved.values)
+    return Request(built, inputs, training, output, {"method": name} | resolved.arguments, identity)
 
 
 def connect(options: Mapping[str, Any]) -> None:
@@ -108,24 +103,42 @@ def train(method: str | Function | Procedure, /, **options: Any) -> Run:
 
     A function's hyperparameters are set by `functools.partial`, or as `**{"loss.clip_high": 0.28}`.
     """
+    return train_among(method, options)
+
+
+def train_among(
+    method: str | Function | Procedure, options: Mapping[str, Any], peers: Sequence[Mapping[str, Any]] = ()
+) -> Run:
+    """`peers` are the records of runs that this one is compared with. It takes their commits and their defaults."""
     connect(options)
-    built, inputs, training, output, arguments, code = request(method, options)
+    built, inputs, training, output, arguments, identity = request(method, options)
+    trust.remember(arguments)
     out = bucket.copy_of(output.out) if bucket.is_address(output.out) else Path(output.out).expanduser()
+    earlier = hosts.on_first(lambda: folder.earlier_record(folder.locate(output.out)))
+    records = [earlier] if earlier else peers
 
-    def default_dtype() -> Any:
-        """It depends on the machine, so the first host chooses, and a run keeps the one that it started with."""
-        is_run = folder.is_run(folder.locate(output.out))
-        return folder.read_record(out)["arguments"]["dtype"] if is_run else platform.fast_dtype()
+    # These defaults depend on the machine or the model. The first host chooses, and a run keeps its own.
+    unset = [name for name in ("dtype", "chat") if getattr(inputs, name, False) is None]
+    defaults = {"dtype": hosts.on_first(platform.fast_dtype), "chat": None}
+    for record in reversed(records):
+        defaults |= {name: record["arguments"].get(name) for name in (unset if earlier else record["defaulted"])}
+    inputs = dataclasses.replace(inputs, **{name: defaults[name] for name in unset})
 
-    default = hosts.on_first(default_dtype)
-    inputs = dataclasses.replace(inputs, dtype=inputs.dtype or default)
-    return run(built, hosts.together(lambda: _context(built, inputs, training)), out, output, arguments, code)
+    is_same_model = earlier and all(earlier["arguments"].get(k) == arguments.get(k) for k in ("model", "tokenizer"))
+    precedent = Precedent(commits_of(records), output.out if is_same_model else None, earlier is not None)
+    with identity.running():
+        quiet = output.quiet or not hosts.is_first()
+        ctx = hosts.together(lambda: _context(built, inputs, training, precedent, quiet))
+        return run(built, ctx, out, output, arguments, identity)
 
 
-def _context(method: Method | ControlMethod, inputs: Any, training: Any) -> Any:
+def _context(
+    method: Method | ControlMethod, inputs: Any, training: Any, precedent: Precedent | None = None, quiet: bool = False
+) -> Any:
     if isinstance(method, ControlMethod):
         return method.context(inputs, training)
-    return Context(Resources(inputs, training, method.rows, training_sources(inputs, training), method.head))
+    named = training_sources(inputs, training)
+    return Context(Resources(inputs, training, method.rows, named, method.head, precedent, quiet))
 
 
 def setup(method: Method, /, **options: Any) -> Context:

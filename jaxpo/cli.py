@@ -233,16 +233,20 @@ def _parse(words: list[str], options: Mapping[str, "Option"], usage: str, about:
             value = remaining.pop(0)
         if value is None:
             negated = name.removeprefix("no_")
-            if name not in options and negated in options and options[negated].type is bool:
+            if name not in options and negated in options and _is_switch(options[negated]):
                 name, value = negated, "false"
             else:
-                require(name not in options or options[name].type is bool, f"{flag(name)} needs a value.")
+                require(name not in options or _is_switch(options[name]), f"{flag(name)} needs a value.")
                 value = "true"
         require(
             name not in given, f"{flag(name)} is given twice." + (" Join rewards with commas." * (name == "reward"))
         )
         given[name] = value
     return given
+
+
+def _is_switch(option: "Option") -> bool:
+    return option.type in (bool, bool | None)
 
 
 def _help(option: "Option") -> str:

@@ -2,37 +2,46 @@
 
 import dataclasses
 import json
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxpo import hosts, losses, methods
+from jaxpo import hosts, losses, methods, reductions, rewards, trust
 from jaxpo.control import simulators
 from jaxpo.control.evaluation import PolicyEvaluation, success_rate
 from jaxpo.control.settings import ControlInputs
 from jaxpo.data import encoding, preferences, rows, sources
 from jaxpo.data.sources import Task
 from jaxpo.errors import flag, require, require_at_least
+from jaxpo.identity.parts import identify
 from jaxpo.methods.harness.reruns import under_file
 from jaxpo.methods.kto import held_out_auc, labelled_batch
 from jaxpo.methods.preference import held_out_pairs
 from jaxpo.methods.sft import held_out_loss
 from jaxpo.methods.update import require_same_tokenizer
 from jaxpo.options import Option, options_of, resolve
-from jaxpo.recorded import Record, named_function, options_of_run, starting_model
-from jaxpo.rewards.scoring import RewardSpec
+from jaxpo.recorded import Record, loss_of_run, named_function, options_of_run, require_trusted, starting_model
+from jaxpo.rewards.scoring import Reward, RewardSpec, resolve_rewards
+from jaxpo.rollout.episodes import Episode, by_group
 from jaxpo.rollout.generate import Sampling
 from jaxpo.training import bucket, evaluation, folder
 from jaxpo.training.batch import Batch
+from jaxpo.training.checks import check_terms
 from jaxpo.training.context import Context
 from jaxpo.training.language import inspect_pairs_alone
 from jaxpo.training.logs import sample_line
 from jaxpo.training.objective import Term
 from jaxpo.training.origin import open_origin
+from jaxpo.training.pairs import needs
 from jaxpo.training.resources import Resources
 from jaxpo.training.settings import Inputs, Training
-from jaxpo.usercode import Function
+from jaxpo.usercode import Function, unwrap
+
+_CORRECTNESS = (rewards.exact_match, rewards.final_number, rewards.math_verify, rewards.env)
+
+logger = logging.getLogger("jaxpo")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,10 +50,12 @@ class Evaluation:
 
     Attributes:
         reward: What to score completions with. Without one, the rows' own completions or pairs are measured.
+        loss: Without a reward, what to measure the rows by. An sft, dpo or reward run gives its own.
+        reduction: How that loss is averaged over tokens.
         ref: For pairs or labelled rows, the model to take log-ratios to. A dpo or kto run gives its own.
         samples: Completions for each prompt.
         pass_at: The k of each pass@k, as in 1,4. By default 1 and --samples.
-        pass_threshold: The reward at which a completion passes.
+        pass_threshold: Pass a completion whose whole reward reaches this. By default, one that is right.
         temperature: By default 0, which is greedy, for one sample, and 1 for more.
         max_new_tokens: The most tokens in a completion, its stop token included.
         min_new_tokens: Stop tokens are banned until a completion has this many.
@@ -54,10 +65,12 @@ class Evaluation:
     """
 
     reward: RewardSpec | None = None
+    loss: Function | None = None
+    reduction: Function | None = None
     ref: str | None = None
     samples: int = 1
     pass_at: tuple[int, ...] = ()
-    pass_threshold: float = 1.0
+    pass_threshold: float | None = None
     temperature: float | None = None
     max_new_tokens: int = Sampling.max_new_tokens
     min_new_tokens: int = Sampling.min_new_tokens
@@ -72,9 +85,12 @@ class Evaluation:
         require(self.samples == 1 or self.temperature != 0, "--temperature 0 would make all --samples the same.")
         require(self.out is None or not Path(self.out).exists(), f"--out {self.out} already exists.")
         require(not bucket.is_address(self.out or ""), f"eval writes to a file, and --out {self.out} is an address.")
+        require(
+            self.reward is None or not (self.loss or self.reduction), "--loss and --reduction apply without a --reward."
+        )
         for field in dataclasses.fields(self) if self.reward is None else ():
             require(
-                field.name in ("batch_size", "ref") or getattr(self, field.name) == field.default,
+                field.name in ("batch_size", "ref", "loss", "reduction") or getattr(self, field.name) == field.default,
                 f"{flag(field.name)} needs a --reward.",
             )
 
@@ -97,8 +113,29 @@ def evaluate(run: str | os.PathLike[str] | None = None, /, **options: Any) -> di
     inputs, settings = resolved.call(Inputs), resolved.call(Evaluation)
     for name in ("decode_slots", "reward_threads") if settings.reward is None else ():
         require(getattr(inputs, name) == getattr(Inputs, name), f"{flag(name)} needs a --reward.")
-    if settings.reward is None and (measure := _preference_measure(inputs, record)) is not None:
-        return measure(inputs, settings, record)
+    measure = _preference_measure(inputs, record) if settings.reward is None else None
+    trained_by = {None: ("sft",), _pair_accuracy: ("dpo", "reward")}.get(measure, ())
+    if (
+        record
+        and record["arguments"]["method"] in trained_by
+        and settings.reward is None
+        and not (settings.loss or settings.ref)
+    ):
+        resolved = resolve(options_of(Inputs, Evaluation), loss_of_run(record) | options, "eval")
+        settings = resolved.call(Evaluation)
+    trust.remember(resolved.arguments)
+    with identify(resolved.values).running():
+        return (measure or _reward_or_loss)(inputs, settings, record)
+
+
+def _counts(ctx: Context) -> dict[str, float]:
+    """`trained_rows` are among those measured, which happens only if there are no others."""
+    rows, seen = len(ctx.resources.data["eval"]), ctx.resources.splits.trained_on.get("eval", 0)
+    is_left_out = rows + seen + ctx.resources.splits.too_long.get("eval", 0) == len(ctx.resources.rows["eval"])
+    return {"rows": rows} | ({"trained_rows_left_out" if is_left_out else "trained_rows": seen} if seen else {})
+
+
+def _reward_or_loss(inputs: Inputs, settings: Evaluation, record: Record | None) -> dict[str, float]:
     require(settings.ref is None, "--ref is for pairs or labelled rows, and no --reward.")
     row_format = encoding.demonstrations() if settings.reward is None else encoding.prompts(settings.max_new_tokens)
     ctx = Context(
@@ -107,13 +144,16 @@ def evaluate(run: str | os.PathLike[str] | None = None, /, **options: Any) -> di
     )
     tasks: Sequence[Task]
     if settings.reward is None:
-        tasks = ctx.resources.data["eval"]
-        return {"rows": len(tasks), "loss": held_out_loss([Term("sft", losses.sft)], tasks, ctx)}
+        terms = [Term("sft", settings.loss or losses.sft, reduction=settings.reduction or reductions.token_mean)]
+        check_terms(terms, ctx, paired=False)
+        ref = _starting_point(ctx, record) if record and "ref_logp" in needs(terms) else None
+        return _counts(ctx) | {"loss": held_out_loss(terms, ctx.resources.data["eval"], ctx, ref)}
 
     temperature = float(settings.samples > 1) if settings.temperature is None else settings.temperature
     ctx = ctx.replace(sampling=Sampling(settings.max_new_tokens, settings.min_new_tokens, temperature))
     score = methods.rewards(settings.reward)
     state, tasks = score.init(ctx), ctx.resources.data["eval"]
+    counts = _counts(ctx)
     if settings.patch not in (None, "none"):
         tasks, ctx = under_file(Path(str(settings.patch)).expanduser(), tasks, ctx)
     ctx.resources.check_options_used()
@@ -125,10 +165,34 @@ def evaluate(run: str | os.PathLike[str] | None = None, /, **options: Any) -> di
         Path(settings.out).parent.mkdir(parents=True, exist_ok=True)
         lines = map(sample_line, episodes)
         Path(settings.out).write_text("".join(json.dumps(line) + "\n" for line in lines))
-    results = {"rows": len(tasks)} | evaluation.summarise_held_out(episodes)
+    results = counts | evaluation.summarise_held_out(episodes)
+    passes = _passes(episodes, resolve_rewards(settings.reward), settings.pass_threshold)
     for k in settings.pass_at or sorted({1, settings.samples}):
-        results |= evaluation.pass_at(k, episodes, settings.pass_threshold)
+        results |= evaluation.pass_at(k, passes)
     return results
+
+
+def _passes(episodes: Sequence[Episode], given: Sequence[Reward], threshold: float | None) -> list[list[bool]]:
+    """Whether each sample of each task passes. An unscored one does not."""
+    groups = by_group(episodes).values()
+    if threshold is not None:
+        return [[e.reward is not None and e.reward >= threshold for e in group] for group in groups]
+    kinds = {reward.name: unwrap(reward.function)[0] for reward in given}
+    of_form = {name for name, kind in kinds.items() if kind in (rewards.format, rewards.brevity)}
+    logged = {name for episode in episodes for name in episode.rewards}
+    parts = kinds.keys() if kinds.keys() - of_form <= logged else logged  # a dict's numbers go by their keys
+    names = {name for name, kind in kinds.items() if kind in _CORRECTNESS} or parts - of_form or of_form
+    values = {episode.rewards[name] for episode in episodes for name in names if name in episode.rewards}
+    if len(names) > 1 and not values <= {0, 1}:
+        about = "There is no pass@k, since any of %s may be what tells a right answer. Give that --reward alone."
+        logger.warning(about, ", ".join(sorted(names)))
+        return []
+
+    def passes(episode: Episode) -> bool:
+        judged = [episode.rewards[name] >= 1 for name in names if name in episode.rewards]
+        return episode.reward is not None and bool(judged) and all(judged)
+
+    return [list(map(passes, group)) for group in groups]
 
 
 def policy_options() -> dict[str, Option]:
@@ -146,7 +210,11 @@ def _success_of_policy(run: Path, given: Mapping[str, Any]) -> dict[str, float]:
         options = {name: value for name, value in options.items() if not name.startswith("env.")}
     elif options["env"] not in (None, record["environment"]):  # a function
         options["env"] = named_function("env", options["env"], record)
-    values = resolve(known, options | dict(given), "eval RUN").values
+    elif ":" in str(options["env"]):  # Gymnasium imports the module before the colon
+        require_trusted("env", options["env"])
+    resolved = resolve(known, options | dict(given), "eval RUN")
+    trust.remember(resolved.arguments)
+    values = resolved.values
     settings = PolicyEvaluation(episodes=values.pop("episodes"), split=values.pop("split"))
     return success_rate(ControlInputs(model=str(run.resolve()), **values), settings)
 
@@ -170,15 +238,19 @@ def _reference(ctx: Context, settings: Evaluation, record: Record | None) -> Con
         return ref
     if record is None or record["arguments"]["method"] not in ("dpo", "kto"):
         return None
-    if record["arguments"]["loss"] in ("simpo", "orpo"):
+    if settings.loss is not None and "ref_logp" not in needs([Term("", settings.loss)]):
         return None
+    return _starting_point(ctx, record)
+
+
+def _starting_point(ctx: Context, record: Record) -> Context:
     inputs = ctx.resources.inputs  # its model is the run, whose tokenizer may have come from --tokenizer
     start = dataclasses.replace(inputs, model=starting_model(record, inputs.model), tokenizer=inputs.model)
     return Context(Resources(start, Training(), preferences.pairs(), {}))
 
 
 def _pair_accuracy(inputs: Inputs, settings: Evaluation, record: Record | None) -> dict[str, float]:
-    """How often the chosen response has the higher score, log-ratio to `ref`, or else log-probability per token."""
+    """By the loss, or else by the higher score, log-ratio to `ref`, or log-probability per token."""
     scores = open_origin(inputs.model, inputs.tokenizer, inputs.stop_ids).weights.head == "reward"
     require(not scores or settings.ref is None, f"{inputs.model} is a reward model, so it needs no --ref.")
     named = {"eval": (inputs.data, "test")}
@@ -189,15 +261,24 @@ def _pair_accuracy(inputs: Inputs, settings: Evaluation, record: Record | None) 
         return batch.with_columns(ref_logp=inspect_pairs_alone(ref.models["ref"], batch, "logp")) if ref else batch
 
     loss = losses.bradley_terry if scores else losses.dpo if ref else losses.simpo
-    results = held_out_pairs([Term("preference", loss)], tasks, ctx, with_reference)
-    return {"rows": len(tasks)} | {name: value for name, value in results.items() if name.startswith("accuracy")}
+    terms = [Term("preference", settings.loss or loss)]
+    require(settings.reduction is None, "--reduction does not apply to pairs.")
+    has_use = "ref_logp" in needs(terms)
+    require(ref or not has_use, "This loss takes log-ratios to a reference model. Give --ref.")
+    require(has_use or not ref, "This loss uses no reference model. Leave out --ref, or add --loss dpo.")
+    check_terms(terms, ctx, paired=True)
+    results = held_out_pairs(terms, tasks, ctx, with_reference)
+    return _counts(ctx) | {name: value for name, value in results.items() if name.startswith("accuracy")}
 
 
 def _label_auc(inputs: Inputs, settings: Evaluation, record: Record | None) -> dict[str, float]:
+    require(
+        not (settings.loss or settings.reduction), "Labelled rows are ranked by log-ratios, so they take no --loss."
+    )
     ctx = Context(Resources(inputs, Training(), preferences.labelled(), {"eval": (inputs.data, "test")}))
     ref, tasks = _reference(ctx, settings, record), ctx.resources.data["eval"]
     assert ref is not None  # only a kto run is measured this way
     batch = labelled_batch(tasks, ctx)[1]
     results = held_out_auc(batch.with_columns(ref_logp=ref.inspect(batch)), ctx)
     require(results, f"Every row of {inputs.data} has the same label, so there is nothing to rank.")
-    return {"rows": len(tasks)} | results
+    return _counts(ctx) | results

@@ -25,12 +25,10 @@ from jaxpo.training.method import Method
 from jaxpo.usercode import (
     Function,
     hyperparameters_of,
-    is_built_in,
     load_function,
     name_of,
     reference_to,
     settings_digest,
-    source_digest,
 )
 
 REQUIRED = inspect.Parameter.empty
@@ -88,12 +86,10 @@ class Resolved:
     Attributes:
         values: Each option's value, ready to pass.
         arguments: The same as JSON, with every function's hyperparameters, for the run's record.
-        code: A digest of each of the user's functions.
     """
 
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
     arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
-    code: dict[str, str | None] = dataclasses.field(default_factory=dict)
 
     def call(self, target: Function) -> Any:
         """Call a function or dataclass with its options, building those of its parameters that are dataclasses."""
@@ -178,8 +174,6 @@ def _resolve_recipe(resolved: Resolved, name: str, value: Any) -> None:
     require(callable(recipe) or isinstance(recipe, Method), f"{flag(name)} must be a method, not {value!r}.")
     given_as = value if isinstance(value, str) else None
     resolved.arguments[name] = reference_to(recipe, given_as) if callable(recipe) else _as_json(recipe)
-    if callable(recipe) and not is_built_in(recipe):
-        resolved.code[name_of(recipe)] = source_digest(recipe)
 
 
 def _resolve_functions(resolved: Resolved, name: str, value: Any, settings: Mapping[str, Any]) -> None:
@@ -213,8 +207,6 @@ def _resolve_functions(resolved: Resolved, name: str, value: Any, settings: Mapp
                 is_free = resolved.arguments.get(label, _as_json(setting)) == _as_json(setting)
                 resolved.arguments[label if is_free else f"{name}.{item.name}.{key}"] = _as_json(setting)
         bound.append(dataclasses.replace(item, function=functools.partial(item.function, **chosen)) if chosen else item)
-        if not is_built_in(item.function):
-            resolved.code[item.name] = source_digest(item.function)
     resolved.values[name] = tuple(bound) if name == "reward" else bound[0].function
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import weakref
 from typing import Any
 
 import jax
@@ -17,6 +18,8 @@ from jaxpo.training.pairs import needs
 from jaxpo.training.step import LossFunction, PyTree, Stack, init_learner, optimizer_step
 
 __all__ = ["batch_work", "custom_work", "init", "step"]
+
+_old_logps: dict[int, np.ndarray] = {}  # by a batch's tokens, which its copies with other columns share
 
 
 @jax.tree_util.register_dataclass
@@ -49,10 +52,20 @@ def batch_work(ctx: Context, batch: Batch, *terms: Term, shards: int = 1) -> Wor
     require(terms, "batch_work needs at least one Term.")
     require(architecture.mesh.size == 1, "Each device runs the whole model here, so set it up with mesh='data=1'.")
     require(architecture.lora is None, "batch_work trains every weight, so leave out lora_rank.")
+    if "old_logp" in needs(terms) and "old_logp" not in batch.columns:  # or a second step would never be clipped
+        batch = batch.with_columns(old_logp=_old_logp(ctx, batch))
     function, stack, numbers = language.pack_loss(architecture, batch, terms, ctx.step, size, shards)
     micro_batches = jax.tree.map(lambda array: np.moveaxis(array[:, :, None], 1, 0), stack.micro_batches)
     work = _work(ctx, function, micro_batches, (numbers, {}), bool(batch.mask.any()), "value" in needs(terms))
     return dataclasses.replace(work, micro_batches=Stack(micro_batches, np.full(shards, stack.used)))
+
+
+def _old_logp(ctx: Context, batch: Batch) -> np.ndarray:
+    """Under the context's weights when the batch was first seen, which are taken to have sampled it."""
+    if id(batch.tokens) not in _old_logps:
+        _old_logps[id(batch.tokens)] = ctx.inspect(batch)
+        weakref.finalize(batch.tokens, _old_logps.pop, id(batch.tokens))
+    return _old_logps[id(batch.tokens)]
 
 
 def custom_work(ctx: Context, loss_function: LossFunction, micro_batches: PyTree, hyperparameters: PyTree = ()) -> Work:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import signal
+import socket
 import threading
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -12,6 +13,8 @@ import jax
 
 Result = TypeVar("Result")
 TERMINATED = 128 + signal.SIGTERM  # as an exit status
+# Held while a checkpoint is written from another thread. The main thread takes it before it logs or updates weights.
+SAVING = threading.RLock()
 
 
 def _note(asked: threading.Event, *_: object) -> None:
@@ -39,10 +42,41 @@ def _restore_in_child() -> None:
     """A reward may fork a process, and must be able to end it."""
     if getattr(signal.getsignal(signal.SIGTERM), "func", None) is _note:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_restore_in_child)
+
+
+@contextlib.contextmanager
+def listening(on_termination: Callable[[threading.Event], None]) -> Iterator[None]:
+    """Call this on a thread of its own at SIGTERM, with an event that is set when the block ends.
+
+    A handler would wait for the main thread, which may be inside a call that never returns.
+    """
+    is_ours = getattr(signal.getsignal(signal.SIGTERM), "func", None) is _note
+    if not is_ours or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    (heard, told), ended = socket.socketpair(), threading.Event()
+
+    def listen() -> None:
+        with heard:
+            while numbers := heard.recv(64):
+                if signal.SIGTERM in numbers:
+                    return on_termination(ended)
+
+    told.setblocking(False)
+    earlier = signal.set_wakeup_fd(told.fileno(), warn_on_full_buffer=False)
+    threading.Thread(target=listen, name="jaxpo-signals", daemon=True).start()
+    try:
+        yield
+    finally:
+        with SAVING:
+            ended.set()
+        signal.set_wakeup_fd(earlier)
+        told.close()
 
 
 @contextlib.contextmanager

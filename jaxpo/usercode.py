@@ -16,10 +16,15 @@ from typing import Any
 import numpy as np
 
 from jaxpo.errors import InputError, did_you_mean, first_line, flag, require
+from jaxpo.identity import files
+from jaxpo.identity.source import is_users
 
 Function = Callable[..., Any]
 
 _MODULE_PREFIX = "jaxpo_user_"
+
+_neighbours: set[str] = set()  # the user's modules that the named files have imported
+_loaded_from: dict[str, str] = {}  # a digest of each of those, and of each file that an import read
 
 
 def load_function(spec: str, builtins: Mapping[str, Function], what: str) -> Function:
@@ -32,12 +37,23 @@ def load_function(spec: str, builtins: Mapping[str, Function], what: str) -> Fun
         raise InputError(f"Unknown {what} {spec!r}. Give {choices}file.py:function.{did_you_mean(spec, builtins)}")
     path = Path(file).expanduser().resolve()
     require(path.is_file(), f"The {what} {spec} names a file that does not exist: {file}.")
+    _forget_if_edited()
     module = _load_module(path, path.read_bytes())
     function = getattr(module, name, None)
     if not callable(function):
         defined = [key for key, value in vars(module).items() if callable(value)]
         raise InputError(f"{file} has no function {name!r} to use as the {what}.{did_you_mean(name, defined)}")
     return function
+
+
+def _forget_if_edited() -> None:
+    """In a notebook, the next run must see an edit to what a named file imports or reads."""
+    if files.changed(_loaded_from):
+        for name in _neighbours:
+            sys.modules.pop(name, None)
+        _neighbours.clear()
+        _loaded_from.clear()
+        _load_module.cache_clear()
 
 
 @functools.cache
@@ -49,10 +65,21 @@ def _load_module(path: Path, source: bytes) -> ModuleType:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # as for a script, its neighbours can be imported
+    # Python takes cached bytecode for current after an edit of the same length within the same second.
+    earlier, spared, sys.dont_write_bytecode = set(sys.modules), sys.dont_write_bytecode, True
     try:
-        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+        with files.watched():
+            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     except Exception as error:
         raise InputError(f"{path} failed while being imported: {describe_failure(error)}") from error
+    finally:
+        sys.dont_write_bytecode = spared
+    imported = {name: getattr(sys.modules[name], "__file__", None) for name in sys.modules.keys() - earlier}
+    own = {name: file for name, file in imported.items() if file and Path(file).is_file() and is_users(file)}
+    _neighbours.update(own)
+    read = files.read_by([(file, "<module>") for file in (str(path), *own.values())])
+    _loaded_from.update({str(Path(name).absolute()): digest for name, digest in read.items()})
+    _loaded_from.update({file: files.digest(Path(file)) for file in own.values()})
     return module
 
 
@@ -115,6 +142,7 @@ def settings_digest(value: Any) -> str:
 
 
 def source_digest(function: Function) -> str | None:
+    """As the records of release 0.1 hold it."""
     try:
         return hashlib.sha256(inspect.getsource(unwrap(function)[0]).encode()).hexdigest()[:16]
     except (OSError, TypeError):

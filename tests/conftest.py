@@ -55,9 +55,10 @@ def gsm8k():
 
 @pytest.fixture(autouse=True)
 def own_cache(monkeypatch, tmp_path_factory):
-    """Reference log-probabilities go to a folder of the test's own, not the user's."""
+    """Reference log-probabilities and trusted code go to folders of the test's own, not the user's."""
     from jaxpo import platform
 
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
     monkeypatch.setattr(platform, "default_reference_cache", functools.cache(lambda: tmp_path_factory.mktemp("cache")))
 
 
@@ -77,6 +78,16 @@ def rows_file(tmp_path):
 @pytest.fixture
 def pairs_file(tmp_path):
     return helpers.write_rows(tmp_path / "pairs.jsonl", helpers.PAIRS)
+
+
+@pytest.fixture
+def held_file(tmp_path):
+    return helpers.write_rows(tmp_path / "held_rows.jsonl", helpers.HELD)
+
+
+@pytest.fixture
+def held_pairs(tmp_path):
+    return helpers.write_rows(tmp_path / "held_pairs.jsonl", helpers.HELD_PAIRS)
 
 
 @pytest.fixture

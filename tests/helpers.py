@@ -46,6 +46,8 @@ ROWS = [
 PAIRS = [
     {"prompt": row["prompt"], "chosen": row["answer"], "rejected": row["answer"] + "x", "value": 1} for row in ROWS
 ]
+HELD = [row | {"prompt": row["prompt"].replace("+", "&")} for row in ROWS]
+HELD_PAIRS = [row | {"prompt": row["prompt"].replace("+", "&")} for row in PAIRS]
 ONE_DEVICE = {"model": "tiny", "dtype": "float32", "mesh": "data=1", "quiet": True, "batch_size": 2, "lr": 1e-3}
 
 

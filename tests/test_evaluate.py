@@ -13,24 +13,24 @@ from tests import helpers
 @pytest.mark.parametrize("k", [1, 2, 5])
 def test_pass_at_k_equals_the_share_of_subsets_that_pass(k):
     rewards = np.random.default_rng(0).random((6, 5))
-    episodes = [helpers.episode(n, [1], [1], reward=reward) for n, group in enumerate(rewards) for reward in group]
     shares = [np.mean([max(subset) >= 0.8 for subset in itertools.combinations(group, k)]) for group in rewards]
     expected = {f"pass@{k}": np.mean(shares), f"pass@{k}_stderr": np.std(shares, ddof=1) / 6**0.5}
-    assert pass_at(k, episodes, 0.8) == pytest.approx(expected)
+    found = pass_at(k, (rewards >= 0.8).tolist())
+    assert {name: found[name] for name in expected} == pytest.approx(expected)
 
 
-def test_a_run_is_evaluated_with_its_own_settings_from_any_folder(tmp_path, rows_file, monkeypatch):
+def test_a_run_is_evaluated_with_its_own_settings_from_any_folder(tmp_path, rows_file, held_file, monkeypatch):
     (tmp_path / "my.py").write_text("def low(completion_ids, *, below=0):\n    return completion_ids[0] / below\n")
     monkeypatch.chdir(tmp_path)
-    options = {"eval_data": "rows.jsonl", "steps": 1, "reward": "2*my.py:low,brevity", "reward.below": 99}
+    options = {"eval_data": held_file.name, "steps": 1, "reward": "2*my.py:low,brevity", "reward.below": 99}
     run = helpers.train("grpo", "rows.jsonl", tmp_path / "run", **options)
     monkeypatch.chdir(run.path)
     results = jaxpo.evaluate(run, mesh="data=1")
     assert results["reward"] == run.curve("eval/reward")[1] and results["rows"] == 5
 
 
-def test_a_reward_that_was_a_python_object_is_found_but_never_imported(tmp_path, rows_file, monkeypatch):
-    run = helpers.train("grpo", rows_file, tmp_path / "run", eval_data=rows_file, steps=1)
+def test_a_reward_that_was_a_python_object_is_found_but_never_imported(tmp_path, rows_file, held_file, monkeypatch):
+    run = helpers.train("grpo", rows_file, tmp_path / "run", eval_data=held_file, steps=1)
     assert jaxpo.evaluate(run, mesh="data=1")["reward"] == run.curve("eval/reward")[1]
     monkeypatch.delitem(sys.modules, "tests.helpers")
     with pytest.raises(jaxpo.InputError, match="not defined here"):
@@ -38,12 +38,15 @@ def test_a_reward_that_was_a_python_object_is_found_but_never_imported(tmp_path,
 
 
 @pytest.mark.parametrize("method", ["sft", "dpo", pytest.param("kto", marks=pytest.mark.slow)])
-def test_a_watched_reward_is_what_eval_gives_and_changes_no_weight(tmp_path, rows_file, pairs_file, method):
-    data, watched = rows_file if method == "sft" else pairs_file, {"reward": helpers.high_bytes, "max_new_tokens": 8}
-    plain = helpers.train(method, data, tmp_path / "plain", steps=1, eval_data=data)
-    run = helpers.train(method, data, tmp_path / "watched", steps=1, eval_data=data, **watched)
+def test_a_watched_reward_is_what_eval_gives_and_changes_no_weight(
+    tmp_path, rows_file, pairs_file, held_file, held_pairs, method
+):
+    data, held = (rows_file, held_file) if method == "sft" else (pairs_file, held_pairs)
+    watched = {"reward": helpers.high_bytes, "max_new_tokens": 8}
+    plain = helpers.train(method, data, tmp_path / "plain", steps=1, eval_data=held)
+    run = helpers.train(method, data, tmp_path / "watched", steps=1, eval_data=held, **watched)
     assert helpers.distance(helpers.weights_of(plain), helpers.weights_of(run)) == 0
-    alone = jaxpo.evaluate(model=run, data=rows_file, mesh="data=1", **watched)
+    alone = jaxpo.evaluate(model=run, data=held_file, mesh="data=1", **watched)
     assert run.curve("eval/reward")[1] == pytest.approx(alone["reward"]) and not plain.curve("eval/reward")
 
 

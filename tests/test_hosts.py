@@ -34,7 +34,7 @@ METHODS = {
     "harness": {"env": "tests/worlds.py:echo", "group_size": 4, "entropy": 0.01} | helpers.ENGINEERING,
     "robustness": {"env": "notes", "env.calls": "bare", "harden": "dpo", "tries": 2, "max_new_tokens": 8},
     "distill": SAMPLED | {"teacher": "tiny"},
-    "rrpo": SAMPLED | {"projection_steps": 5},
+    "rrpo": SAMPLED | {"projection_steps": 5, "control": "shuffled"},
     "grape": SAMPLED | {"rubric": "tests/rubric.toml", "judge": "tests/helpers.py:judge"},
 }
 
@@ -63,7 +63,8 @@ def marked(name):
 
 @pytest.mark.parametrize("method", list(map(marked, METHODS)))
 def test_two_hosts_train_and_resume_as_one_does_and_one_carries_on(tmp_path, options, method):
-    options |= METHODS[method] | ({"eval_data": options["data"]} if method in ("grpo", "dpo") else {})
+    (held := tmp_path / "held.jsonl").write_text(options["data"].read_text().replace("+", "&"))
+    options |= METHODS[method] | ({"eval_data": held} if method in ("grpo", "dpo") else {})
     output = cluster.train(tmp_path, method, options | {"steps": 2}, environment={"NOTES": str(tmp_path)})
     assert "on 2 hosts" in output[0] and "Starting" not in output[1]
     if method == "grpo":
@@ -153,10 +154,12 @@ def test_hosts_with_unequal_devices_are_refused(tmp_path, options):
 
 
 def test_hosts_with_other_code_or_other_models_are_refused():
-    record = folder.new_record({}, {}, code={"mine": "a"}, dependencies={"the model judge": "b"})
+    record = folder.new_record({}, {}, identity={"the source of mine": "a"}, dependencies={"the model judge": "b"})
     folder.check_same_on_hosts([record, record])
     with pytest.raises(InputError, match="Hosts 0 and 1 differ in the source of mine, the content of the model judge"):
-        folder.check_same_on_hosts([record, record | {"code": {"mine": "c"}, "dependencies": {"the model judge": "d"}}])
+        folder.check_same_on_hosts(
+            [record, record | {"identity": {"the source of mine": "c"}, "dependencies": {"the model judge": "d"}}]
+        )
 
 
 @pytest.mark.slow

@@ -79,3 +79,13 @@ def test_misuse_that_would_give_a_wrong_gradient_is_refused(regression, rows_fil
         pure.custom_work(ctx, squared_error, data | {"y": data["y"][:1]})
     with pytest.raises(InputError, match="mesh='data=1'"):
         pure.batch_work(context(rows_file, mesh="data=2"), helpers.random_batch(), *TERMS)
+
+
+@pytest.mark.integration
+def test_a_second_step_on_one_batch_is_clipped(rows_file):
+    ctx, batch, step = context(rows_file, lr=1.0), helpers.random_batch(), jax.jit(pure.step)
+    work = pure.batch_work(ctx, batch, TERMS[0])
+    state, first = step(pure.init(ctx), work)
+    again = pure.batch_work(ctx.with_params(state[0]), batch, TERMS[0])
+    clipped = [step(state, own)[1]["policy/clip_fraction"] for own in (work, again)]
+    assert first["policy/clip_fraction"] == 0 < clipped[0] == clipped[1]

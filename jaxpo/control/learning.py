@@ -19,7 +19,8 @@ from jaxpo.models import diffusion
 from jaxpo.models.diffusion import PolicyNetwork
 from jaxpo.models.residual import Params
 from jaxpo.training.method import Metrics
-from jaxpo.training.step import Learner, LossFunction, require_finite, train_step
+from jaxpo.training.nonfinite import require_finite
+from jaxpo.training.step import Learner, LossFunction, train_step
 from jaxpo.usercode import Function, describe_failure, inputs_of, name_of, split_hyperparameters, unwrap
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def update(
         batch = {name: values[first + order % size] for name, values in examples.items()} | {"weight": weight}
         placed = place(batch, mesh, None, "batch")
         learner, metrics = train_step(learner, loss_function, placed, hyperparameters, optimizer.optimizer, numbers)
-        require_finite(learner, ctx.step)
+        require_finite(learner, ctx.step, ctx.step == ctx.resources.steps)
         after_each(learner)
         history.append(metrics)
     means = {name: float(np.mean([metrics[name] for metrics in history])) for name in history[0]}

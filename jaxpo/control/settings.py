@@ -7,6 +7,7 @@ from jaxpo.control.rollouts import FIRST_SEED
 from jaxpo.errors import require, require_at_least
 from jaxpo.models.diffusion import NOISE_LEVELS
 from jaxpo.training.optimizer import Optimizer
+from jaxpo.training.settings import require_few_enough
 from jaxpo.usercode import Function
 
 
@@ -86,6 +87,7 @@ class ControlTraining:
         require_at_least(0, steps=self.steps)
         require_at_least(1, updates_per_step=self.updates_per_step, episodes_per_step=self.episodes_per_step)
         require_at_least(1, batch_size=self.batch_size, micro_batch_size=self.micro_batch_size)
+        require_few_enough(self.batch_size, f"--batch-size {self.batch_size}")
         require(0 <= self.ema < 1, f"--ema must be in [0, 1), not {self.ema}.")
         for count in (self.eval_episodes, self.test_episodes):
             require(0 <= count <= FIRST_SEED["eval"], f"Held-out episodes must number 0 to a million, not {count}.")

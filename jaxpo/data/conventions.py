@@ -1,14 +1,16 @@
-"""Rows in the conventions of Alpaca, Self-Instruct and ShareGPT, as rows in TRL's."""
+"""Rows in the conventions of Alpaca, Self-Instruct, ShareGPT, OpenAI and verl, as rows in TRL's."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
-from jaxpo.errors import require
+from jaxpo.errors import InputError, require
 
 Row = Mapping[str, Any]
 
 _SPEAKERS = {"human": "user", "observation": "tool"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")
 _SIDES = ("chosen", "rejected")
+CONVERSATIONS = ("prompt", "messages", "completion", *_SIDES)  # the columns that may hold messages
 
 
 def one_for_each_instance(row: dict[str, Any]) -> list[dict[str, Any]]:
@@ -28,6 +30,55 @@ def converted(row: Row, chat: bool) -> Row:
     if isinstance(row.get("instruction"), str) and row.keys() & {"input", "output", "chosen"}:
         return _from_alpaca(row, chat)
     return row
+
+
+def with_plain_messages(row: Row) -> Row:
+    """The row with OpenAI's parts of text joined, and its older calls of functions as calls of tools."""
+    for name in CONVERSATIONS:
+        if type(messages := row.get(name)) is list and any(map(_is_openai, messages)):
+            row = {**row, name: [_from_openai(one) if _is_openai(one) else one for one in messages]}
+    return row
+
+
+def tools_of(row: Row) -> Any:
+    """OpenAI's older format lists them as `functions`."""
+    functions = row.get("functions")
+    if row.get("tools") or not isinstance(functions, list):
+        return row.get("tools")
+    schemas = [one for one in functions if isinstance(one, dict) and "name" in one and "parameters" in one]
+    return [{"type": "function", "function": schema} for schema in schemas] or None
+
+
+def with_reference(row: Row) -> Row:
+    """The row with verl's `reward_model.ground_truth` as `answer` and `ground_truth`, where it lacks those."""
+    if isinstance(nested := row.get("reward_model"), dict) and "ground_truth" in nested:
+        return {"answer": nested["ground_truth"], "ground_truth": nested["ground_truth"], **row}
+    return row
+
+
+def _is_openai(message: Any) -> bool:
+    if type(message) is not dict:
+        return False
+    return (
+        type(message.get("content")) is list or bool(message.get("function_call")) or message.get("role") == "function"
+    )
+
+
+def _from_openai(message: dict[str, Any]) -> dict[str, Any]:
+    message = dict(message)
+    if isinstance(message.get("content"), list):
+        message["content"] = "".join(map(_text_of, message["content"]))
+    if call := message.pop("function_call", None):
+        message["tool_calls"] = [*(message.get("tool_calls") or ()), {"type": "function", "function": call}]
+    return message | {"role": "tool"} if message.get("role") == "function" else message
+
+
+def _text_of(part: Any) -> str:
+    text = part.get("text") if isinstance(part, dict) else part
+    if not isinstance(text, str):
+        kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+        raise InputError(f"a message has a part of the type {kind!r}, and only text can be read.")
+    return text
 
 
 def _from_alpaca(row: Row, chat: bool) -> Row:
@@ -60,4 +111,12 @@ def _message(turn: Any) -> Any:
     if not isinstance(turn, dict) or "from" not in turn:
         return turn
     speaker = str(turn["from"]).lower()
-    return {"role": _SPEAKERS.get(speaker, speaker), "content": turn.get("value")}
+    message = {"role": _SPEAKERS.get(speaker, speaker), "content": turn.get("value")}
+    if speaker == "function_call":
+        try:
+            called = json.loads(turn["value"])
+        except (KeyError, TypeError, ValueError, RecursionError):
+            raise InputError("a function_call's value must be JSON with a name and arguments.") from None
+        calls = called if isinstance(called, list) else [called]
+        message = {"role": "assistant", "tool_calls": [{"type": "function", "function": call} for call in calls]}
+    return message | {key: turn[key] for key in ("weight", "tool_calls") if turn.get(key) not in (None, 1)}

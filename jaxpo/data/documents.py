@@ -1,4 +1,4 @@
-"""JSON, a row at a time: lines, arrays, or values in a row as jq writes them."""
+"""Rows from JSON: lines, arrays, or values in a row as jq writes them."""
 
 import json
 import re
@@ -9,11 +9,9 @@ from jaxpo.data import files, names
 from jaxpo.errors import InputError, require
 
 DEEPEST = 64
-_NOT_SPACE = re.compile(r"\S")
-_COMMA = re.compile(r"\s*,\s*(?=\S)")
+_LONGEST_DOCUMENT = 2**31  # characters
+_NEXT = re.compile(r"\S|\Z")
 _CONTAINERS = frozenset({dict, list})
-_CHUNK = 2**20
-_LONGEST_WORD = 16  # an error this near the end of a chunk may be only a cut word, number or escape
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -51,94 +49,45 @@ def lines(text: IO[str], source: str) -> Iterator[tuple[str, Any]]:
 
 
 def values(text: IO[str], source: str) -> Iterator[Any]:
-    """The items of each array, and each other value. An object that holds all the rows is read whole."""
-    cursor = _Cursor(text, source)
-    if cursor.peek() == "{":
-        first = cursor.value(files.LARGEST_FILE)
-        yield from (not cursor.peek() and _rows_within(first, source)) or [first]
-    while cursor.peek():
-        if not cursor.take("["):
-            yield cursor.value()
-        elif not cursor.take("]"):
-            yield from cursor.values_between_commas()
-            if not cursor.take("]"):
-                raise cursor.refusal("Expecting ',' delimiter")
+    """The items of each array, and each other value. Items are parsed one by one, to hold only their text at once."""
+    content = files.read_whole(text, source, _LONGEST_DOCUMENT)
+
+    def skip_space(at: int) -> int:
+        return next(_NEXT.finditer(content, at)).start()
+
+    start = at = skip_space(0)
+    try:
+        while at < len(content):
+            if content[at] != "[":
+                value, end = _decode(content, at)
+                is_alone = at == start and skip_space(end) == len(content)
+                within = _rows_within(value, source) if is_alone else None
+                yield from within or [value]
+                at = skip_space(end)
+                continue
+            at = skip_space(at + 1)
+            while not content.startswith("]", at):
+                value, end = _decode(content, at)
+                yield value
+                at = skip_space(end)
+                if content.startswith(",", at):
+                    at = skip_space(at + 1)
+                elif not content.startswith("]", at):
+                    raise json.JSONDecodeError("Expecting ',' delimiter", content, at)
+            at = skip_space(at + 1)
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise _refusal(error, source, getattr(error, "lineno", content.count("\n", 0, at) + 1)) from error
 
 
-class _Cursor:
-    """A place in a text of which only a part is in memory."""
-
-    def __init__(self, text: IO[str], source: str) -> None:
-        self._text, self._source, self._held, self._at = text, source, "", 0
-        self._line, self._column = 1, 0  # at which what is held starts
-
-    def peek(self) -> str:
-        """The next character that is not a space, or nothing at the end."""
-        while (found := _NOT_SPACE.search(self._held, self._at)) is None:
-            self._at = len(self._held)
-            if not self._read_on():
-                return ""
-        self._at = found.start()
-        return found[0]
-
-    def take(self, character: str) -> bool:
-        is_next = self.peek() == character
-        self._at += is_next
-        return is_next
-
-    def value(self, longest: int = files.LONGEST_ROW) -> Any:
-        self.peek()
-        return self._value_here(longest)
-
-    def values_between_commas(self) -> Iterator[Any]:
-        yield self.value()
-        while True:
-            while comma := _COMMA.match(self._held, self._at):  # the quick way, until what is held ends
-                self._at = comma.end()
-                yield self._value_here(files.LONGEST_ROW)
-            if not self.take(","):
-                return
-            yield self.value()
-
-    def _value_here(self, longest: int) -> Any:
-        while True:
-            try:
-                value, self._at = _decode(self._held, self._at)
-                return value
-            except json.JSONDecodeError as error:
-                is_cut = error.pos > len(self._held) - _LONGEST_WORD or error.msg.startswith("Unterminated")
-                if is_cut and len(self._held) - self._at > longest:
-                    about = f"a row is longer than the limit of {longest:,} characters."
-                    raise InputError(f"{self._source}, line {self._current_line}: {about}") from None
-                refusal = _refusal(error, self._source, self._line, self._column)
-                if not (is_cut and self._read_on()):
-                    raise refusal from error
-            except (ValueError, RecursionError) as error:
-                raise _refusal(error, self._source, self._current_line) from error
-
-    def refusal(self, reason: str) -> InputError:
-        return _refusal(json.JSONDecodeError(reason, self._held, self._at), self._source, self._line, self._column)
-
-    @property
-    def _current_line(self) -> int:
-        return self._line + self._held.count("\n", 0, self._at)
-
-    def _read_on(self) -> bool:
-        """At least doubles what is left, so that a long value is parsed only a few times."""
-        more, last_end = self._text.read(max(_CHUNK, len(self._held) - self._at)), self._held.rfind("\n", 0, self._at)
-        self._line, self._column = self._current_line, self._at - last_end - 1 + self._column * (last_end < 0)
-        self._held, self._at = self._held[self._at :] + more, 0
-        return bool(more)
-
-
-def _refusal(error: Exception, source: str, line: int, column: int = 0) -> InputError:
-    """`line` and `column` are where the parsed text starts."""
+def _refusal(error: Exception, source: str, line: int) -> InputError:
+    place = f"{source}, line {line}"
     if isinstance(error, json.JSONDecodeError):
-        place, column = f"{source}, line {line + error.lineno - 1}", error.colno + column * (error.lineno == 1)
-        return InputError(f"{place}: not valid JSON at column {column}: {error.msg.removesuffix(' at')}.")
+        return InputError(f"{place}: not valid JSON at column {error.colno}: {error.msg.removesuffix(' at')}.")
     if isinstance(error, RecursionError):
-        return InputError(f"{source}, line {line}: nested deeper than the limit of {DEEPEST} levels.")
-    return InputError(f"{source}, line {line}: not readable as JSON: {error}")
+        return InputError(f"{place}: nested deeper than the limit of {DEEPEST} levels.")
+    return InputError(f"{place}: not readable as JSON: {error}")
 
 
 def _rows_within(document: Any, source: str) -> list[Any] | None:

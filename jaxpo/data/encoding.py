@@ -1,15 +1,23 @@
 """From checked rows to token ids. Messages go through the chat template, and text does not."""
 
 import dataclasses
+import functools
+import os
+import re
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from jaxpo.data import rows
+from jaxpo.data import conventions, rows, templates, thoughts
 from jaxpo.data.sources import Row
 from jaxpo.data.tokenizers import Ids, Messages, Tokenizer
 from jaxpo.errors import InputError, require
 
 _PLACEHOLDER = "the-action-stands-here"
+_BREAK = "\ufdd0"  # no token reaches across it, and it is not encoded; Unicode reserves it for such use
+_NOT_AFTER_PROMPT = "the chat template does not write this answer after its own prompt."
+_NO_THOUGHTS = re.compile(rf"\A(?:\s|{thoughts.OPEN}|{thoughts.CLOSE})*")
+_LONGEST_PREFILL = 48  # characters
+_OPENING_TOKENS = 16  # enough to spell the tag that opens thoughts, a byte at a time
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,24 +26,51 @@ class Encoder:
     stop_ids: Ids  # the first one ends a text completion
     thinking: bool = True
     whole_turns: bool = False  # a reward model is read at the template's last token, as transformers reads it
+    system: str | None = None  # for a row's `messages`, where its `prompt` already has it
 
     def render(self, messages: Messages, row: Row, *, generation_prompt: bool = True) -> str:
         variables = (row.get("chat_template_kwargs") or {}) | ({} if self.thinking else {"enable_thinking": False})
-        return self.tokenizer.render_chat(
-            messages, generation_prompt=generation_prompt, tools=row.get("tools"), **variables
-        )
+        return templates.render(self.tokenizer, messages, conventions.tools_of(row), variables, generation_prompt)
+
+    def encode(self, text: str, *, start: bool = False) -> Ids:
+        """The ids of a text, in which what came from `literal` stays text."""
+        first, *others = text.split(_BREAK)
+        ids = self.tokenizer.encode(first, start=start)
+        for piece in others:
+            # Some tokenizers put a space before every text, but not after a new line.
+            line, joint = (self.tokenizer.encode(own, start=False) for own in ("\n", "\n" + piece))
+            ids += joint[len(line) :] if joint[: len(line)] == line else self.tokenizer.encode(piece, start=False)
+        return ids
+
+    def literal(self, text: str) -> str:
+        """Text that a model or a world wrote, marked so that it cannot spell a special token and forge a turn."""
+        return self._marks.sub(lambda found: found[0] + _BREAK, text)
+
+    def has_marks(self, text: str) -> bool:
+        return self._marks.search(text) is not None
+
+    @functools.cached_property
+    def _marks(self) -> re.Pattern[str]:
+        """Matches the first character of each."""
+        marks = (f"{re.escape(mark[0])}(?={re.escape(mark[1:])})" for mark in self.tokenizer.marks)
+        return re.compile("|".join(marks) or "(?!)")
+
+    def opening(self, context: Ids) -> str:
+        """What the chat template wrote of an answer that starts after this context."""
+        known = [token for token in context[-_OPENING_TOKENS:] if token < self.tokenizer.vocab_size]
+        return thoughts.opened_by(self.tokenizer.spell(known))
 
     def prompt(self, row: Row) -> Ids:
         prompt = rows.prompt_of(row)
         if not isinstance(prompt, str):
             prompt = self.render(prompt, row)
-        ids = self.tokenizer.encode(prompt, start=True)
+        ids = self.encode(prompt, start=True)
         require(ids, "the prompt has no tokens.")
         return ids
 
     def question(self, text: str, cue: str) -> Ids:
         """A prompt for a model that helps a method: a user's message, or without a chat template, text and a cue."""
-        direct, text = dataclasses.replace(self, thinking=False), self.plain(text)
+        direct, text = dataclasses.replace(self, thinking=False), self.literal(text)
         try:
             return direct.prompt({"prompt": [{"role": "user", "content": text}]})
         except InputError:
@@ -49,7 +84,8 @@ class Encoder:
             require(ids, "column 'text' has no tokens.")
             return [(ids[:1], self.stopped(ids[1:]))]
         if name == "messages":
-            return self._answers(row, row["messages"], 0)
+            lacks_system = self.system is not None and row["messages"][0]["role"] != "system"
+            return self._answers(row, [{"role": "system", "content": self.system}] * lacks_system + row["messages"], 0)
         prompt, completion = row["prompt"], row["completion"]
         if isinstance(prompt, str):
             context, ids = self._split(prompt, completion)
@@ -60,11 +96,11 @@ class Encoder:
 
     def answered(self, row: Row, completion: str) -> tuple[Ids, Ids]:
         """The row's prompt and any text as its answer, such as one that another tokenizer's model wrote."""
-        prompt = rows.prompt_of(row)
+        prompt, completion = rows.prompt_of(row), self.literal(completion)
         try:
             return self.demonstration({**row, "prompt": prompt, "completion": completion})[0]
         except InputError:  # the two cannot be tokenized as one text, and sampled text must never stop a run
-            return self.prompt(row), self.stopped(self.tokenizer.encode(completion, start=False))
+            return self.prompt(row), self.stopped(self.encode(completion))
 
     def between(self, row: Row, last: int, observation: str | Messages) -> Ids:
         """What follows an action that ended in the token `last`, up to where the next one starts.
@@ -74,18 +110,18 @@ class Encoder:
         prompt = rows.prompt_of(row)
         if isinstance(prompt, str):
             require(isinstance(observation, str), "the environment answers with messages. Add --chat.")
-            return self.tokenizer.encode(str(observation), start=False)
+            return self.encode(self.literal(str(observation)))
         reply = [{"role": "user", "content": observation}] if isinstance(observation, str) else observation
+        reply = [{**message, "content": self.literal(message.get("content") or "")} for message in reply]
         whole = self.render([*prompt, {"role": "assistant", "content": _PLACEHOLDER}, *reply], row)
-        require(_PLACEHOLDER in whole, "the chat template leaves out earlier answers.")
-        ids = self.tokenizer.encode(whole.partition(_PLACEHOLDER)[2], start=False)
+        ids = self.encode(whole.partition(_PLACEHOLDER)[2])
         # An action that was cut off, or that ended in another stop token, is closed by the template's.
         return ids[1:] if ids[:1] == (last,) and last in self.stop_ids else ids
 
     def _answers(self, row: Row, messages: Messages, first: int) -> list[tuple[Ids, Ids]]:
         turns = []
         for index in range(first, len(messages)):
-            if messages[index]["role"] != "assistant":
+            if messages[index]["role"] != "assistant" or messages[index].get("weight") == 0:
                 continue
             context, ids = self._split(*self._last_turn(row, messages[: index + 1]))
             # Templates add a separator after the stop token, which a sampled answer never holds.
@@ -95,16 +131,53 @@ class Encoder:
 
     def _last_turn(self, row: Row, messages: Messages) -> tuple[str, str]:
         """The last message's prompt, and what the template adds for it."""
-        before, after = self.render(messages[:-1], row), self.render(messages, row, generation_prompt=False)
+        before = self.render(messages[:-1], row)
+        try:
+            return before, self._answer_after(before, row, messages)
+        except InputError:
+            if messages[0]["role"] != "system" or len(messages) <= 2:
+                raise
         # Mistral writes the system message into the last message alone, and only if that is the user's.
-        if not after.startswith(before) and messages[0]["role"] == "system" and len(messages) > 2:
-            return before, self._last_turn(row, messages[1:])[1]
-        require(after.startswith(before), "the chat template does not write this answer after its own prompt.")
-        return before, after[len(before) :]
+        return before, self._last_turn(row, messages[1:])[1]
+
+    def _answer_after(self, before: str, row: Row, messages: Messages) -> str:
+        answer, thinks = messages[-1], thoughts.CLOSE in self.tokenizer.template or thoughts.opened_by(before)
+        has_reasoning = any(answer.get(key) for key in templates.REASONING)
+        try:
+            after = self.render(messages, row, generation_prompt=False)
+        except InputError:
+            if not (thinks and has_reasoning):
+                raise
+            after = ""
+        added, parts = after[len(before) :], re.split("|".join(thoughts.TAGS), answer.get("content") or "")
+        is_whole = all(templates.holds(added, part) for part in parts) and added.count(thoughts.CLOSE) <= 1
+        if after.startswith(before) and is_whole:
+            return added
+        require(thinks or not has_reasoning, _NOT_AFTER_PROMPT)
+        return self._as_sampled(before, row, [*messages[:-1], _with_thoughts_inline(answer)])
+
+    def _as_sampled(self, before: str, row: Row, messages: Messages) -> str:
+        """An answer as the model would write it, where the template strips its thoughts or starts it for sampling."""
+        content, opening = messages[-1].get("content") or "", thoughts.opened_by(before)
+        stand_in = {**messages[-1], "content": _PLACEHOLDER if content else ""}
+        after = self.render([*messages[:-1], stand_in], row, generation_prompt=False)
+        stem = re.sub(r"<[^<>]*\Z", "", os.path.commonprefix([before, after]))  # noqa: RUF071
+        added = _NO_THOUGHTS.sub("", after[len(stem) :])
+        is_prefill = len(before) - len(stem) < _LONGEST_PREFILL and templates.holds(
+            stem, messages[-2].get("content") or ""
+        )
+        require(is_prefill and (added.startswith(_PLACEHOLDER) or not content), _NOT_AFTER_PROMPT)
+        if opening and content.lstrip().startswith(thoughts.OPEN):
+            content = content.lstrip().removeprefix(opening if content.lstrip().startswith(opening) else thoughts.OPEN)
+        elif opening and thoughts.CLOSE not in content:
+            content = thoughts.NONE + content
+        is_closed = before.rstrip().endswith(thoughts.CLOSE) and thoughts.CLOSE in content
+        require(not is_closed, "the answer has thoughts, but the chat template is set to leave no room for them.")
+        return content + added.removeprefix(_PLACEHOLDER)
 
     def _split(self, prompt: str, completion: str) -> tuple[Ids, Ids]:
         """The prompt's ids exactly as the sampler would see them, and the ids that follow."""
-        encode, decode = self.tokenizer.encode, self.tokenizer.decode
+        encode, decode = self.encode, self.tokenizer.decode
         context, joint = encode(prompt, start=True), encode(prompt + completion, start=True)
         require(context, "the prompt has no tokens.")
         if joint[: len(context)] == context:
@@ -118,13 +191,20 @@ class Encoder:
         return context, ids
 
     def plain(self, text: str) -> str:
-        """Without the special tokens that it spells out, with which a policy could write another speaker's turn."""
+        """Without the special tokens that it spells out, for a model's text that is kept and shown again later."""
         while len(shorter := self.tokenizer.decode(self.tokenizer.encode(text, start=False))) < len(text):
             text = shorter
         return text
 
     def stopped(self, ids: Ids) -> Ids:
         return ids if ids and ids[-1] in self.stop_ids else (*ids, self.stop_ids[0])
+
+
+def _with_thoughts_inline(message: Row) -> Row:
+    written = "\n".join(str(message[key]).strip() for key in templates.REASONING if message.get(key))
+    inline = f"{thoughts.OPEN}\n{written}\n{thoughts.CLOSE}\n\n" if written else ""
+    others = {key: value for key, value in message.items() if key not in templates.REASONING}
+    return {**others, "content": inline + (message.get("content") or "")}
 
 
 class RowFormat(NamedTuple):

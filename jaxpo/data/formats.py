@@ -50,7 +50,10 @@ def plain(value: Any, is_nested: bool = False) -> Any:
     if isinstance(value, list | tuple):
         return [plain(item, True) for item in value]
     if isinstance(value, bytes):
-        return value.decode(errors="replace")
+        try:
+            return value.decode()
+        except UnicodeDecodeError:  # an image, say, which must not pass for a prompt
+            return value
     return value if value is None or isinstance(value, str | int | float) else str(value)
 
 
@@ -60,8 +63,6 @@ def _parquet(file: IO[bytes], source: str) -> Iterator[Any]:
 
     try:
         stored = pyarrow.parquet.ParquetFile(file)
-        size = sum(stored.metadata.row_group(n).total_byte_size for n in range(stored.num_row_groups))
-        require(size <= files.LARGEST_FILE, f"{source} is larger than the limit of {files.LARGEST_FILE:,} bytes.")
         for batch in stored.iter_batches(1024):
             for at in (at for at, field in enumerate(batch.schema) if field.type == pyarrow.float32()):
                 # Through text, so that an answer of 0.1 is not 0.10000000149.

@@ -7,7 +7,6 @@ import re
 TEXT = frozenset({"prompt", "completion", "answer", "chosen", "rejected", "text", "instruction", "input", "output"})
 TEXT |= {"question", "problem", "response", "solution"}
 KNOWN = TEXT | {"messages", "conversations", "label", "task_type"}
-HEADINGS = KNOWN | {"query", "target"}  # by which a table's header is found
 
 
 @functools.lru_cache(maxsize=4096)

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
-from jaxpo.data import conventions, names
+from jaxpo.data import conventions, names, templates
 from jaxpo.data.sources import Row, Task
 from jaxpo.errors import InputError, did_you_mean, require
 
@@ -68,6 +68,8 @@ def adapted(
     It runs for every row of a large file, so it copies only a row that it changes.
     """
     row = conventions.converted(_mapped(row, columns) if columns else row, chat)
+    if list in map(type, row.values()):
+        row = conventions.with_plain_messages(row)
     for name in _WRITTEN:
         if name in row and _is_number(row[name]):
             row = {**row, name: str(row[name])}
@@ -80,6 +82,10 @@ def adapted(
 def _mapped(row: Row, columns: Mapping[str, str]) -> Row:
     mapped = dict(row)
     for ours, theirs in columns.items():
+        outer, _, inner = theirs.partition(".")
+        if isinstance(row.get(outer), dict) and inner in row[outer]:
+            mapped[ours] = row[outer][inner]
+            continue
         if (found := theirs if theirs in row else names.plain(theirs)) not in row:
             missing = f"--columns names {theirs!r}, but the row's columns are {', '.join(row)}."
             raise InputError(missing + did_you_mean(theirs, row))
@@ -93,7 +99,9 @@ def _as_messages(row: Row, chat: bool, system: str | None) -> Row:
     messages = [{"role": "user", "content": row[name]}] if chat and isinstance(row[name], str) else row[name]
     if system is not None:
         require(isinstance(messages, list), "--system needs chat messages, but the prompt is text. Add --chat.")
-        require(messages[0]["role"] != "system", "--system is given, but the row has its own system message.")
+        others = row["messages"] if isinstance(row.get("messages"), list) else []
+        is_taken = any(isinstance(one, dict) and one.get("role") == "system" for one in (messages[0], *others[:1]))
+        require(not is_taken, "--system is given, but the row has its own system message.")
         messages = [{"role": "system", "content": system}, *messages]
     return {**row, name: messages}
 
@@ -115,7 +123,7 @@ def _for_the_template(row: Row) -> Row:
 
 def column(row: Row, name: str, wanted_by: str = "") -> Any:
     """A column's value, or an error that suggests the mapping."""
-    if name in row:
+    if name in (row := conventions.with_reference(row)):
         return row[name]
     likely = [key for key in _USUAL_NAMES.get(name, ()) if key in row]
     fix = f" Try --columns {name}={likely[0]}" if likely else did_you_mean(name, row) or " Map one with --columns."
@@ -143,7 +151,25 @@ def _problem_of(message: Any) -> str | None:
     if role not in _ROLES:
         return f"has the role {role!r}; the roles are {', '.join(_ROLES)}.{did_you_mean(str(role), _ROLES)}"
     str(content).encode()
-    return None if isinstance(content, str) or message.get("tool_calls") else "needs text as its content."
+    if message.get("weight") not in (None, 0, 1):
+        return f"has the weight {message['weight']!r:.40}. It is trained on at 1, and not at 0."
+    if calls := message.get("tool_calls"):
+        return _problem_of_calls(calls)
+    return None if isinstance(content, str) else "needs text as its content."
+
+
+def _problem_of_calls(calls: Any) -> str | None:
+    functions = (
+        [call.get("function", call) if type(call) is dict else None for call in calls] if type(calls) is list else []
+    )
+    if not functions or not all(type(one) is dict and type(one.get("name")) is str for one in functions):
+        return "must hold its tool_calls as a list, each with a function's name and arguments."
+    try:
+        arguments = list(map(templates.arguments_of, calls))
+    except (ValueError, RecursionError):
+        return "has a tool call whose arguments are text that is not JSON."
+    json.dumps([functions, arguments], ensure_ascii=False).encode()
+    return None
 
 
 def prompt_of(row: Row) -> str | list[dict[str, Any]]:
@@ -152,6 +178,14 @@ def prompt_of(row: Row) -> str | list[dict[str, Any]]:
         return row["prompt"]
     messages = row["messages"]
     return messages[:-1] if messages[-1]["role"] == "assistant" else messages
+
+
+def contents(value: Any) -> list[str]:
+    """A text, or what each message says and calls."""
+    if not isinstance(value, list):
+        return [value] if isinstance(value, str) else []
+    messages = (message for message in value if isinstance(message, dict))
+    return [f"{message.get('content') or ''}{message.get('tool_calls') or ''}" for message in messages]
 
 
 def prefaced(row: Row, preface: str) -> Row:
@@ -210,8 +244,10 @@ def check_demonstration(row: Row) -> None:
         mixed = isinstance(row["prompt"], str) and isinstance(row["completion"], list)
         require(not mixed, "the completion is messages, but the prompt is text. Add --chat.")
     if isinstance(row[name], list):
-        answers = any(message["role"] == "assistant" for message in row[name])
-        require(answers, f"column {name!r} has no assistant message, so nothing to train on.")
+        weights = [message.get("weight") for message in row[name] if message["role"] == "assistant"]
+        require(weights, f"column {name!r} has no assistant message, so nothing to train on.")
+        is_trained = weights.count(0) < len(weights)
+        require(is_trained, f"every answer in column {name!r} has the weight 0, so there is nothing to train on.")
 
 
 def _check_conversation(row: Row) -> None:

@@ -15,7 +15,7 @@ from jaxpo.errors import InputError, Unavailable, did_you_mean, require
 
 Row = Mapping[str, Any]
 
-_GAME = "game.tw-pddl"
+GAME = "game.tw-pddl"
 
 
 @stored_by_name
@@ -88,8 +88,8 @@ def placed_rows(source: str, default_split: str = "train") -> formats.Placed:
 
 def _read_games(source: str) -> Iterator[tuple[str, Any]]:
     """ALFWorld keeps a game in `TYPE-OBJECTS/TRIAL/`."""
-    games = sorted(Path(source).expanduser().resolve().rglob(_GAME))
-    require(games, f"{source} is a folder with no ALFWorld games ({_GAME}). For other data, name the file.")
+    games = sorted(Path(source).expanduser().resolve().rglob(GAME))
+    require(games, f"{source} is a folder with no ALFWorld games ({GAME}). For other data, name the file.")
     for game in games:
         kind, digest = game.parent.parent.name.partition("-")[0], hashlib.sha256(game.read_bytes()).hexdigest()[:16]
         yield str(game), {"game": str(game), "task_type": kind, "digest": digest}

@@ -6,8 +6,7 @@ import hashlib
 import itertools
 import json
 import marshal
-import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -16,8 +15,6 @@ from jaxpo.data.sources import Row, Task, as_tasks
 
 PLAIN_ROWS = 8192
 _BLOCK = 128  # rows that are compressed together
-_ROLE = re.compile(r'"role": "(\w+)"')
-_DIGIT = re.compile(r"\d", re.ASCII)
 _to_json = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 
 
@@ -27,8 +24,8 @@ class Store(Sequence[Task]):
     def __init__(self, tasks: Iterable[Task], rest: Iterable[tuple[str, Row]] = ()) -> None:
         self._plain, rest = list(tasks), iter(rest)
         self._blocks: list[tuple[bytes, int]] = []
-        self._sizes, self._shapes = array.array("I"), array.array("I")  # of each compressed row
-        self._shortest: dict[Hashable, tuple[int, int, Task]] = {}  # of each shape: its number, a size and that row
+        self._sizes = array.array("I")  # of each compressed row, as JSON
+        self._kinds: dict[Hashable, Task] = {}  # the first of those with each set of columns and types
         digest = hashlib.sha256(_to_json([task.row for task in self._plain])[1:-1].encode() + b", ")
         while block := list(itertools.islice(rest, _BLOCK)):
             fields = _fields_as_json([row for _, row in block])
@@ -45,22 +42,29 @@ class Store(Sequence[Task]):
 
     @property
     def sample(self) -> list[Task]:
-        """The plain rows, and a row of every shape among the rest. They stand for all in checks that are slow."""
-        return self._plain + sorted((task for *_, task in self._shortest.values()), key=lambda task: task.id)
+        """The plain rows, and one with each set of columns and types among the rest."""
+        return [*self._plain, *self._kinds.values()]
 
-    def perhaps_longer(self, limit: int, length: Callable[[Task], int]) -> Iterator[Task]:
-        """The plain rows, and any other whose size leaves a doubt that its `length` in tokens is within the limit.
+    @property
+    def plain(self) -> list[Task]:
+        return self._plain
 
-        A token takes at least a byte, and a template adds no more to a row than all of a shorter one of its shape.
-        """
-        yield from self._plain
-        added = np.array([length(task) for *_, task in self._shortest.values()], np.int64)
-        in_doubt = np.array(self._sizes) + added[np.array(self._shapes)] > limit
-        yield from map(self._task, (np.flatnonzero(in_doubt) + len(self._plain)).tolist())
+    @property
+    def ids(self) -> Sequence[int]:
+        return self._kept
+
+    def rest(self) -> Iterator[tuple[int, int, Row]]:
+        """The id, the size in bytes and the row of all that were compressed."""
+        rows = (row for number in range(len(self._blocks)) for _, row in self._opened(number))
+        return zip(itertools.count(len(self._plain)), self._sizes, rows)
+
+    def rows(self) -> Iterator[Row]:
+        """Every row that was read, in the order of their ids. It is several times as quick as their tasks."""
+        return itertools.chain((task.row for task in self._plain), (row for _, _, row in self.rest()))
 
     def without(self, ids: Sequence[int]) -> "Store":
         fewer = copy.copy(self)
-        fewer._kept = np.setdiff1d(np.arange(len(self)), ids, assume_unique=True) if ids else self._kept
+        fewer._kept = np.setdiff1d(self._kept, ids, assume_unique=True) if ids else self._kept
         return fewer
 
     def __len__(self) -> int:
@@ -82,21 +86,20 @@ class Store(Sequence[Task]):
             return self._plain[id]
         number, within = divmod(int(id) - len(self._plain), _BLOCK)
         if (opened := self._open)[0] != number:
-            import pyarrow
-
-            opened = self._open = number, marshal.loads(pyarrow.decompress(*self._blocks[number], "zstd", asbytes=True))
+            opened = self._open = number, self._opened(number)
         place, row = opened[1][within]
         return Task(row, place, int(id))
 
+    def _opened(self, number: int) -> list[tuple[str, Row]]:
+        import pyarrow
+
+        return marshal.loads(pyarrow.decompress(*self._blocks[number], "zstd", asbytes=True))
+
     def _measure(self, block: Sequence[tuple[str, Row]], fields: Sequence[str]) -> None:
-        for (place, row), text in zip(block, fields, strict=True):
-            shape, size = _shape(row, text), len(text)
-            known = self._shortest.get(shape)
-            if known is None or size < known[1]:
-                task = Task(row, place, len(self._plain) + len(self._sizes))
-                known = self._shortest[shape] = known[0] if known else len(self._shortest), size, task
-            self._sizes.append(size)
-            self._shapes.append(known[0])
+        for id, (place, row) in enumerate(block, len(self._plain) + len(self._sizes)):
+            if (kind := (*row, *map(type, row.values()))) not in self._kinds:
+                self._kinds[kind] = Task(row, place, id)
+        self._sizes.extend(map(len, fields))
 
     def _compress(self, block: list[Any]) -> None:
         import pyarrow
@@ -109,10 +112,3 @@ def _fields_as_json(rows: Sequence[Row]) -> list[str]:
     """Each row's JSON without its braces. One call for them all takes half the time, unless a row holds the seam."""
     parts = _to_json(list(zip(rows)))[3:-3].split("}], [{")
     return parts if len(parts) == len(rows) else [_to_json(row)[1:-1] for row in rows]
-
-
-def _shape(row: Row, as_json: str) -> Hashable:
-    """What a chat template, a loss or a built-in reward may refuse in a row that is well formed."""
-    has_number = _DIGIT.search(str(row.get("answer"))) is not None
-    of_messages = (*_ROLE.findall(as_json), '"tool_calls"' in as_json) if "{" in as_json else ()
-    return has_number, *row, *map(type, row.values()), of_messages

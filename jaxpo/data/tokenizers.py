@@ -1,14 +1,16 @@
 """Three tokenizers behind one interface: bytes, a SentencePiece file, and Hugging Face's."""
 
 import array
+import contextlib
 import functools
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from jaxpo.data import thoughts
 from jaxpo.errors import InputError, first_line, require
 
 Ids = tuple[int, ...]
@@ -25,6 +27,14 @@ _REMEMBERED = 2048  # texts; a step's rows are encoded during the step before it
 class Tokenizer(Protocol):
     vocab_size: int
     eos_id: int | None
+    template: str  # the source of a chat template that the model was published with
+
+    @property
+    def marks(self) -> Sequence[str]:
+        """The texts that become special tokens, or others that set out a conversation."""
+
+    def pieces(self) -> Iterable[str]:
+        """Its vocabulary as stored."""
 
     def encode(self, text: str, *, start: bool) -> Ids:
         """Ids of the text, never with an EOS added. If `start`, they open with BOS where the tokenizer adds one."""
@@ -52,6 +62,11 @@ class ByteTokenizer:
     )
     vocab_size = 256 + len(_SPECIAL)
     eos_id: int | None = 256
+    template = ""
+    marks: Sequence[str] = _SPECIAL
+
+    def pieces(self) -> Iterable[str]:
+        return ()
 
     def encode(self, text: str, *, start: bool) -> Ids:
         ids: list[int] = []
@@ -68,9 +83,7 @@ class ByteTokenizer:
         )
 
     def render_chat(self, messages: Messages, *, generation_prompt: bool, tools: Any = None, **variables: Any) -> str:
-        plain = not tools and not any(message.get("tool_calls") for message in messages)
-        require(plain, "the byte tokenizer's chat template has no place for tools or tool calls.")
-        turns = "".join(f"<|{message['role']}|>{message['content']}<|end|>" for message in messages)
+        turns = "".join(f"<|{message['role']}|>{message.get('content')}<|end|>" for message in messages)
         return turns + ("<|assistant|>" if generation_prompt else "")
 
     def save(self, folder: Path) -> None:
@@ -90,6 +103,9 @@ class ByteTokenizer:
 class SentencePieceTokenizer:
     """A bare `.model` file. It adds BOS if the file defines one, and has no chat template."""
 
+    template = ""
+    marks: Sequence[str] = ()  # it never reads its control symbols from text
+
     def __init__(self, path: Path) -> None:
         import sentencepiece
 
@@ -99,6 +115,9 @@ class SentencePieceTokenizer:
             raise InputError(f"{path} is not a SentencePiece model: {error}") from error
         self.vocab_size = self._processor.vocab_size()
         self.eos_id = self._processor.eos_id() if self._processor.eos_id() >= 0 else None
+
+    def pieces(self) -> Iterable[str]:
+        return self._processor.id_to_piece(list(range(self.vocab_size)))
 
     def encode(self, text: str, *, start: bool) -> Ids:
         return tuple(self._processor.encode(text, add_bos=start and self._processor.bos_id() >= 0))
@@ -135,12 +154,30 @@ class HubTokenizer:
             raise InputError(f"The tokenizer in {folder} cannot be loaded: {first_line(error)}") from error
         self.vocab_size = len(self._backend)
         self.eos_id = self._backend.eos_token_id
+        template = self._backend.chat_template or ""
+        self.template = "".join(template.values()) if isinstance(template, dict) else template
+        added = self._backend.added_tokens_decoder
+        self._hidden = {i for i, token in added.items() if token.special and token.content not in thoughts.TAGS}
         self._spelt: dict[int, list[int]] = {}
         self._ids = functools.lru_cache(_REMEMBERED)(self._encode)
         self._text = functools.lru_cache(_REMEMBERED)(self._render)
         # What the tokenizer puts before text; what it puts after (an EOS) must not reach a prompt.
         plain, marked = (self._backend.encode("a", add_special_tokens=special) for special in (False, True))
         self._opening = tuple(marked[: marked.index(plain[0])]) if plain else ()
+
+    @functools.cached_property
+    def marks(self) -> Sequence[str]:
+        """DeepSeek's tokens for the speakers are not flagged as special, so those of a plain exchange count too."""
+        exchange = ""
+        if self.template:
+            with contextlib.suppress(InputError):
+                exchange = self.render_chat([{"role": "user", "content": "a"}], generation_prompt=True)
+        added = self._backend.added_tokens_decoder.values()
+        found = (token.content for token in added if token.special or token.content in exchange)
+        return [mark for mark in found if len(mark.strip()) > 1 and mark not in thoughts.TAGS]
+
+    def pieces(self) -> Iterable[str]:
+        return self._backend.get_vocab()
 
     def keep_below(self, size: int) -> bool:
         """Spell out the added tokens from this id on; false if there are others. Gemma 3 1B lacks its last token."""
@@ -156,8 +193,7 @@ class HubTokenizer:
             _, found, rest = self.render_chat(messages, generation_prompt=False).rpartition("probe")
         except InputError:
             return None
-        special = {i for i, token in self._backend.added_tokens_decoder.items() if token.special}
-        return next((i for i in self._plain(rest) if i in special), None) if found else None
+        return next((i for i in self._plain(rest) if i in self._hidden), None) if found else None
 
     def _plain(self, text: str) -> list[int]:
         return self._backend.encode(text, add_special_tokens=False, verbose=False)
@@ -174,7 +210,7 @@ class HubTokenizer:
         return self._opening + ids if start and ids[: len(self._opening)] != self._opening else ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._backend.decode([i for i in ids if i < self.vocab_size], skip_special_tokens=True)
+        return self._backend.decode([i for i in ids if i < self.vocab_size and i not in self._hidden])
 
     def spell(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
@@ -187,18 +223,11 @@ class HubTokenizer:
         import jinja2
 
         messages, tools, variables = json.loads(as_json)
-        require(self._backend.chat_template, "the tokenizer has no chat template. Give text, or an instruct model.")
-        render = functools.partial(self._backend.apply_chat_template, tokenize=False, **variables)
-        others = [message for message in messages if message["role"] != "developer"]
+        require(self.template, "the tokenizer has no chat template. Give text and --no-chat, or an instruct model.")
         try:
-            text = render(list(messages), tools=tools)
-            drops_tools = bool(tools) and text == render(list(messages))
-            drops_developer = 0 < len(others) < len(messages) and text == render(others, tools=tools)
+            return self._backend.apply_chat_template(messages, tools=tools, tokenize=False, **variables)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise InputError(f"the chat template refused these messages: {error}") from error
-        require(not drops_tools, "the chat template has no place for tools.")
-        require(not drops_developer, "the chat template leaves out a developer's message. Make it a system message.")
-        return text
 
     def save(self, folder: Path) -> None:
         self._backend.save_pretrained(folder)

@@ -1,11 +1,13 @@
 """Write a Python function that passes its tests, in MBPP's or HumanEval's row format."""
 
 import ast
+import builtins
+import functools
 import marshal
 import os
 import re
-import statistics
 import warnings
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxpo.codec import stored_by_name
@@ -26,6 +28,7 @@ class Check(NamedTuple):
     source: str
     code: bytes  # marshalled
     is_test: bool
+    is_shown: bool = False  # the prompt gives it away, so passing it earns nothing
 
 
 @stored_by_name
@@ -37,7 +40,7 @@ class Exercise(NamedTuple):
 
 
 def code(*, turns: int = 3, seconds: float = 5.0, megabytes: int = 1024, sandbox: bool = True) -> Environment:
-    """Each turn earns the change in the share of tests passed, and is told of the first that failed.
+    """Each turn earns the change in the share of hidden tests passed. It is told only of a shown test that failed.
 
     Args:
         seconds: The time limit of each test.
@@ -47,21 +50,63 @@ def code(*, turns: int = 3, seconds: float = 5.0, megabytes: int = 1024, sandbox
     require_at_least(64, **{"env.megabytes": megabytes})
     require_working(limits := Limits(seconds, megabytes, sandbox))
 
+    @functools.lru_cache(maxsize=4096)
+    def graded(checks: tuple[Check, ...], opening: str) -> list[int]:
+        """The tests that the prompt does not give away, and that a program which does nothing fails."""
+        problems = grade(_idle_program(checks, opening), [check.code for check in checks], limits)[1:]
+        tests = [number for number, check in enumerate(checks) if check.is_test]
+        telling = [number for number in tests if problems[number]]
+        return [number for number in telling if not checks[number].is_shown] or telling or tests
+
     def step(exercise: Exercise, action: str) -> tuple[Exercise, Feedback]:
-        program = max(_BLOCK.findall(action), key=len, default=action)
-        loading, *problems = grade(exercise.opening + program, [check.code for check in exercise.checks], limits)
-        results = list(zip(exercise.checks, problems, strict=True))
-        passed = statistics.fmean(not problem for check, problem in results if check.is_test)
-        failures = [f"{check.source:.300}\n{problem}" for check, problem in results if problem]
-        if loading:
-            text = f"The program failed to load: {loading}\nFix it."
-        else:
-            text = "All tests pass." if passed == 1 else f"This test failed:\n{failures[0]}\nFix the program."
+        program, checks = max(_BLOCK.findall(action), key=len, default=action), exercise.checks
+        loading, *problems = grade(exercise.opening + program, [check.code for check in checks], limits)
+        # Passing any other test earns nothing, but failing it counts against the program.
+        earned = sum(not problems[number] for number in graded(checks, exercise.opening))
+        failed = [(check, problem) for check, problem in zip(checks, problems, strict=True) if problem]
+        passed = earned / (earned + sum(check.is_test for check, _ in failed))
+        text = (
+            f"The program failed to load: {loading}\nFix it."
+            if loading
+            else _told(failed)
+            if passed < 1
+            else "All tests pass."
+        )
         return exercise._replace(passed=passed), Feedback(text, passed - exercise.passed, passed == 1, not loading)
 
     threads = min(os.cpu_count() or 1, _MOST_THREADS)
     # Every program ends by its own limits, so a step needs next to none.
     return Environment(_reset, step, turns, _reference, threads=threads, seconds=3600.0)
+
+
+def _told(failed: Sequence[tuple[Check, str]]) -> str:
+    """Of a hidden test, only the kind of error, since its message may hold the test's input or result."""
+    for check, problem in failed:
+        if check.is_shown:
+            return f"This test failed:\n{check.source:.300}\n{problem}\nFix the program."
+    kind = failed[0][1].partition(":")[0]
+    reason = f" ({kind})" if hasattr(builtins, kind) else " (it ran out of time)" * ("out of time" in kind)
+    return f"A hidden test failed{reason}.\nFix the program."
+
+
+def _idle_program(checks: Sequence[Check], opening: str) -> str:
+    if opening:
+        return opening + "    pass\n"
+    calls = (node.func for check in checks for node in ast.walk(_parsed(check.source)) if isinstance(node, ast.Call))
+    names = {call.id for call in calls if isinstance(call, ast.Name)} - vars(builtins).keys()
+    return "".join(f"def {name}(*given, **named): pass\n" for name in sorted(names))
+
+
+def _asked(test: str) -> str:
+    """The first call in a test, without what it should give."""
+    calls = (node for node in ast.walk(_parsed(test)) if isinstance(node, ast.Call))
+    own = (call for call in calls if isinstance(call.func, ast.Name) and not hasattr(builtins, call.func.id))
+    first = next(own, None) or next((n for n in ast.walk(_parsed(test)) if isinstance(n, ast.Call)), None)
+    return "" if first is None else ast.unparse(first)
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.replace('"', "'").split())
 
 
 def _reset(row: Row) -> tuple[Exercise, str]:
@@ -78,9 +123,15 @@ def _mbpp(row: Row) -> tuple[Exercise, str]:
     set_up = [*(row.get("test_imports") or ()), row.get("test_setup_code") or ""]
     are_texts = isinstance(tests, list) and all(isinstance(test, str) for test in (*tests, *set_up))
     require(are_texts, "column 'test_list' must be a list of Python statements.")
-    shown = "\n".join(tests)
-    prompt = f"{task}\nIt must pass these tests:\n{shown}\nAnswer with one block of Python."
-    return Exercise(tuple(map(_check, (*filter(None, set_up), *tests))), "", row.get("code")), prompt
+    asked = list(map(_asked, tests))
+    # The first test tells the function's name and form. If no other would be left, only its call is shown.
+    shows = len(set(asked)) > 1
+    example = (
+        f"It must pass this test, and others:\n{tests[0]}" if shows else f"It is called as in {''.join(asked[:1])}."
+    )
+    checks = [_check(source, True) for source in filter(None, set_up)]
+    checks += [_check(test, shows and call == asked[0]) for test, call in zip(tests, asked, strict=True)]
+    return Exercise(tuple(checks), "", row.get("code")), f"{task}\n{example}\nAnswer with one block of Python."
 
 
 def _human_eval(row: Row) -> tuple[Exercise, str]:
@@ -92,7 +143,10 @@ def _human_eval(row: Row) -> tuple[Exercise, str]:
     others = [ast.unparse(node) for node in module.body if node is not check]
     checks = (*others, f"{check.args.args[0].arg} = {name}", *map(ast.unparse, check.body))
     prompt = f"Complete this function. Answer with one block of Python.\n```python\n{opening}```"
-    return Exercise(tuple(map(_check, checks)), opening.rstrip() + "\n", row.get("canonical_solution")), prompt
+    calls = (_squeezed(_asked(source).replace(f"{check.args.args[0].arg}(", f"{name}(", 1)) for source in checks)
+    examples = _squeezed(re.sub(r"(?m)^\s*def .*", "", opening))
+    marked = (_check(source, bool(call) and call in examples) for source, call in zip(checks, calls, strict=True))
+    return Exercise(tuple(marked), opening.rstrip() + "\n", row.get("canonical_solution")), prompt
 
 
 def _reference(exercise: Exercise) -> str:
@@ -122,8 +176,13 @@ class _ReportingEquality(ast.NodeTransformer):
         return node
 
 
-def _check(source: str) -> Check:
+def _can_fail(node: ast.AST) -> bool:
+    """HumanEval pads many of its checks with `assert True`."""
+    return isinstance(node, ast.Assert) and not (isinstance(node.test, ast.Constant) and node.test.value)
+
+
+def _check(source: str, is_shown: bool) -> Check:
     module = _parsed(source)
-    is_test = any(isinstance(node, ast.Assert) for node in ast.walk(module))
+    is_test = any(_can_fail(node) for node in ast.walk(module))
     compiled = compile(ast.fix_missing_locations(_ReportingEquality().visit(module)), "<test>", "exec", optimize=0)
-    return Check(source, marshal.dumps(compiled), is_test)
+    return Check(source, marshal.dumps(compiled), is_test, is_shown)

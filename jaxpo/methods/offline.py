@@ -8,9 +8,10 @@ from jaxpo.data import rows
 from jaxpo.data.encoding import RowFormat
 from jaxpo.data.sources import Task
 from jaxpo.errors import require
+from jaxpo.identity.parts import digest_with_settings
 from jaxpo.methods.reward_models import with_models
-from jaxpo.methods.slots import require_environment, rewards
-from jaxpo.rewards.scoring import RewardSpec, check_rewards, resolve_rewards
+from jaxpo.methods.slots import check_on_rows, require_environment, rewards
+from jaxpo.rewards.scoring import RewardSpec, resolve_rewards
 from jaxpo.rollout.episodes import Episode, Turn
 from jaxpo.rollout.generate import Sampling
 from jaxpo.rollout.play import expert_actor, play
@@ -57,13 +58,14 @@ def watched(method: Method, reward: RewardSpec | None, max_new_tokens: int) -> M
     functions, sampling = resolve_rewards(reward), Sampling(max_new_tokens)
 
     def init(ctx: Context) -> State:
-        held_out = ctx.resources.sample_of(role for role in ctx.resources.rows if role != "train")
+        held_out = [role for role in ctx.resources.rows if role != "train"]
         require(held_out, "This method measures --reward only on held-out rows. Give --eval-data or --test-data.")
-        for task in held_out:
+        for task in ctx.resources.sample_of(held_out):
             with rows.located(task):
                 rows.check_prompt(task.row)
         require_environment(functions, ctx)
-        check_rewards(functions, held_out)
+        ctx.resources.measures["reward"] = digest_with_settings(rewards(functions))
+        check_on_rows(functions, ctx, held_out)
         ctx.resources.calls_rewards |= any(one.takes_threads for one in with_models(functions, ctx))
         return method.init(ctx)
 

@@ -10,6 +10,7 @@ from jaxpo import advantages, meter
 from jaxpo.data import encoding
 from jaxpo.data.sources import Task
 from jaxpo.errors import require, require_at_least
+from jaxpo.identity.parts import digest_with_settings
 from jaxpo.methods.slots import as_slot, rewards
 from jaxpo.rewards.scoring import RewardSpec
 from jaxpo.rollout.episodes import Episode
@@ -17,6 +18,7 @@ from jaxpo.rollout.generate import Sampling
 from jaxpo.training.context import Context
 from jaxpo.training.evaluation import concordance, sample_held_out, summarise, summarise_held_out
 from jaxpo.training.method import Method, Metrics, Slot, State
+from jaxpo.training.settings import require_few_enough
 from jaxpo.training.step import Learner
 from jaxpo.usercode import Function
 
@@ -66,6 +68,9 @@ def online(
     def init(ctx: Context) -> State:
         # Last slot first: the update checks the losses' names, which should fail before another slot loads a model.
         step = begin(ctx, None, {})
+        size, group_size = ctx.resources.training.batch_size, slots["collect"].group_size or 1
+        require_few_enough(size * group_size, f"--batch-size {size} with --group-size {group_size}")
+        ctx.resources.measures["reward"] = digest_with_settings(verify or slots.get("score"))
         if verify is not None:
             verify.init(ctx)
         states = {name: slots[name].init(step.context(name)) for name in reversed(slots)}
@@ -87,7 +92,10 @@ def online(
 
     def evaluate(state: State, tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Metrics]:
         step = begin(ctx, *state)  # its states are dropped, so evaluating cannot change training
-        episodes = as_logged(step.score(sample_held_out(tasks, step.context("collect"), 1, eval_temperature)), ctx)
+        sampled = sample_held_out(tasks, step.context("collect"), 1, eval_temperature)
+        scored = {episode.id: episode for episode in step.score(sampled)}
+        dropped = [dataclasses.replace(episode, scored=True) for episode in sampled if episode.id not in scored]
+        episodes = as_logged([*scored.values(), *dropped], ctx)
         return episodes, summarise_held_out(episodes) | step.metrics
 
     row_format = rows or encoding.prompts(sampling.max_new_tokens)

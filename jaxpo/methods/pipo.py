@@ -62,7 +62,7 @@ def pipo(
         return metrics | ({} if signal_cap is None else {"pipo/capped": int(capped != signal)})
 
     def init(ctx: Context) -> PipoState:
-        return {"inner": inner.init(ctx), "means": (), "previous": None}
+        return {"inner": inner.init(ctx.replace(replays=True)), "means": (), "previous": None}
 
     def step(state: PipoState, batch: Batch, ctx: Context) -> tuple[PipoState, Learner, Metrics]:
         inner_state, means, metrics = state["inner"], state["means"], Metrics()

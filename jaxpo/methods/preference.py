@@ -68,6 +68,8 @@ def dpo(
 
     def prepare(digest: str | None, tasks: Sequence[Task], ctx: Context) -> tuple[str | None, tuple, Metrics]:
         episodes, batch = paired(tasks, ctx)
+        is_reference = ctx.step <= 1 and ctx.learner is not None and ctx.learner.updates == 0
+        batch = batch.with_columns(is_reference=np.full(len(batch.mask), float(is_reference)))
         return digest, (episodes, with_reference(digest, batch, ctx)), {}
 
     def evaluate(digest: str | None, tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Metrics]:

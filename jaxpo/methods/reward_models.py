@@ -30,8 +30,9 @@ def with_models(rewards: Sequence[Reward], ctx: Context) -> list[Reward]:
             own = ctx.frozen(name, head="reward")
             is_scorer = own.resources.origin.weights.head == "reward"
             require(is_scorer, f"--reward {name} is not a reward model. Train one with `jaxpo train reward`.")
-            trained = own.resources.origin.weights.arguments
-            scores = functools.partial(_scores, own, trained.get("chat", False), trained.get("system"))
+            origin = own.resources.origin
+            system = origin.weights.record.get("arguments", {}).get("system")
+            scores = functools.partial(_scores, own, origin.chats, system)
             # Its scores have no natural zero, so a sum without one would be on another scale.
             bound[index] = dataclasses.replace(reward, function=scores, is_essential=True, uses_mesh=True)
     return bound
@@ -44,7 +45,7 @@ def _scores(ctx: Context, chat: bool, system: str | None, episodes: Sequence[Epi
         row = rows.adapt(episode.task, {}, chat, None).row
         if system is not None and isinstance(prompt := rows.prompt_of(row), list) and prompt[0]["role"] != "system":
             row = {**row, "prompt": [{"role": "system", "content": system}, *prompt]}
-        turn = Turn(*ctx.resources.encoder.answered(row, episode.completion))
+        turn = Turn(*ctx.resources.encoder.answered(row, episode.opening + episode.completion))
         if len(turn.context) + len(turn.ids) <= ctx.resources.max_length:
             fitting[index] = read_to_the_end(Episode(episode.id, episode.task, (turn,)))
     if not fitting:

@@ -47,7 +47,7 @@ def sft(
     return watched(method, reward, max_new_tokens)
 
 
-def held_out_loss(terms: Sequence[Term], tasks: Sequence[Task], ctx: Context) -> float:
+def held_out_loss(terms: Sequence[Term], tasks: Sequence[Task], ctx: Context, ref: Context | None = None) -> float:
     """The loss of all the rows as one batch, so that the reduction means what it does in training."""
-    batch = with_ref_logp(to_batch(demonstrations(tasks, ctx)), terms, ctx)
+    batch = with_ref_logp(to_batch(demonstrations(tasks, ctx)), terms, ref or ctx)
     return language.evaluate_loss(ctx.models["policy"], batch, terms, ctx.step, ctx.resources.training.micro_batch_size)

@@ -1,15 +1,16 @@
 """The standard collect, score and credit slots."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxpo import rewards as built_in
+from jaxpo.data import rows
 from jaxpo.data.sources import Task
 from jaxpo.errors import InputError, require, require_at_least
 from jaxpo.methods.reward_models import with_models
-from jaxpo.rewards.scoring import Reward, RewardSpec, check_rewards, resolve_rewards, score
+from jaxpo.rewards.scoring import Reward, RewardSpec, check_rewards, reference_check, resolve_rewards, score
 from jaxpo.rollout.episodes import Episode
 from jaxpo.rollout.generate import Sampling
 from jaxpo.training.batch import Batch, to_batch
@@ -44,7 +45,7 @@ def rewards(reward: RewardSpec) -> Slot:
 
     def init(ctx: Context) -> None:
         require_environment(functions, ctx)
-        check_rewards(functions, ctx.resources.sample_of())
+        check_on_rows(functions, ctx, ctx.resources.rows)
         ctx.resources.calls_rewards |= any(one.takes_threads for one in with_models(functions, ctx))
 
     def step(state: None, episodes: Sequence[Episode], ctx: Context) -> tuple[None, list[Episode], Metrics]:
@@ -52,6 +53,19 @@ def rewards(reward: RewardSpec) -> Slot:
         return state, score(with_models(functions, ctx), episodes, ctx.step, steps, threads), {}
 
     return Slot(init, step)
+
+
+def check_on_rows(functions: Sequence[Reward], ctx: Context, roles: Iterable[str]) -> None:
+    """Every row has the columns that the rewards ask for, and an answer that a built-in one can judge."""
+    for role in roles:
+        tasks = ctx.resources.rows[role]
+        check_rewards(functions, tasks.sample)
+        for check in filter(None, map(reference_check, functions)):
+            for id, _, row in ctx.resources.counted(tasks.rest(), "Checking answers", len(tasks)):
+                try:
+                    check(rows.column(row, "answer"))
+                except InputError as error:
+                    rows.raise_at(tasks[id].place, error)
 
 
 def require_environment(functions: Sequence[Reward], ctx: Context) -> None:

@@ -13,13 +13,14 @@ from jaxpo import advantages, losses, meter, reductions
 from jaxpo.errors import require, require_at_least
 from jaxpo.training import language, memory
 from jaxpo.training.batch import Batch
-from jaxpo.training.checks import check_skippable, check_terms
+from jaxpo.training.checks import check_skippable, check_terms, warn_of_idle_settings
 from jaxpo.training.context import Context
 from jaxpo.training.method import Metrics, Slot
+from jaxpo.training.nonfinite import culprit, require_finite
 from jaxpo.training.objective import Term
 from jaxpo.training.packing import real_lengths
 from jaxpo.training.pairs import needs
-from jaxpo.training.step import Learner, require_finite, train_step
+from jaxpo.training.step import Learner, train_step
 from jaxpo.usercode import Function
 
 _TOKENIZER_PROBE = "Twelve quick zebras:\n 3.14159 + naïve = 語"
@@ -93,10 +94,12 @@ def minimize(
     require(len({term.name for term in terms}) == len(terms) > 0, "An objective needs terms with different names.")
     require(teacher is None or "teacher_logp" in needs(terms), "--teacher is given, but no loss asks for teacher_logp.")
 
-    def init(ctx: Context) -> None:
+    def init(ctx: Context, updates: int = epochs * minibatches) -> None:
         size = ctx.resources.training.batch_size
         require(minibatches <= size, f"--minibatches {minibatches} cannot split a --batch-size of {size}.")
         check_terms(terms, ctx, paired, ["teacher_logp"] * (teacher is not None))
+        if updates == 1 and ctx.is_online and not ctx.replays:
+            warn_of_idle_settings(terms, ctx)
         if skip_no_signal:
             check_skippable(terms, ctx)
         if teacher is not None:
@@ -189,7 +192,8 @@ def _optimizer_step(
         has_signal=bool(batch.mask.any()),
         meanwhile=lambda: resources.encode_ahead(ctx.at(ctx.step + 1).tasks),
     )
-    require_finite(learner, ctx.step)
+    is_last = ctx.step == training.steps or resources.is_spent
+    require_finite(learner, ctx.step, is_last, lambda: culprit(learner, batch, terms, ctx))
     return learner, metrics | skipping | {"lr": training.optimizer.learning_rate(ctx.step, training.steps)}
 
 

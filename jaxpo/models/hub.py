@@ -15,7 +15,7 @@ from jaxpo.models.weights import INDEX_FILE, SINGLE_FILE, indexed_files, weight_
 
 CONFIG_FILE = "config.json"
 # Files are asked for by name, as transformers does, because a mirror may not list a repository.
-_TOKENIZER_FILES = (
+TOKENIZER_FILES = (
     "tokenizer_config.json",
     "tokenizer.json",
     "special_tokens_map.json",
@@ -74,7 +74,7 @@ class Snapshot:
         from huggingface_hub.utils import disable_progress_bars
 
         with disable_progress_bars():
-            for file in ("generation_config.json", CONFIG_FILE, *_TOKENIZER_FILES):
+            for file in ("generation_config.json", CONFIG_FILE, *TOKENIZER_FILES):
                 self.fetch(file)
         return self.folder
 

@@ -3,57 +3,50 @@
 import functools
 import math
 import re
-import threading
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-from jaxpo.errors import InputError, missing_extra, require
+from jaxpo.data import thoughts
+from jaxpo.errors import InputError, require
+from jaxpo.rewards import expressions, numbers
 from jaxpo.rollout.episodes import Episode
 
-# A minus sign counts only where it cannot be a subtraction or a hyphen; commas count only between thousands.
-_NUMBER = re.compile(
-    r"(?P<minus>(?<![\w)])[-\u2212]\$?)?"
-    r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-    r"(?:/(?P<divisor>[1-9]\d*))?",
-    re.ASCII,
-)
-_LONGEST_NUMBER = 1000  # Python refuses to convert much longer digit strings
+_TAGGED = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
+_TAG = re.compile(r"</?[A-Za-z_]+>")
+_THOUGHTS_THEN_ANSWER = r"<think>.*?</think>\s*<answer>.*?</answer>"
 
 
 def exact_match(completion: str, answer: Any, *, ignore_case: bool = False) -> float:
-    """1 if the completion is the answer, apart from surrounding white space."""
-    given, expected = completion.strip(), _as_text(answer).strip()
-    return float(given.casefold() == expected.casefold() if ignore_case else given == expected)
+    """1 if the reply is the answer, apart from surrounding white space."""
+    expected = _as_text(answer).strip()
+    replies = {completion.strip(), thoughts.reply(completion).strip(), _result(completion).strip()}
+    return float(expected.casefold() in map(str.casefold, replies) if ignore_case else expected in replies)
 
 
 def final_number(completion: str, answer: Any) -> float:
-    """1 if the last number in the completion equals the last number in the answer, such as GSM8K's `#### 72`."""
-    text = _as_text(answer)
-    expected = _last_number(text) if isinstance(answer, str) else Fraction(text)
-    require(expected is not None, f"column 'answer' holds no number for final_number to compare: {text[:40]!r}.")
-    return float(_last_number(completion) == expected)
+    """1 if the reply's last number is the answer, which is one number or marks one, as in GSM8K's `#### 72`."""
+    return float(_number_of(_as_text(answer)) == numbers.last_number(_result(completion)))
 
 
 def math_verify(completion: str, answer: Any) -> float:
-    """1 if the math-verify library finds the completion's result equal to the answer."""
+    """1 if the math-verify library finds the reply's result equal to the answer."""
+    result = _result(completion)
+    is_bare = result != thoughts.reply(completion) and not re.search(r"\$|\\boxed|\\[(\[]|[A-Za-z]{2} ", result)
+    return float(expressions.matches(rf"\boxed{{{result.strip()}}}" if is_bare else result, _as_text(answer)))
+
+
+def format(completion: str, *, pattern: str = _THOUGHTS_THEN_ANSWER) -> float:
+    """1 if the whole completion, apart from surrounding white space, matches the regular expression.
+
+    A wildcard does not stand for another of the pattern's own tags, unless the pattern repeats a group.
+    """
     try:
-        from math_verify import parse, verify
-    except ImportError as error:
-        raise missing_extra("math_verify", "math") from error
-
-    # The library times out by signal, which fails off the main thread and would turn every score into 0.
-    seconds = 5 if threading.current_thread() is threading.main_thread() else None
-    expected = _parse_answer(_as_text(answer), seconds)
-    require(expected, f"math_verify finds no result in column 'answer': {str(answer)[:40]!r}.")
-    return float(verify(expected, parse(completion, parsing_timeout=seconds), timeout_seconds=seconds))
-
-
-def format(completion: str, *, pattern: str = r"<think>.*?</think>\s*<answer>.*?</answer>") -> float:
-    """1 if the whole completion, apart from surrounding white space, matches the regular expression."""
-    try:
-        return float(re.fullmatch(pattern, completion.strip(), re.DOTALL) is not None)
+        matches = re.fullmatch(pattern, completion.strip(), re.DOTALL) is not None
     except re.error as error:
         raise InputError(f"--reward.pattern {pattern!r} is not a regular expression: {error}.") from error
+    tags = [] if re.search(r"\)[*+{]", pattern) else _TAG.findall(pattern)
+    return float(matches and all(completion.count(tag) <= tags.count(tag) for tag in tags))
 
 
 def brevity(completion_ids: list[int], *, tokens: int = 256) -> float:
@@ -68,25 +61,41 @@ def env(episode: Episode) -> float | None:
     return None if episode.ending in (None, "error") else round(total, 9)  # changes that add up to 0 or 1 must do so
 
 
+def _result(completion: str) -> str:
+    """The reply, or what its `<answer>` tags hold. Several different answers are none."""
+    reply = thoughts.reply(completion)
+    tagged = {text.strip() for text in _TAGGED.findall(reply)}
+    return reply if not tagged else tagged.pop() if len(tagged) == 1 else ""
+
+
 def _as_text(answer: Any) -> str:
+    if type(answer) is str:
+        return answer
+    if isinstance(answer, list) and len(answer) == 1:
+        return _as_text(answer[0])
     usable = isinstance(answer, str) or type(answer) is int or (isinstance(answer, float) and math.isfinite(answer))
     require(usable, f"column 'answer' must be text or a number, not {'null' if answer is None else answer!r:.40}.")
     return str(answer)
 
 
-def _last_number(text: str) -> Fraction | None:
-    matches = list(_NUMBER.finditer(text))
-    if not matches or len(matches[-1][0]) > _LONGEST_NUMBER:
-        return None
-    last = matches[-1]
-    return Fraction(last["digits"].replace(",", "")) / int(last["divisor"] or 1) * (-1 if last["minus"] else 1)
-
-
 @functools.lru_cache(maxsize=4096)
-def _parse_answer(answer: str, seconds: int | None) -> list[Any]:
-    from math_verify import parse
+def _number_of(answer: str) -> Fraction:
+    if (value := numbers.only_number(result := numbers.marked_result(answer))) is None:
+        raise InputError(
+            f"column 'answer' is not one number, so final_number cannot judge it: {result[-40:]!r}. "
+            "Use math_verify, or mark the number with ####."
+        )
+    return value
 
-    result = answer.rpartition("####")[2].strip()
-    # Bare LaTeX is read only between dollar signs; words around a result are read only without them.
-    is_bare = not re.search(r"\$|\\boxed|\\\(|\\\[|(?<![\\\w{])[A-Za-z]{2,}\s", result)
-    return parse(f"${result}$" if is_bare else result, parsing_timeout=seconds)
+
+def _unless_plain(read: Callable[[str], object]) -> Callable[[Any], object]:
+    """Most references are digits, which need no reading."""
+    return lambda answer: (len(text := _as_text(answer)) < 99 and text.isascii() and text.isdigit()) or read(text)
+
+
+# For each reward that judges an answer, what raises an error if it cannot judge this one.
+REFERENCE_CHECKS: dict[Callable[..., float], Callable[[Any], object]] = {
+    exact_match: _as_text,
+    final_number: _unless_plain(_number_of),
+    math_verify: _unless_plain(expressions.reference),
+}

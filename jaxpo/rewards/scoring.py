@@ -10,16 +10,18 @@ import os
 import re
 import threading
 import types
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from jaxpo import hosts
 from jaxpo import rewards as built_in
-from jaxpo.data import rows
+from jaxpo.data import conventions, rows
 from jaxpo.data.sources import Task
 from jaxpo.errors import InputError, require
+from jaxpo.rewards.builtin import REFERENCE_CHECKS
+from jaxpo.rewards.watch import watching
 from jaxpo.rollout.episodes import Episode, Turn
 from jaxpo.usercode import Function, describe_failure, is_built_in, load_function, name_of, unwrap
 
@@ -27,6 +29,9 @@ BUILT_IN: dict[str, Function] = {name: getattr(built_in, name) for name in built
 
 _SINGLE_NAMES = ("prompt", "completion", "completion_ids", "episode")
 _BATCH_NAMES = ("prompts", "completions", "completion_ids", "trainer_state", "episodes", "log_metric", "log_extra")
+_TOTALS = ("score", "reward", "total", "overall")  # the key that holds the reward, in a dict with other figures
+
+logger = logging.getLogger("jaxpo")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +50,7 @@ class Reward:
 
     function: Function
     weight: float = 1.0
-    given_as: str | None = None  # the name that it was loaded by
+    given_as: str | None = dataclasses.field(default=None, compare=False)  # the name that it was loaded by
     is_essential: bool = False  # an episode that it does not score is unscored, whatever the others give
     uses_mesh: bool = False  # so every host calls it, with every episode
 
@@ -72,6 +77,8 @@ class Reward:
         )
 
 
+# What one reward gave one episode: the numbers that are summed, and those that are only logged.
+_Numbers = tuple[dict[str, float | None], dict[str, float]]
 _Named = str | os.PathLike[str] | Function
 RewardSpec = _Named | Reward | Sequence[_Named | Reward | tuple[float, _Named]]
 
@@ -123,45 +130,83 @@ def check_rewards(rewards: Sequence[Reward], tasks: Iterable[Task]) -> None:
                     reward.function(**single_arguments(reward, Episode((0, 0), task, (Turn((), ()),))))
 
 
+def reference_check(reward: Reward) -> Callable[[Any], object] | None:
+    """For a built-in reward that judges by the row's answer."""
+    return REFERENCE_CHECKS.get(unwrap(reward.function)[0]) if is_built_in(reward.function) else None
+
+
 def score(
     rewards: Sequence[Reward], episodes: Sequence[Episode], step: int, steps: int, threads: int = 1
 ) -> list[Episode]:
-    """The episodes with their rewards. A None or NaN is left out of the sum; with nothing left, the reward is None."""
+    """The episodes with their rewards. A None is left out of the sum. After a NaN, or with nothing left, it is None."""
     state = types.SimpleNamespace(global_step=max(step - 1, 0), max_steps=steps)
     on_host, on_mesh = ([reward for reward in rewards if reward.uses_mesh == kind] for kind in (False, True))
     shared = hosts.shared_out(lambda own: _call(on_host, own, state, threads), episodes, [e.group for e in episodes])
     scored = []
     for episode, *found in zip(episodes, shared, _call(on_mesh, episodes, state, 1), strict=True):
-        remaining, parts, total = list(map(iter, found)), dict[str, float](), 0.0
+        remaining, parts, terms = list(map(iter, found)), dict[str, float](), list[float]()
         is_unscored = episode.ending == "error"
         for index, reward in enumerate(rewards):
-            for name, number in next(remaining[reward.uses_mesh]).items():
-                if number is not None:
+            summed, logged = next(remaining[reward.uses_mesh])
+            for name, number in (summed | logged).items():
+                if number is None:
+                    is_unscored |= reward.is_essential
+                elif math.isnan(number):
+                    is_unscored = True
+                    _warn_once(f"The reward {reward.name} returned NaN. Such episodes are counted as unscored.")
+                else:
                     parts[f"{name}_{index + 1}" if name in parts else name] = number
-                    total += reward.weight * number
-                is_unscored |= number is None and reward.is_essential
-        scored.append(dataclasses.replace(episode, reward=total if parts and not is_unscored else None, rewards=parts))
+                    terms += [reward.weight * number] * (name in summed)
+        total = sum(terms) if terms and not is_unscored else None
+        scored.append(dataclasses.replace(episode, reward=total, rewards=parts))
     return scored
 
 
 def _call(
     rewards: Sequence[Reward], episodes: Sequence[Episode], trainer_state: Any, threads: int
-) -> list[list[dict[str, float | None]]]:
+) -> list[list[_Numbers]]:
     """Each episode's named numbers from each reward. All async calls run at once, and the others on `threads`."""
-    calls = []
+    calls, extras = [], {id(reward): _Extras(len(episodes)) for reward in rewards}
     for reward in rewards:
         if reward.is_batched:
             place = f"the batch that starts with {episodes[0].task.place}"
-            calls.append((reward, place, _batch_arguments(reward, episodes, trainer_state)))
+            calls.append((reward, place, _batch_arguments(reward, episodes, trainer_state, extras[id(reward)])))
         else:
             calls += [(reward, episode.task.place, single_arguments(reward, episode)) for episode in episodes]
-    results, found = iter(_run(calls, threads)), [list[dict[str, float | None]]() for _ in episodes]
+    results, found = iter(_run(calls, threads)), [list[_Numbers]() for _ in episodes]
     for reward in rewards:
         values = _as_list(reward, next(results), len(episodes)) if reward.is_batched else [next(results) for _ in found]
-        for own, episode, result in zip(found, episodes, values, strict=True):
-            named = result if isinstance(result, Mapping) else {reward.name: result}
-            own.append({str(name): _checked(value, reward, episode) for name, value in named.items()})
+        for own, episode, result, more in zip(found, episodes, values, extras[id(reward)].numbers, strict=True):
+            own.append(_numbers(result, more, reward, episode))
     return found
+
+
+def _numbers(result: Any, more: Mapping[str, Any], reward: Reward, episode: Episode) -> _Numbers:
+    named = result if isinstance(result, Mapping) else {reward.name: result}
+    totals = [key for key in _TOTALS if key in named] if isinstance(result, Mapping) else []
+    about = f"The reward {reward.name} returned both {' and '.join(totals)} on {episode.task.place}."
+    require(len(totals) < 2, f"{about} Return only one of them, which is then the reward.")
+    if totals:
+        named, more = {reward.name: named[totals[0]]}, {**more, **{k: v for k, v in named.items() if k != totals[0]}}
+    summed = {str(name): _checked(value, reward, episode) for name, value in named.items()}
+    logged = {str(name): float(value) for name, value in more.items() if _is_number(value) and math.isfinite(value)}
+    return summed, {name: value for name, value in logged.items() if name not in summed}
+
+
+class _Extras:
+    """TRL's two ways for a reward to log something. Numbers are logged like a reward's own parts."""
+
+    def __init__(self, count: int) -> None:
+        self.numbers = [dict[str, Any]() for _ in range(count)]
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.log_extra(name, [value] * len(self.numbers))
+
+    def log_extra(self, column: str, values: Sequence[Any]) -> None:
+        if not all(map(_is_number, values)):
+            _warn_once(f"log_extra records only numbers, so the column {column} is not logged.")
+        for own, value in zip(self.numbers, values, strict=False):
+            own[column] = value
 
 
 def _as_list(reward: Reward, results: Any, count: int) -> list[Any]:
@@ -178,14 +223,17 @@ def _run(calls: Sequence[tuple[Reward, str, dict[str, Any]]], threads: int) -> l
         result = reward.function(**arguments)
         return asyncio.run_coroutine_threadsafe(result, event_loop()) if inspect.iscoroutine(result) else result
 
+    if not calls:
+        return []
     pool, results, index = ThreadPoolExecutor(threads, "jaxpo-reward"), [], 0
     try:
-        for index, (reward, _, arguments) in enumerate(calls):  # noqa: B007
-            is_pooled = threads > 1 and reward.takes_threads
-            results.append(pool.submit(start, reward, arguments) if is_pooled else start(reward, arguments))
-        for index in range(len(calls)):
-            while isinstance(results[index], Future):
-                results[index] = results[index].result()
+        with watching(lambda: (index, f"The reward {calls[index][0].name}, on {calls[index][1]},")):
+            for index, (reward, _, arguments) in enumerate(calls):  # noqa: B007
+                is_pooled = threads > 1 and reward.takes_threads
+                results.append(pool.submit(start, reward, arguments) if is_pooled else start(reward, arguments))
+            for index in range(len(calls)):
+                while isinstance(results[index], Future):
+                    results[index] = results[index].result()
         return results
     except Exception as error:
         for result in results:
@@ -206,28 +254,30 @@ def event_loop() -> asyncio.AbstractEventLoop:
 
 
 def single_arguments(reward: Reward, episode: Episode) -> dict[str, Any]:
-    values = (rows.prompt_text(episode.task.row), episode.completion, episode.completion_ids, episode)
-    return asked_for(reward, {**episode.task.row, **dict(zip(_SINGLE_NAMES, values, strict=True))})
+    row, opening = conventions.with_reference(episode.task.row), episode.opening * is_built_in(reward.function)
+    values = (rows.prompt_text(row), opening + episode.completion, episode.completion_ids, episode)
+    return asked_for(reward, {**row, **dict(zip(_SINGLE_NAMES, values, strict=True))})
 
 
-def _batch_arguments(reward: Reward, episodes: Sequence[Episode], trainer_state: Any) -> dict[str, Any]:
+def _batch_arguments(
+    reward: Reward, episodes: Sequence[Episode], trainer_state: Any, extras: _Extras
+) -> dict[str, Any]:
     """As TRL passes them: a list per column, and a completion as messages wherever its prompt is."""
     prompts = [rows.prompt_of(episode.task.row) for episode in episodes]
     completions = [
         episode.completion if isinstance(prompt, str) else [{"role": "assistant", "content": episode.completion}]
         for prompt, episode in zip(prompts, episodes, strict=True)
     ]
-    names = {name for episode in episodes for name in episode.task.row} - {"prompt", "completion"}
-    columns = {name: [episode.task.row.get(name) for episode in episodes] for name in sorted(names)}
+    given = [conventions.with_reference(episode.task.row) for episode in episodes]
+    names = {name for row in given for name in row} - {"prompt", "completion"}
+    columns = {name: [row.get(name) for row in given] for name in sorted(names)}
     values = (prompts, completions, [episode.completion_ids for episode in episodes], trainer_state, list(episodes))
-    return asked_for(reward, columns | dict(zip(_BATCH_NAMES, (*values, _not_logged, _not_logged), strict=True)))
+    return asked_for(
+        reward, columns | dict(zip(_BATCH_NAMES, (*values, extras.log_metric, extras.log_extra), strict=True))
+    )
 
 
-def _not_logged(*_: object, **__: object) -> None:
-    _warn_once("A reward calls log_metric or log_extra, which record nothing here. Each reward is logged by its name.")
-
-
-_warn_once = functools.cache(logging.getLogger("jaxpo").warning)
+_warn_once = functools.cache(logger.warning)
 
 
 def asked_for(reward: Reward, offered: dict[str, Any]) -> dict[str, Any]:
@@ -241,8 +291,11 @@ def _checked(value: Any, reward: Reward, episode: Episode) -> float | None:
     if value is None:
         return None
     problem = f"The reward {reward.name} returned {value!r:.60} on {episode.task.place}."
-    is_number = hasattr(value, "__float__") and getattr(value, "ndim", 0) == 0 and not isinstance(value, str)
-    require(is_number, f"{problem} It must return a number, a dict of numbers, or None.")
+    require(_is_number(value), f"{problem} It must return a number, a dict of numbers, or None.")
     # Advantages square the rewards in float32.
     require(not abs(float(value)) > 1e18, f"{problem} Rewards must be finite; return None to leave an episode out.")
-    return None if math.isnan(value) else float(value)
+    return float(value)
+
+
+def _is_number(value: Any) -> bool:
+    return hasattr(value, "__float__") and getattr(value, "ndim", 0) == 0 and not isinstance(value, str)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from jaxpo.codec import stored_by_name
+from jaxpo.data import thoughts
 from jaxpo.data.sources import Task
 from jaxpo.rollout.environment import Feedback
 
@@ -24,6 +25,7 @@ class Turn:
         min_tokens: How many of the first ids were drawn with the stop tokens banned.
         feedback: The environment's answer. The stem of a branch within a turn has none.
         state: The environment's state before the turn.
+        opening: What the chat template wrote of this answer: the tag that opens its thoughts, or nothing.
     """
 
     context: tuple[int, ...]
@@ -35,6 +37,7 @@ class Turn:
     min_tokens: int = 0
     feedback: Feedback | None = None
     state: Any = dataclasses.field(default=None, repr=False, compare=False)
+    opening: str = ""
 
 
 @stored_by_name
@@ -78,6 +81,16 @@ class Episode:
     def completion(self) -> str:
         """The text of the last answer."""
         return "".join(turn.text for turn in self._last_answer())
+
+    @property
+    def opening(self) -> str:
+        """What the chat template wrote before the completion."""
+        return self._last_answer()[0].opening
+
+    @property
+    def reply(self) -> str:
+        """The completion without its thoughts. It is empty if they never end."""
+        return thoughts.reply(self.opening + self.completion)
 
     @property
     def completion_ids(self) -> list[int]:

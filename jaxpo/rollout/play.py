@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxpo import hosts, meter
-from jaxpo.data import rows
+from jaxpo.data import rows, thoughts
 from jaxpo.data.encoding import Encoder
 from jaxpo.data.tokenizers import Ids
 from jaxpo.errors import InputError, require
@@ -57,7 +57,7 @@ def play(
     playing, episodes, number = dict(enumerate(starts)), [start.episode for start in starts], 0
     while playing:
         for (index, position), turn in zip(playing.items(), act(number, playing), strict=True):
-            turn = dataclasses.replace(turn, state=position.state)
+            turn = dataclasses.replace(turn, state=position.state, opening=encoder.opening(position.context))
             if position.written:  # decoded whole, because the branch may have cut a character or lost a space
                 ids = position.context[-position.written :] + turn.ids
                 turn = dataclasses.replace(
@@ -66,7 +66,7 @@ def play(
             episodes[index] = dataclasses.replace(position.episode, turns=(*position.episode.turns, turn))
         if environment is None:
             break
-        moves = [(playing[i].state, episodes[i].completion) for i in playing]
+        moves = [(playing[i].state, episodes[i].reply) for i in playing]
         with meter.phase("environment"):
             results = hosts.shared_out(lambda own: step_all(environment, own), moves, list(playing))
         acted, playing, number = list(playing), {}, number + 1
@@ -84,11 +84,22 @@ def expert_actor(environment: Environment, encoder: Encoder) -> Actor:
         with rows.located(position.episode.task):
             try:
                 action = environment.expert(position.state)
-                return Turn(position.context, encoder.stopped(encoder.tokenizer.encode(action, start=False)), action)
+                ids = _as_action(action, position.context, encoder)
+                return Turn(position.context, encoder.stopped(ids), _closed(action, position.context, encoder))
             except Exception as error:
                 raise InputError(f"the environment's expert failed: {describe_failure(error)}") from error
 
     return lambda number, playing: list(map(turn, playing.values()))
+
+
+def _closed(action: str, context: Ids, encoder: Encoder) -> str:
+    """An action that no model wrote, after the end of any thoughts that the template opened."""
+    is_open = encoder.opening(context) and thoughts.CLOSE not in action
+    return f"{thoughts.NONE}{action}" if is_open else action
+
+
+def _as_action(action: str, context: Ids, encoder: Encoder) -> Ids:
+    return encoder.encode(encoder.literal(_closed(action, context, encoder)))
 
 
 def _answered(episode: Episode, result: Any, turns: int, encoder: Encoder, longest_context: int) -> tuple[Episode, Ids]:
@@ -103,7 +114,7 @@ def _answered(episode: Episode, result: Any, turns: int, encoder: Encoder, longe
         context = last.context + last.ids
         if result[1].instead is not None:
             # A branch's stem stays, because a history has already read it.
-            context = last.context + encoder.stopped(encoder.tokenizer.encode(result[1].instead, start=False))
+            context = last.context + encoder.stopped(_as_action(result[1].instead, last.context, encoder))
         context += encoder.between(episode.task.row, context[-1], result[1].observation)
     return (
         (dataclasses.replace(episode, ending="context"), ()) if len(context) > longest_context else (episode, context)

@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxpo.errors import did_you_mean
-from jaxpo.sweeps import statistics
+from jaxpo.sweeps import doubts, statistics
 from jaxpo.sweeps.outcomes import Outcome, read_outcome
 from jaxpo.sweeps.spec import USUAL_METRICS
 from jaxpo.sweeps.statistics import Interval
@@ -27,6 +28,7 @@ class Point(NamedTuple):
     method: str
     runs: dict[int, str]
     validation: list[float]  # of the seeds that choose, as far as they have a value
+    has_shared_start: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,8 +102,17 @@ class Analysis:
     def also(self) -> dict[str, list[Interval | None]]:
         """Each further metric that the file names, for each arm, on the split that is reported."""
         split = self.measure.reported.partition("/")[0]
-        found = {name: [self._values(arm, f"{split}/{name}") for arm in self.arms] for name in self._also}
-        return {name: [statistics.t_interval([*v.values()]) if v else None for v in own] for name, own in found.items()}
+        return {name: [self._result(arm, f"{split}/{name}") for arm in self.arms] for name in self._also}
+
+    @property
+    def has_shared_start(self) -> bool:
+        """Whether the seeds of a comparison all start from one warm start, whose own luck no interval covers."""
+        return bool(self.comparisons) and any(point.has_shared_start for arm in self.arms for point in arm.points)
+
+    def rows_of(self, runs: Iterable[str], name: str) -> int | None:
+        """How many held-out rows these runs measure the metric on."""
+        split, configs = name.partition("/")[0], (self.outcomes[run].config for run in runs)
+        return next((config["rows"].get(split) for config in configs if config and split != "train"), None)
 
     @property
     def missing_metric(self) -> str | None:
@@ -128,7 +139,9 @@ class Analysis:
             runs = {int(seed): name for seed, name in stored["runs"].items()}
             choosing = [runs[seed] for seed in self.tuning_seeds if seed in runs] or list(runs.values())
             values = [self.outcomes[name].final.get(self.measure.choosing) for name in choosing]
-            points.append(Point(stored["settings"], stored["method"], runs, [v for v in values if v is not None]))
+            is_shared = bool(stored["warm_start"]) and not stored["warm_start"].endswith("-each")
+            validation = [value for value in values if value is not None]
+            points.append(Point(stored["settings"], stored["method"], runs, validation, is_shared))
             is_waiting |= bool(self.tuning_seeds) and not all(map(self._has_ended, choosing))
 
         def merit(point: Point) -> tuple[int, float]:
@@ -147,13 +160,17 @@ class Analysis:
         finals = {seed: self.outcomes[name].final for seed, name in self.reported_runs(arm).items()}
         return {seed: final[name] for seed, final in finals.items() if name in final}
 
+    def _result(self, arm: ArmResult, name: str) -> Interval | None:
+        values, rows = list(self._values(arm, name).values()), self.rows_of(self.reported_runs(arm).values(), name)
+        return statistics.over_seeds(values, rows) if values else None
+
     def _row(self, arm: ArmResult) -> Row:
         name = self.measure.reported
         values = self._values(arm, name)
         outcomes = [self.outcomes[run] for run in self.reported_runs(arm).values()]
         starts = [outcome.start[name] for outcome in outcomes if name in outcome.start]
         start = sum(starts) / len(starts) if starts else None
-        result = statistics.t_interval(list(values.values())) if values else None
+        result = self._result(arm, name)
         if arm.baseline is None:
             is_baseline = any(other.baseline == arm.name for other in self.arms)
             return Row(arm, values, start, result, None, "baseline" * is_baseline)
@@ -163,9 +180,12 @@ class Analysis:
         to_come = [run for run in self.runs if run.arm.name in (arm.name, baseline.name)]
         if min(len(values), len(theirs)) < len(self.seeds) or not all(self._has_ended(run.name) for run in to_come):
             return Row(arm, values, start, result, None, "incomplete")
+        others = [self.outcomes[run] for run in self.reported_runs(baseline).values()]
+        if (doubt := doubts.instead_of_verdict(outcomes, others, name)) is not None:
+            return Row(arm, values, start, result, Interval(0.0, math.nan) if doubt == "identical" else None, doubt)
         # A seed that was lucky on validation is lucky on test too, so each point tried on it is another chance.
         tried = 1 if self.tuning_seeds else max(len(arm.points), len(baseline.points))
-        rows = outcomes[0].config["rows"].get(name.partition("/")[0]) if not name.startswith("train/") else None
+        rows = self.rows_of(self.reported_runs(arm).values(), name)
         difference = statistics.paired_difference(
             [*values.values()], [*theirs.values()], self.comparisons * tried, rows
         )

@@ -57,4 +57,4 @@ def band(runs: Sequence[Curves], name: str) -> Band | None:
         "tokens": spent("tokens"),
         "seconds": spent("step_seconds", "set_up_seconds"),
     }
-    return Band(costs, *np.array(intervals).T)
+    return Band(costs, *np.array([(one.mean, one.margin) for one in intervals]).T)

@@ -17,15 +17,18 @@ from jaxpo import api
 from jaxpo.control.context import ControlMethod
 from jaxpo.data.sources import library_of
 from jaxpo.errors import InputError, Unavailable, missing_extra, require
+from jaxpo.identity import files
 from jaxpo.mesh import parse_mesh
 from jaxpo.signals import TERMINATED
 from jaxpo.sweeps import record
-from jaxpo.sweeps.identity import content_of
+from jaxpo.sweeps.contents import content_of
+from jaxpo.sweeps.reuse import peers_of, stem_of
 from jaxpo.training import folder
 from jaxpo.training.context import Context
-from jaxpo.training.origin import Head, Origin
-from jaxpo.training.resources import Resources, training_sources
+from jaxpo.training.origin import Head, Origin, Precedent, commits_of
+from jaxpo.training.resources import Resources
 from jaxpo.training.run import check_output
+from jaxpo.training.splits import training_sources
 from jaxpo.usercode import describe_failure
 
 _ALONE = {"hosts": 1}  # a sweep's runs are not coordinated between hosts
@@ -39,7 +42,8 @@ class Job:
     Attributes:
         name: Its folder, within the sweep's.
         point: Its arm and settings, for messages.
-        contents: The digests of its files and code that its folder was named by.
+        contents: The digests of its files and models that its folder was named by.
+        identity: Those of its code.
         directory: What its paths are relative to.
         after: The warm start that must finish first.
     """
@@ -49,6 +53,7 @@ class Job:
     method: Any
     options: dict[str, Any]
     contents: dict[str, str]
+    identity: dict[str, str]
     directory: Path
     sweep: Path
     after: "Job | None" = None
@@ -95,9 +100,10 @@ def execute(job: Job) -> None:
     with filelock.FileLock(job.sweep / record.LOCKS / Path(job.name).name), contextlib.chdir(job.directory):
         try:
             if not job.is_finished:
-                for name, digest in job.contents.items():
-                    require(content_of(name) == digest, f"{name} has changed since this sweep began. Run it again.")
-                api.train(job.method, **{"quiet": True} | job.options | _ALONE, out=str(job.sweep / job.name))
+                options = {"quiet": True} | job.options | _ALONE | {"out": str(job.sweep / job.name)}
+                peers = peers_of(job.sweep, job.name)
+                _require_unchanged(job, options)
+                api.train_among(job.method, options, peers)
         except (Exception, SystemExit) as error:
             if isinstance(error, SystemExit) and error.code == TERMINATED:
                 raise
@@ -106,15 +112,26 @@ def execute(job: Job) -> None:
     gc.collect()  # the next run needs the devices' memory
 
 
+def _require_unchanged(job: Job, options: dict[str, Any]) -> None:
+    """Its folder was named when the sweep began."""
+    changed = [name for name, digest in job.contents.items() if content_of(name) != digest]
+    now = api.request(job.method, options).identity.parts
+    changed += [name for name, digest in job.identity.items() if now.get(name, digest) != digest]
+    for run in (job.sweep / job.name).parent.glob(f"{stem_of(job.name)}-*"):
+        changed += files.changed(folder.read_record(run).get("files", {})) if folder.is_run(run) else []
+    require(not changed, f"{', '.join(dict.fromkeys(changed))} has changed since this sweep began. Run it again.")
+
+
 def rehearse(job: Job, *, dry: bool = False, other_devices: bool = False) -> list[str]:
     """Go through a run's start, as far as loading weights. A dry one downloads nothing, and returns what is missing."""
     missing = []
     try:
-        with contextlib.chdir(job.directory), contextlib.suppress(_Enough):
+        with contextlib.chdir(job.directory), contextlib.suppress(_Enough), contextlib.ExitStack() as stack:
             # Its warm start does not exist yet, but will have the shape and the tokenizer of what it starts from.
             options = {k: v for k, v in job.options.items() if not (job.after and k in _OF_A_MODEL)}
             options |= {k: v for k, v in job.after.options.items() if k in _OF_A_MODEL} if job.after else {}
-            method, inputs, training, output, *_ = api.request(job.method, options | _ALONE | {"out": ""})
+            method, inputs, training, output, _, identity = api.request(job.method, options | _ALONE | {"out": ""})
+            stack.enter_context(identity.running())
             try:
                 if inputs.mesh is not None:
                     parse_mesh(inputs.mesh)
@@ -131,7 +148,11 @@ def rehearse(job: Job, *, dry: bool = False, other_devices: bool = False) -> lis
             for source, _ in named.values() if dry else ():
                 if (library := library_of(source)) is not None:
                     raise _Enough if importlib.util.find_spec(library.PACKAGE) else missing_extra(source, library.EXTRA)
-            resources = (_Offline if dry else _Weightless)(inputs, training, method.rows, named, method.head)
+            peers = peers_of(job.sweep, job.name)
+            if inputs.chat is None and peers and "chat" in peers[0]["defaulted"]:
+                inputs = dataclasses.replace(inputs, chat=peers[0]["arguments"]["chat"])
+            precedent = Precedent(commits_of(peers), is_resumed=folder.is_run(job.sweep / job.name))
+            resources = (_Offline if dry else _Weightless)(inputs, training, method.rows, named, method.head, precedent)
             check_output(output, resources)
             method.init(Context(resources, quiet=True))
     except InputError as error:
@@ -162,6 +183,10 @@ class _Weightless(Resources):
 
 
 class _Offline(_Weightless):
+    def _suits_chat(self, prompt: str) -> bool:
+        """A hub model is taken to have a template, so that the rows are still checked."""
+        return not all(map(_is_local, (self.inputs.model, self.inputs.tokenizer))) or super()._suits_chat(prompt)
+
     @functools.cached_property
     def origin(self) -> Origin:
         if not all(map(_is_local, (self.inputs.model, self.inputs.tokenizer))):

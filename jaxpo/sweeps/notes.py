@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from jaxpo.errors import did_you_mean
 from jaxpo.sweeps.analysis import Analysis, ArmResult
 from jaxpo.sweeps.arms import show
+from jaxpo.sweeps.doubts import EXPLAINED
 
 _SPLITS = {"eval": "validation", "test": "test", "train": "training"}
 ALSO = "Further metrics of the same runs: means with 95% t intervals, which are not corrected for their number."
@@ -33,6 +34,8 @@ def caption(analysis: Analysis) -> str:
         corrections += ["the settings tried"] * (tuned and not analysis.tuning_seeds)
         text += " Differences are paired by seed"
         text += f", and their intervals are corrected for {' and '.join(corrections)}." if corrections else "."
+    if analysis.has_shared_start:
+        text += " All seeds share one warm start, so a verdict holds for that start alone."
     return text
 
 
@@ -51,13 +54,17 @@ def warnings(analysis: Analysis) -> list[str]:
             notes.append(f"No run has the metric {name}, which also names.{did_you_mean(name, logged - {name})}")
     if measure.reported.startswith("train/"):
         notes.append(f"No held-out rows have this metric, so this is {measure.metric} in training.")
-    elif measure.reported == measure.choosing and any(len(arm.points) > 1 for arm in analysis.arms):
-        notes.append("There is no test data, so the rows that chose the settings also report them, which flatters.")
+    elif _reports_the_choosing_rows(analysis) and any(len(arm.points) > 1 for arm in analysis.arms):
+        notes.append(
+            "There is no separate test data, so the rows that chose the settings also report them, which flatters."
+        )
     for row in analysis.rows:
         if lacking := len(analysis.reported_runs(row.arm)) - len(row.values):
             notes.append(f"{row.arm.name}: {counted(lacking, 'finished run')} had no finite {measure.reported}.")
     by_note = collections.defaultdict(list)
-    for arm in analysis.arms:
+    for arm, *_, verdict in analysis.rows:
+        if verdict in EXPLAINED:
+            by_note[EXPLAINED[verdict]].append(arm.name)
         outcomes = [analysis.outcomes[run] for run in analysis.reported_runs(arm).values()]
         if any(
             one.final["sampled_tokens"] < (one.config["arguments"].get("max_sampled_tokens") or 0) for one in outcomes
@@ -68,25 +75,21 @@ def warnings(analysis: Analysis) -> list[str]:
     return notes + [f"{note}: {'; '.join(names)}." for note, names in by_note.items()]
 
 
+def _reports_the_choosing_rows(analysis: Analysis) -> bool:
+    digests = (outcome.config["fingerprints"] for outcome in analysis.outcomes.values() if outcome.config)
+    is_one_source = any("test" in own and own["test"] == own.get("eval") for own in digests)
+    return is_one_source or analysis.measure.reported == analysis.measure.choosing
+
+
 def _unlike_baseline(analysis: Analysis, arm: ArmResult) -> Iterator[str]:
     if arm.baseline is None:
         return
     baseline = analysis.by_name[arm.baseline]
     if len(arm.points) > len(baseline.points):
         yield "More settings were tried than for the baseline"
-    runs = [list(analysis.reported_runs(one).values()) for one in (arm, baseline)]
-    if not all(runs):
-        return
-    ours, theirs = (analysis.outcomes[names[0]].config for names in runs)
-    split, metric = analysis.measure.reported.partition("/")[0], analysis.measure.metric
-    if ours["fingerprints"].get(split) != theirs["fingerprints"].get(split):
-        yield "Measured on other rows than the baseline"
-
-    def definition(arguments: dict[str, object]) -> dict[str, object]:
-        return {name: value for name, value in arguments.items() if name.partition(".")[0] == metric}
-
-    if metric in ("reward", "loss") and definition(ours["arguments"]) != definition(theirs["arguments"]):
-        yield f"Measured by another {metric} than the baseline, so the difference may mean nothing"
+    runs = [run for one in (arm, baseline) for run in analysis.reported_runs(one).values()]
+    if len({analysis.outcomes[run].config["arguments"]["dtype"] for run in runs}) > 1:
+        yield "Its runs and the baseline's are not all in one dtype"
 
 
 def _doubtful_choice(arm: ArmResult, metric: str) -> Iterator[str]:

@@ -41,6 +41,8 @@ def read_outcome(sweep: Path, run: str) -> Outcome:
     has_budget = config["arguments"].get("max_sampled_tokens") is not None
     steps = max(curves["step_seconds"], default=0) if has_budget else config["arguments"]["steps"]
     held_out = {name: curve for name, curve in curves.items() if name.startswith(("eval/", "test/"))}
+    if "identity" not in config:
+        _count_unscored_as_zero(held_out, config["rows"])
     final = {name: curve[steps] for name, curve in held_out.items() if steps in curve}
     final["sampled_tokens"] = sum(curves["sampled_tokens"].values())
     final["seconds"] = sum(curves["step_seconds"].values()) + sum(curves["set_up_seconds"].values())
@@ -50,6 +52,14 @@ def read_outcome(sweep: Path, run: str) -> Outcome:
             final[f"train/{name}"] = statistics.fmean(values)
     start = {name: curve[0] for name, curve in held_out.items() if 0 in curve}
     return Outcome(status, None, final, start, config, steps)
+
+
+def _count_unscored_as_zero(curves: dict[str, dict[int, float]], rows: dict[str, int]) -> None:
+    """Release 0.1 logged the mean of the other rows."""
+    for role, count in rows.items():
+        for step, unscored in curves.get(f"{role}/unscored", {}).items():
+            if unscored and (mean := curves.get(f"{role}/reward", {}).get(step, 0)) > 0:
+                curves[f"{role}/reward"][step] = mean * (1 - unscored / count)
 
 
 def read_curves(run: Path) -> dict[str, dict[int, float]]:

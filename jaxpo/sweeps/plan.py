@@ -13,13 +13,14 @@ from jaxpo import api
 from jaxpo.errors import InputError, did_you_mean, require
 from jaxpo.hosts import Cluster
 from jaxpo.options import REQUIRED, resolve, with_implied_reward
-from jaxpo.sweeps import record
+from jaxpo.sweeps import first_names, record
 from jaxpo.sweeps.arms import ARM_KEYS, Arm, Settings, describe, plain
-from jaxpo.sweeps.identity import contents_of, object_digest
+from jaxpo.sweeps.contents import contents_of
 from jaxpo.sweeps.jobs import Job, in_sweep_terms
+from jaxpo.sweeps.reuse import Folders
 from jaxpo.sweeps.spec import KEYS, TABLES, Spec
 from jaxpo.training import folder
-from jaxpo.training.method import Procedure, Slot
+from jaxpo.training.method import Procedure
 from jaxpo.training.settings import ROW_OPTIONS
 
 _WARM, _EACH = "warm_start.", "each"
@@ -37,6 +38,7 @@ class Plan:
 
     jobs: dict[str, Job]
     record: dict[str, Any]
+    adopted: dict[str, str]
 
 
 def make_plan(spec: Spec, out: Path) -> Plan:
@@ -51,7 +53,7 @@ def make_plan(spec: Spec, out: Path) -> Plan:
     _refuse_duplicates(arms)
     facts: dict[str, Any] = {"seeds": list(spec.seeds), "tuning_seeds": list(spec.tuning_seeds), "metric": spec.metric}
     facts |= {"goal": spec.goal, "also": list(spec.also)}
-    return Plan(planner.jobs, {"format_version": record.FORMAT_VERSION, **facts, "arms": arms})
+    return Plan(planner.jobs, {"format_version": record.FORMAT_VERSION, **facts, "arms": arms}, planner.folders.adopted)
 
 
 class _Named(NamedTuple):
@@ -60,11 +62,12 @@ class _Named(NamedTuple):
     stem: str  # of their folders' names; the same for runs that must give the same result
     method: str
     contents: dict[str, str]
+    identity: dict[str, str]
 
 
 class _Planner:
     def __init__(self, spec: Spec, out: Path) -> None:
-        self.spec, self.out = spec, out
+        self.spec, self.out, self.folders = spec, out, Folders(out)
         self.jobs: dict[str, Job] = {}
 
     def point(self, arm: Arm, settings: Settings) -> dict[str, Any]:
@@ -80,7 +83,7 @@ class _Planner:
             options.setdefault("wandb_group", arm.name)
         method = options.pop("method")
         with _located(f"The arm {label}"):
-            named = _name(method, options | ({"model": model} if start else {}))
+            named = _name(method, options | ({"model": model} if start else {}), self.folders)
         tuning = self.spec.tuning_seeds if len(arm.points) > 1 else ()
         names = {seed: f"{record.RUNS}/{named.stem}-seed{seed}" for seed in (*tuning, *self.spec.seeds)}
         for seed, name in names.items():
@@ -91,7 +94,8 @@ class _Planner:
                 after = self.jobs.setdefault(after.name, after)
                 own["model"] = str(self.out / after.name)
             self.jobs.setdefault(
-                name, Job(name, label, method, own, named.contents, self.spec.directory, self.out, after)
+                name,
+                Job(name, label, method, own, named.contents, named.identity, self.spec.directory, self.out, after),
             )
         return {
             "settings": {key: plain(value) for key, value in settings.items()},
@@ -109,12 +113,12 @@ class _Planner:
             require(
                 "model" not in own.keys() & of_arm, "model is given twice. Runs start from the warm start's result."
             )
-            named = _name(method, options)
+            named = _name(method, options, self.folders)
         name = f"{record.WARM_STARTS}/{named.stem}"
-        return Job(name, "warm start", method, options, named.contents, self.spec.directory, self.out)
+        return Job(name, "warm start", method, options, named.contents, named.identity, self.spec.directory, self.out)
 
 
-def _name(method: Any, options: Settings) -> _Named:
+def _name(method: Any, options: Settings, folders: Folders) -> _Named:
     require(isinstance(method, str | Procedure) or callable(method), f"method must be a name, not {method!r}.")
     for field in dataclasses.fields(Cluster):
         require(field.name not in options, f"{field.name} cannot be set. Each run of a sweep trains on one host.")
@@ -129,7 +133,7 @@ def _name(method: Any, options: Settings) -> _Named:
             hint = f" {key} is " + (f"a table of its own, [{key}]." if key in TABLES else "set above the first table.")
         raise InputError(f"its method has no option {key!r}.{hint}")
     options = with_implied_reward(known, options)
-    arguments = api.request(method, options).arguments
+    *_, arguments, identity = api.request(method, options)
 
     # Only what differs from the defaults counts, so an option that a later release adds renames nothing.
     needed = {k: v for k, v in options.items() if k in known and (known[k].default is REQUIRED or known[k].is_recipe)}
@@ -138,16 +142,14 @@ def _name(method: Any, options: Settings) -> _Named:
         del arguments["steps"]  # which follow from the other options
     chosen = {k: v for k, v in arguments.items() if k not in folder.FREE and defaults.get(k, REQUIRED) != v}
     contents = contents_of(value for value in chosen.values() if not str(value).startswith(f"{record.WARM_STARTS}/"))
-    objects = {key: object_digest(value) for key, value in (options | {"method": method}).items() if _holds_code(value)}
-    digest = hashlib.sha256(json.dumps([chosen, contents, objects], sort_keys=True).encode()).hexdigest()
+    digest = hashlib.sha256(json.dumps([chosen, contents, identity.parts], sort_keys=True).encode()).hexdigest()
     readable = re.sub(r"[^A-Za-z0-9_]+", "-", arguments["method"].rpartition(":")[2])[-30:].strip("-")
-    return _Named(f"{readable}-{digest[:10]}", arguments["method"], contents)
 
+    def first_name() -> str:
+        return f"{readable}-{first_names.digest(chosen, options | {'method': method})[:10]}"
 
-def _holds_code(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return any(map(_holds_code, value))
-    return isinstance(value, Procedure | Slot) or callable(value)
+    stem = folders.stem_for(f"{readable}-{digest[:10]}", identity, first_name)
+    return _Named(stem, arguments["method"], contents, identity.parts)
 
 
 @contextlib.contextmanager

@@ -51,7 +51,8 @@ def _comparison(analysis: Analysis) -> Figure:
         if row.result is not None:
             colour = _COLOURS[0] if row.arm.baseline else _BASELINE
             left.plot(list(row.values.values()), [place] * len(row.values), ".", color=colour, alpha=0.35, ms=7)
-            left.errorbar(row.result.mean, place, xerr=row.result.margin, fmt="|", color=colour, ms=11, mew=2, lw=1)
+            reach = [[row.result.mean - row.result.low], [row.result.high - row.result.mean]]
+            left.errorbar(row.result.mean, place, xerr=reach, fmt="|", color=colour, ms=11, mew=2, lw=1)
         if row.start is not None:
             left.plot(row.start, place, "x", color="#8a939c", ms=5)
         if row.difference is not None:

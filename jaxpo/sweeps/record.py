@@ -1,7 +1,9 @@
 """The sweep folder: `sweep.json`, which lists the runs of each arm, and the errors of those that failed."""
 
 import contextlib
+import itertools
 import json
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -12,7 +14,9 @@ from jaxpo.training import folder
 
 FORMAT_VERSION = 1
 RECORD, RUNS, WARM_STARTS, ERRORS, LOCKS = "sweep.json", "runs", "warm_starts", "errors", ".locks"
-RESULTS, MARKDOWN, LATEX = "results.csv", "table.md", "table.tex"
+RESULTS, MARKDOWN, LATEX, PLOTS, EARLIER = "results.csv", "table.md", "table.tex", "plots", "earlier"
+
+logger = logging.getLogger("jaxpo")
 
 Status = Literal["finished", "failed", "partial", "pending"]
 
@@ -32,9 +36,29 @@ def read_record(path: Path) -> dict[str, Any]:
 
 def write_record(path: Path, record: Mapping[str, Any]) -> None:
     if is_sweep(path) and read_record(path) != record:
-        for name in (folder.REPORT, RESULTS, MARKDOWN, LATEX):  # they describe another sweep now
-            (path / name).unlink(missing_ok=True)
+        _set_aside(path)
     folder.write_atomically(path / RECORD, json.dumps(record, indent=1))
+
+
+def _set_aside(path: Path) -> None:
+    """Keep the record and the tables of the sweep that was here, as a sweep folder whose runs stay where they are."""
+    earlier = next(one for number in itertools.count(1) if not (one := path / EARLIER / str(number)).exists())
+    record = read_record(path)
+    points = [point for arm in record["arms"] for point in arm["points"]]
+    if not any((path / run).exists() for point in points for run in point["runs"].values()):
+        for name in (folder.REPORT, RESULTS, MARKDOWN, LATEX):  # they hold no result
+            (path / name).unlink(missing_ok=True)
+        return
+    for point in points:
+        point["runs"] = {seed: f"../../{run}" for seed, run in point["runs"].items()}
+    earlier.mkdir(parents=True)
+    folder.write_atomically(earlier / RECORD, json.dumps(record, indent=1))
+    for name in (folder.REPORT, RESULTS, MARKDOWN, LATEX, PLOTS):
+        if (path / name).exists():
+            (path / name).rename(earlier / name)
+    if (page := earlier / folder.REPORT).exists():
+        folder.write_atomically(page, page.read_text("utf-8").replace(f'href="{RUNS}/', f'href="../../{RUNS}/'))
+    logger.warning("The sweep has changed. Its earlier tables and report are now in %s.", earlier)
 
 
 def check_folder(path: Path) -> None:

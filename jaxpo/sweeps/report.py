@@ -26,13 +26,13 @@ def report(path: str | os.PathLike[str], /) -> Results:
     folder.write_atomically(out / record.MARKDOWN, tables.markdown(analysis))
     folder.write_atomically(out / record.LATEX, tables.latex(analysis))
     plots = draw_all(analysis)
-    (out / "plots").mkdir(exist_ok=True)
+    (out / record.PLOTS).mkdir(exist_ok=True)
     for pattern in ("comparison.svg", "curves-*.svg", "sensitivity.svg"):
-        for outdated in (out / "plots").glob(pattern):
+        for outdated in (out / record.PLOTS).glob(pattern):
             outdated.unlink()
     images = collections.defaultdict(list)
     for name, image in plots.items():
-        folder.write_atomically(out / "plots" / name, image)
+        folder.write_atomically(out / record.PLOTS / name, image)
         images[Path(name).stem.partition("-")[0]].append(page.embedded(image))
     html = page.render(
         "sweeps/report.html.jinja",

@@ -54,7 +54,7 @@ class Results:
             row |= {"start": start, **{name: result and getattr(result, name) for name in ("mean", "low", "high")}}
             row |= {"baseline": arm.baseline, "difference": difference and difference.mean}
             row |= {f"difference_{end}": difference and getattr(difference, end) for end in ("low", "high")}
-            rows.append(row | {"verdict": verdict})
+            rows.append(row | {"verdict": verdict, "shared_start": bool(arm.chosen and arm.chosen.has_shared_start)})
         return pd.DataFrame(rows).set_index("arm")
 
     @functools.cached_property

@@ -19,6 +19,7 @@ from jaxpo.sweeps.outcomes import read_outcome
 from jaxpo.sweeps.plan import Plan, make_plan
 from jaxpo.sweeps.report import report
 from jaxpo.sweeps.results import Results
+from jaxpo.sweeps.reuse import write_adopted
 from jaxpo.sweeps.slurm import Slurm, require_slurm
 from jaxpo.sweeps.spec import USUAL_METRICS, Spec, read_spec
 from jaxpo.training import bucket
@@ -71,6 +72,7 @@ def sweep(
         place.check(_one_of_each_kind(job for job in _expected(plan, path) if not job.is_finished))
         with full_disk_explained(path), record.locked(path):
             record.write_record(path, plan.record)
+            write_adopted(path, plan.adopted)
             _run(plan, path, place, say)
             results = report(path)
     if results.failed:

@@ -7,20 +7,23 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from jaxpo.training.evaluation import wilson
+
 ERROR_RATE = 0.05
 
 
 class Interval(NamedTuple):
     mean: float
     margin: float  # NaN for a single value
+    ends: tuple[float, float] | None = None  # where it is not even about the mean
 
     @property
     def low(self) -> float:
-        return self.mean - self.margin
+        return self.ends[0] if self.ends else self.mean - self.margin
 
     @property
     def high(self) -> float:
-        return self.mean + self.margin
+        return self.ends[1] if self.ends else self.mean + self.margin
 
 
 def t_interval(values: Sequence[float], *, chances: int = 1, least_spread: float = 0.0) -> Interval:
@@ -35,6 +38,13 @@ def t_interval(values: Sequence[float], *, chances: int = 1, least_spread: float
     spread = max(float(np.std(values, ddof=1)), least_spread)
     quantile = float(special.stdtrit(count - 1, 1 - ERROR_RATE / 2 / chances))
     return Interval(float(np.mean(values)), quantile * spread / math.sqrt(count))
+
+
+def over_seeds(values: Sequence[float], rows: int | None) -> Interval:
+    """A rate that is 0 or 1 on every seed has no spread, so it gets Wilson's interval over the rows."""
+    interval = t_interval(values)
+    is_flat_rate = len(values) > 1 and set(values) in ({0}, {1})
+    return interval._replace(ends=wilson(interval.mean, rows)) if rows and is_flat_rate else interval
 
 
 def paired_difference(arm: Sequence[float], baseline: Sequence[float], chances: int, rows: int | None) -> Interval:

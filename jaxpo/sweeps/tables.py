@@ -11,7 +11,7 @@ from typing import Any
 from jaxpo.sweeps import notes
 from jaxpo.sweeps.analysis import Analysis, RunResult
 from jaxpo.sweeps.arms import describe
-from jaxpo.sweeps.statistics import Interval, t_interval
+from jaxpo.sweeps.statistics import Interval, over_seeds
 
 Table = list[list[str]]  # the first row is the heading
 
@@ -85,7 +85,8 @@ def comparison(analysis: Analysis) -> Table:
         ]
         for arm, values, start, mean, difference, verdict in analysis.rows
     ]
-    heading = ["Arm", "Chosen", "Seeds", "Start", result, "Against", "Difference", "Verdict"]
+    verdict = "Verdict" + " for this warm start" * analysis.has_shared_start
+    heading = ["Arm", "Chosen", "Seeds", "Start", result, "Against", "Difference", verdict]
     kept = [column for column in range(len(heading)) if any(line[column] for line in lines)]
     return [[line[column] for column in kept] for line in (heading, *lines)]
 
@@ -100,7 +101,8 @@ def further(analysis: Analysis) -> Table:
 def every_setting(analysis: Analysis) -> Table:
     """What the choice was made on. The test results of the settings that lost are left out, lest they be chosen."""
     points = [(arm, point) for arm in analysis.arms if len(arm.points) > 1 for point in arm.points]
-    means = [t_interval(point.validation) if point.validation else None for _, point in points]
+    counts = [analysis.rows_of(point.runs.values(), analysis.measure.choosing) for _, point in points]
+    means = [over_seeds(p.validation, n) if p.validation else None for (_, p), n in zip(points, counts, strict=True)]
     digits, measure = _digits(means), analysis.measure
     lines = [
         [arm.name, describe(p.settings), str(len(p.validation)), _with_margin(mean, digits), "yes" * (p is arm.chosen)]
@@ -160,6 +162,8 @@ def _digits(results: Sequence[Interval | None]) -> int:
 def _with_margin(interval: Interval | None, digits: int, sign: str = "") -> str:
     if interval is None:
         return ""
+    if interval.ends:
+        return f"{interval.mean:.{digits}f} ({interval.low:.{digits}f} to {interval.high:.{digits}f})"
     return f"{interval.mean:{sign}.{digits}f}" + (
         "" if math.isnan(interval.margin) else f" ± {interval.margin:.{digits}f}"
     )

@@ -75,6 +75,24 @@ def upload(run: Path, names: Sequence[str]) -> None:
                     (there / stale).unlink()
 
 
+def read_text(run: Path, name: str) -> str | None:
+    """A small file as it is in the bucket now."""
+    with _reached(run, "read") as there:
+        try:
+            return _storage().cat_file(str(there / name)).decode()
+        except FileNotFoundError:
+            return None
+
+
+def write_text(run: Path, name: str, text: str | None) -> None:
+    """None removes the file."""
+    with _reached(run, "written") as there:
+        if text is None:
+            _storage().rm_file(str(there / name))
+        else:
+            _storage().pipe_file(str(there / name), text.encode())
+
+
 def _storage() -> Any:
     return fsspec.filesystem("gcs", finalize_on_close=True)  # with these settings it is the one that Orbax uses
 

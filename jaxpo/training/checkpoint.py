@@ -72,7 +72,14 @@ def _listed(run: Path) -> list[Any]:
 
 
 def save(
-    run: Path, step: int, learner: Learner, slots: Any, log_sizes: dict[str, int], keep: int, sampled: int = 0
+    run: Path,
+    step: int,
+    learner: Learner,
+    slots: Any,
+    log_sizes: dict[str, int],
+    keep: int,
+    sampled: int = 0,
+    is_evaluated: bool = True,
 ) -> None:
     """Write a checkpoint and wait for it, then remove all but the newest `keep`."""
     structure, arrays = codec.encode(slots)
@@ -84,6 +91,7 @@ def save(
         "nonfinite_streak": learner.nonfinite_streak,
         "log_sizes": log_sizes,
         "sampled_tokens": sampled,
+        "is_evaluated": is_evaluated,
         "slots": structure,
         "checksums": {name: checksums(tree) for name, tree in trees.items()},
     }
@@ -147,6 +155,11 @@ def restore_slots(run: Path, step: int, mesh: Mesh, only: str | None = None) -> 
 
 def sampled_tokens(run: Path, step: int) -> int:
     return _read_state(run, step)["sampled_tokens"]
+
+
+def is_evaluated(run: Path, step: int) -> bool:
+    """False if it was saved before the evaluation that follows its step had ended."""
+    return _read_state(run, step).get("is_evaluated", True)
 
 
 def restore_params(run: Path, step: int, like: Any) -> Any:

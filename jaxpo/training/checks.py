@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from jaxpo.training.batch import TRAINER_NAMES, is_number
 from jaxpo.training.context import Context
 from jaxpo.training.objective import Term, evaluate_terms, reduction_weights, split_terms
 from jaxpo.training.pairs import PAIR_NAMES, evaluate_pair_terms, per_token_names
-from jaxpo.usercode import describe_failure, inputs_of, name_of
+from jaxpo.usercode import describe_failure, inputs_of, is_built_in, name_of, unwrap
 
 _HINTS = {
     "teacher_logp": "Give a --teacher.",
@@ -24,6 +25,9 @@ _HINTS = {
     "chosen_logp": "It is a loss for `jaxpo train dpo`.",
     "kl_baseline": "It is a loss for `jaxpo train kto`.",
 }
+_AT_THE_START = {"old_logp": "logp", "old_value": "value"}  # what each is, until the first update on a batch
+
+logger = logging.getLogger("jaxpo")
 
 
 def check_terms(terms: Sequence[Term], ctx: Context, paired: bool, added: Collection[str] = ()) -> None:
@@ -72,6 +76,39 @@ def check_skippable(terms: Sequence[Term], ctx: Context) -> None:
         weights = reduction_weights([term], mask, np.arange(len(mask)), mask.shape[1])
         found = _value_and_gradient(*split_terms([term], step), others, fixed, weights)
         require(not any(np.any(part) for part in jax.tree.leaves(found)), problem)
+
+
+def warn_of_idle_settings(terms: Sequence[Term], ctx: Context) -> None:
+    """With one update on each batch, the ratio to the old policy is 1. Name the settings that then do nothing.
+
+    The defaults of a built-in loss are passed over, since the user expects nothing of them.
+    """
+    mask = np.ones((4, 8), bool)
+    for term in (term for term in terms if _AT_THE_START.keys() & term.inputs and "hidden" not in term.inputs):
+        formulas, numbers = split_terms([term], 1)
+        floats = numbers[term.name]["floats"]
+        chosen = [name for name in floats if name in unwrap(term.loss)[1] or not is_built_in(term.loss)]
+        if not chosen:
+            continue
+        rng, weights = np.random.default_rng(0), reduction_weights([term], mask, np.arange(len(mask)), mask.shape[1])
+        moved = {name: rng.uniform(0.1, 3, (len(mask), 1)) + rng.uniform(0, 1, mask.shape) for name in term.inputs}
+        moved = {name: -values if name.endswith("logp") else values for name, values in moved.items() if name != "mask"}
+        moved |= {"advantage": rng.normal(size=mask.shape)}
+        unmoved = moved | {old: moved[new] for old, new in _AT_THE_START.items() if {old, new} <= moved.keys()}
+
+        def matters(name: str, inputs: dict[str, Any]) -> bool:
+            other = {term.name: numbers[term.name] | {"floats": floats | {name: floats[name] / 2}}}  # noqa: B023
+            found = (_value_and_gradient(formulas, n, inputs, {"mask": mask}, weights)[1] for n in (numbers, other))  # noqa: B023
+            return not all(jax.tree.leaves(jax.tree.map(functools.partial(np.allclose, atol=1e-7), *found)))
+
+        idle = [name for name in chosen if not matters(name, unmoved) and ("clip" in name or matters(name, moved))]
+        if idle:
+            logger.warning(
+                "%s of the loss %s can have no effect: with one update on each batch the policy has not moved, so no "
+                "clip can bind. Add --epochs 2 or --minibatches 2.",
+                " and ".join(idle),
+                name_of(term.loss),
+            )
 
 
 @functools.partial(jax.jit, static_argnums=0)

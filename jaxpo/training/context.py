@@ -25,6 +25,7 @@ from jaxpo.training import language, memory
 from jaxpo.training.batch import Batch
 from jaxpo.training.origin import Head
 from jaxpo.training.resources import Resources
+from jaxpo.training.settings import require_few_enough
 from jaxpo.training.step import Learner
 from jaxpo.training.workload import EVALUATION, SAMPLING, StepContext
 
@@ -51,6 +52,7 @@ class Context(StepContext):
         main_term_only: Asks an update to train on the first term of its objective alone.
         preface: Gives text to show before a task's prompt when it is sampled. Rewards never see it.
         may_fail: Whether the run goes on even if the environment fails in most of the next episodes.
+        replays: Whether a wrapper trains on batches again in later steps.
         pads: Whether the number of tasks varies from call to call, so that batches should keep to a few shapes.
     """
 
@@ -64,6 +66,7 @@ class Context(StepContext):
     main_term_only: bool = False
     preface: Callable[[Task], str] = lambda task: ""
     may_fail: bool = False
+    replays: bool = False
     pads: bool = False
     _episode_count: Iterator[int] = dataclasses.field(default_factory=itertools.count)
 
@@ -118,6 +121,7 @@ class Context(StepContext):
 
         `changes` replace fields of the method's `Sampling`. The temperature may be a list, with one for each task.
         """
+        require_few_enough(len(tasks) * n, f"Sampling {n} for each of {len(tasks)} tasks")
         starts = [self.resources.opening(task, self.preface(task)) for task in tasks]
         return self._play(starts, n, model, changes)
 

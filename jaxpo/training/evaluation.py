@@ -2,7 +2,8 @@
 
 import collections
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -16,6 +17,9 @@ from jaxpo.training.context import Context
 # An accelerator decodes a few hundred sequences nearly as fast as one.
 _SEQUENCES_PER_CPU, _SEQUENCES_PER_ACCELERATOR = 64, 512
 _SEQUENCES_PER_PART = 64
+Z_95 = 1.959964
+ERRORS = ("_stderr", "_low", "_high")  # the endings of the names that go with a mean
+_NO_RATE = re.compile(r"gain|over_|loss|_kl|margin|logp|_reward$|_score$")  # though they may all be 0
 
 T = TypeVar("T")
 
@@ -49,23 +53,42 @@ def rewards_by_group(episodes: Iterable[Episode]) -> list[list[float]]:
     return list(groups.values())
 
 
+def wilson(rate: float, count: float) -> tuple[float, float]:
+    """The 95% interval of a rate over this many independent trials. Unlike the normal one, it has a width at 0."""
+    centre, shrink = rate + Z_95**2 / (2 * count), 1 + Z_95**2 / count
+    margin = Z_95 * math.sqrt(rate * (1 - rate) / count + Z_95**2 / (4 * count**2))
+    return (centre - margin) / shrink if rate > 0 else 0.0, (centre + margin) / shrink if rate < 1 else 1.0
+
+
 def mean_and_error(name: str, values: Sequence[float]) -> dict[str, float]:
-    """The mean and, given two values or more, its standard error."""
-    summary = {name: float(np.mean(values))} if values else {}
-    if len(values) > 1:
-        summary[f"{name}_stderr"] = float(np.std(values, ddof=1) / math.sqrt(len(values)))
-    return summary
+    return clustered_mean_and_error(name, values, range(len(values))) if values else {}
 
 
 def clustered_mean_and_error(name: str, values: Sequence[float], clusters: Sequence[Hashable]) -> dict[str, float]:
-    """The mean, with a standard error that allows for values of one cluster, such as a prompt, being alike."""
+    """The mean, with a standard error that allows for values of one cluster, such as a prompt, being alike.
+
+    A rate also gets `_low` and `_high`. At 0 or 1 its values have no spread, so its error comes from those.
+    """
     mean, residuals = float(np.mean(values)), collections.defaultdict[Hashable, float](float)
     for value, cluster in zip(values, clusters, strict=True):
         residuals[cluster] += float(value) - mean
     if (count := len(residuals)) < 2:
         return {name: mean}
-    variance = count / (count - 1) * sum(residual**2 for residual in residuals.values()) / len(values) ** 2
-    return {name: mean, f"{name}_stderr": math.sqrt(variance)}
+    spread = sum(residual**2 for residual in residuals.values()) / len(values) ** 2
+    summary = {name: mean, f"{name}_stderr": math.sqrt(count / (count - 1) * spread)}
+    if set(values) <= {0, 1} and not _NO_RATE.search(name):
+        low, high = wilson(mean, min(mean * (1 - mean) / spread, len(values)) if spread else count)
+        summary |= {f"{name}_low": low, f"{name}_high": high}
+        summary[f"{name}_stderr"] = summary[f"{name}_stderr"] or (high - low) / (2 * Z_95)
+    return summary
+
+
+def interval(metrics: Mapping[str, float], name: str) -> tuple[float, float] | None:
+    """The 95% interval of a logged mean."""
+    if f"{name}_low" in metrics:
+        return metrics[f"{name}_low"], metrics[f"{name}_high"]
+    error = metrics.get(f"{name}_stderr")
+    return None if error is None else (metrics[name] - Z_95 * error, metrics[name] + Z_95 * error)
 
 
 def concordance(scores: Sequence[float], truths: Sequence[float]) -> float | None:
@@ -98,25 +121,24 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, float]:
 
 
 def summarise_held_out(episodes: Sequence[Episode]) -> dict[str, float]:
-    """Samples of one task are not independent, so the error is over tasks."""
-    summary = summarise(episodes) | mean_and_error("reward", [float(np.mean(g)) for g in rewards_by_group(episodes)])
-    for name in [key for key in summary if key.startswith("reward/")]:
-        having = [episode for episode in episodes if name.removeprefix("reward/") in episode.rewards]
-        values = [episode.rewards[name.removeprefix("reward/")] for episode in having]
-        summary |= clustered_mean_and_error(name, values, [episode.group for episode in having])
+    """Samples of one task are not independent, so the error is over tasks.
+
+    An unscored episode counts as the worst, and as at most 0, or failing on the hard rows would raise the mean.
+    """
+    summary = summarise(episodes)
+    for name in [key for key in summary if key.partition("/")[0] == "reward"]:
+        found = [(e, e.reward if name == "reward" else e.rewards.get(name.removeprefix("reward/"))) for e in episodes]
+        worst = min(0.0, *(value for _, value in found if value is not None))
+        counted = [
+            (e.group, worst if value is None else value) for e, value in found if value is not None or e.reward is None
+        ]
+        summary |= clustered_mean_and_error(name, [value for _, value in counted], [group for group, _ in counted])
     for name, (values, groups) in turn_metrics.outcomes(episodes).items():
         summary |= clustered_mean_and_error(name, values, groups)
     return summary | turn_metrics.changes(episodes)
 
 
-def pass_at(k: int, episodes: Sequence[Episode], threshold: float) -> dict[str, float]:
-    """The chance that one of k samples reaches the threshold, by the unbiased estimate of arXiv 2107.03374.
-
-    A task with fewer than k scored samples is left out.
-    """
-    chances = [
-        1 - math.comb(sum(reward < threshold for reward in group), k) / math.comb(len(group), k)
-        for group in rewards_by_group(episodes)
-        if len(group) >= k
-    ]
+def pass_at(k: int, passes: Iterable[Sequence[bool]]) -> dict[str, float]:
+    """The chance that one of k of a task's samples passes, by the unbiased estimate of arXiv 2107.03374."""
+    chances = [1 - math.comb(len(own) - sum(own), k) / math.comb(len(own), k) for own in passes]
     return mean_and_error(f"pass@{k}", chances)

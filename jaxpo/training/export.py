@@ -12,7 +12,7 @@ from jaxpo.models.families import TEXT_PART, reward_model_settings
 from jaxpo.models.lora import write_adapter
 from jaxpo.models.weights import write_weights
 from jaxpo.training import checkpoint, folder
-from jaxpo.training.origin import adapter_of, open_origin, trained_params
+from jaxpo.training.origin import CHAT, adapter_of, open_origin, trained_params
 
 
 def export_run(run: Path, out: Path, dtype: str, as_adapter: bool) -> Path:
@@ -47,6 +47,7 @@ def export_run(run: Path, out: Path, dtype: str, as_adapter: bool) -> Path:
             if scores:
                 params.pop("unembedding", None)
             changes = reward_model_settings(origin.settings, origin.stop_ids) if scores else {}
+            changes[CHAT] = record["arguments"]["chat"]
             whole = {key: value for key, value in origin.settings.items() if key != TEXT_PART}
             dataclasses.replace(origin, settings=whole).describe(staged, dtype, **changes)
             write_weights(staged, params, dtype)

@@ -4,10 +4,8 @@ import contextlib
 import hashlib
 import importlib.metadata
 import json
-import logging
 import os
 import platform
-import re
 import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,8 +16,9 @@ import filelock
 
 import jaxpo
 from jaxpo.errors import InputError, flag, require
+from jaxpo.identity.parts import SOURCE
 from jaxpo.models.hub import read_json
-from jaxpo.training import bucket, checkpoint
+from jaxpo.training import bucket, checkpoint, lease
 
 FORMAT_VERSION = 1
 CONFIG, METRICS, SAMPLES, REPORT, MODEL = "config.json", "metrics.jsonl", "samples.jsonl", "report.html", "model"
@@ -34,7 +33,7 @@ _DOWNLOADED = (CONFIG, MODEL, f"{WANDB}/id", METRICS, SAMPLES, EVENTS, OUTPUTS, 
 
 # These never change the maths, so a resumed run may set them anew.
 FREE = (
-    *("out", "save_every", "keep_checkpoints", "quiet", "profile", "wandb", "wandb_group"),
+    *("out", "save_every", "keep_checkpoints", "quiet", "profile", "wandb", "wandb_group", "accept_changed_code"),
     *("mesh", "micro_batch_size", "reference_cache", "decode_slots", "attention", "reward_threads", "skip_no_signal"),
     *("parallel_envs", "deterministic", "hosts", "host_id", "coordinator"),
 )
@@ -44,15 +43,13 @@ _SECONDS_TO_APPEAR = 60
 _FINGERPRINTED = {"model": "model", "data": "train", "eval_data": "eval", "test_data": "test"}
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
 
-logger = logging.getLogger("jaxpo")
-
 
 def locate(name: str | os.PathLike[str]) -> Path:
     """The folder that a name stands for. For a run in a bucket, that is a fresh copy of all but its checkpoints."""
     if not bucket.is_address(address := os.fspath(name)):
         return Path(name).expanduser()
     run = bucket.copy_of(address)
-    held = sorted(bucket.entries(run))
+    held = sorted(bucket.entries(run) - {lease.FILE})
     require(
         not held or {CONFIG, MODEL} <= set(held) or held == [CONFIG],
         f"{address} holds files that are not a jaxpo run ({', '.join(held[:3])}).",
@@ -72,6 +69,7 @@ def locate(name: str | os.PathLike[str]) -> Path:
 
 
 def upload(run: Path) -> None:
+    lease.check(run)
     bucket.upload(run, (*_DOWNLOADED, TENSORBOARD))
 
 
@@ -124,6 +122,8 @@ def run_identity(record: Mapping[str, Any]) -> str:
     """A digest of what determines a run's weights at a given step."""
     arguments = {k: v for k, v in record["arguments"].items() if k not in (*FREE, *_FINGERPRINTED, "steps")}
     parts = [arguments, record["fingerprints"], record["dependencies"]]
+    if record.get("identity") or record.get("changes"):
+        parts += [record["identity"], record["files"], record["changes"]]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -158,6 +158,11 @@ def check_resumable(run: Path, earlier: Mapping[str, Any], record: Mapping[str, 
         if name in _FINGERPRINTED:
             role = _FINGERPRINTED[name]
             changed = earlier["fingerprints"].get(role) != record["fingerprints"].get(role)
+            if role != "model" and before.get("env") == "code" and "identity" not in earlier:
+                # In release 0.1, its prompts showed every test, so the digests of the same rows differ.
+                changed = earlier["rows"].get(role, 0) != record["rows"].get(role, 0) + record["trained_on"].get(
+                    role, 0
+                )
         else:
             changed = new < old if name == "steps" else old != new and name not in FREE
         if changed:
@@ -173,9 +178,6 @@ def check_resumable(run: Path, earlier: Mapping[str, Any], record: Mapping[str, 
             changes.append((False, f"the content of {label} has changed"))
     # Changed flags, such as --columns, also change the content; name the causes alone.
     causes = [text for named, text in changes if named] or [text for _, text in changes]
-    commit = earlier["fingerprints"].get("model", "")
-    if re.fullmatch("[0-9a-f]{40}", commit) and commit != record["fingerprints"].get("model"):
-        causes.append(f"it started from --model {before['model'].partition('@')[0]}@{commit}")
     require(
         not causes,
         f"{bucket.shown(run)} holds a run with different arguments: {'; '.join(causes)}. "
@@ -189,7 +191,7 @@ def check_same_on_hosts(records: Sequence[Mapping[str, Any]]) -> None:
     def compared(record: Mapping[str, Any]) -> dict[str, Any]:
         contents = {name: record["fingerprints"].get(role) for name, role in _FINGERPRINTED.items()}
         own = {flag(name): value for name, value in (record["arguments"] | contents).items() if name not in _PER_HOST}
-        own |= {f"the source of {name}": digest for name, digest in record.get("code", {}).items()}
+        own |= {name: digest for name, digest in record.get("identity", {}).items() if name.startswith(SOURCE)}
         own |= {f"the content of {label}": digest for label, digest in record.get("dependencies", {}).items()}
         return own | {f"the version of {name}": record["versions"][name] for name in ("jaxpo", "jax")}
 
@@ -209,22 +211,6 @@ def require_shared(run: Path) -> None:
         time.sleep(0.5)
 
 
-def warn_of_changes(earlier: Mapping[str, Any], record: Mapping[str, Any]) -> None:
-    """Changes that a resume allows, but that may change its results."""
-    before, now = earlier["arguments"], record["arguments"]
-    spans_run = now["schedule"] != "constant" and now["decay_steps"] is None and "stages" not in record
-    if now["steps"] != before["steps"] and spans_run:
-        logger.warning(
-            "The %s schedule now ends at step %d, so the learning rate rises.", now["schedule"], now["steps"]
-        )
-    for name, digest in record["code"].items():
-        if earlier["code"].get(name, digest) != digest:
-            logger.warning("The code of %s has changed since this run last trained.", name)
-    for name, version in record["versions"].items():
-        if earlier["versions"].get(name) != version:
-            logger.warning("This run last trained with %s %s, not %s.", name, earlier["versions"].get(name), version)
-
-
 @contextlib.contextmanager
 def locked(run: Path, lock_file: str = _LOCK, doing: str = "training") -> Iterator[None]:
     """Create the folder and be its only writer. The lock ends with the process, however that ends."""
@@ -235,7 +221,9 @@ def locked(run: Path, lock_file: str = _LOCK, doing: str = "training") -> Iterat
         raise InputError(f"Another process is {doing} in {run}.") from None
     except OSError as error:
         raise InputError(f"--out {run} cannot be written: {error.strerror}.") from error
-    with lock:
+    with lock, lease.held(run):
+        if bucket.remote(run):  # another machine may have written since this one looked
+            bucket.download(run, _DOWNLOADED)
         yield
 
 

@@ -98,6 +98,8 @@ class LanguageLoss:
         # Until the first update on a batch, the old policy is this one, and needs no pass of its own.
         unmoved = {"old_logp": jax.lax.stop_gradient(found["logp"])} if "logp" in found else {}
         inputs = {**unmoved, **row_columns, **columns, **found}
+        if "is_reference" in inputs:  # a pass of another shape sums in another order, which bfloat16 shows
+            inputs["ref_logp"] = jnp.where(inputs["is_reference"][:, None] > 0, unmoved["old_logp"], inputs["ref_logp"])
         evaluate = evaluate_pair_terms if self.paired else evaluate_terms
         loss, metrics = evaluate(self.formulas, numbers, inputs, Weights(term_weights, token_weights, sequence_weights))
         if "sampler_logp" in columns:
@@ -121,7 +123,8 @@ def pack_loss(
     needed = asked - {*model_names(architecture), "mask", "old_logp"}
     for name in sorted(needed):
         require(name in batch.columns, f"A loss asks for {name!r}, but no slot added that column to the batch.")
-    columns = {name: values for name, values in batch.columns.items() if name in {*needed, "old_logp", "sampler_logp"}}
+    optional = {"old_logp", "sampler_logp", *["is_reference"] * ({"logp", "ref_logp"} <= asked)}
+    columns = {name: values for name, values in batch.columns.items() if name in needed | optional}
     per_token = {name: values for name, values in columns.items() if values.shape == batch.mask.shape}
     per_row = {name: values for name, values in columns.items() if name not in per_token}
     weights = reduction_weights(terms, batch.mask, batch.group, batch.max_new_tokens)

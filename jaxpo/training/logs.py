@@ -86,11 +86,13 @@ class Logs:
     def events(self, step: int, events: Iterable[Mapping[str, Any]]) -> None:
         self._write(EVENTS, ({"step": step, **event} for event in events))
 
-    def sync(self) -> dict[str, int]:
-        """Put the logs on disk, and return the sizes that a checkpoint records."""
+    def sync(self) -> None:
+        """Put the logs on disk."""
         for file in self._files.values():
             os.fsync(file.fileno())
         self._board.flush()
+
+    def sizes(self) -> dict[str, int]:
         return {name: file.tell() for name, file in self._files.items()}
 
     def close(self) -> None:
@@ -126,5 +128,8 @@ class NoLogs:
     def events(self, step: int, events: Iterable[Mapping[str, Any]]) -> None:
         pass
 
-    def sync(self) -> dict[str, int]:
+    def sync(self) -> None:
+        pass
+
+    def sizes(self) -> dict[str, int]:
         return {}

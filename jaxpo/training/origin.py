@@ -1,16 +1,21 @@
 """What `--model` names: `tiny`, a Hugging Face folder, a hub model or an earlier run."""
 
+import contextlib
 import dataclasses
+import functools
 import json
-from collections.abc import Callable, Mapping, Sequence
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxpo.data import overlap
 from jaxpo.data.tokenizers import ByteTokenizer, HubTokenizer, Tokenizer, load_tokenizer
-from jaxpo.errors import require
+from jaxpo.errors import InputError, require
 from jaxpo.models import hub, lora
 from jaxpo.models.config import DecoderConfig, tiny_settings
 from jaxpo.models.decoder import Architecture, Params, split_params
@@ -21,6 +26,7 @@ from jaxpo.training import bucket, checkpoint, folder
 
 # What a model's scalar head predicts.
 Head = Literal["value", "reward"]
+CHAT = "jaxpo_chat"  # in an export's config.json: whether its run sent text through the chat template
 
 
 class Weights(NamedTuple):
@@ -31,14 +37,16 @@ class Weights(NamedTuple):
         read: The `Pieces`, or arrays, of an architecture without adapters; a run's adapter is merged in.
         head: The scalar head that comes with them.
         address: A hub name or folder where they stay. `tiny` has none, and nor has a run, which may train on.
-        arguments: Those of the run that they come from.
+        record: That of the run that they come from.
+        trained: The rows that this run, and those before it, trained on.
     """
 
     fingerprint: str
     read: Callable[[Architecture], Params]
     head: Head | None = None
     address: str | None = None
-    arguments: Mapping[str, Any] = {}
+    record: Mapping[str, Any] = {}
+    trained: Callable[[], overlap.Digests] = overlap.Digests
 
     def load(self, architecture: Architecture, for_inference: bool = False) -> Params:
         """On the architecture's mesh, in float32, or with the matrices in the compute dtype."""
@@ -54,6 +62,12 @@ class Origin:
     tokenizer: Tokenizer
     stop_ids: tuple[int, ...]
     weights: Weights
+
+    @property
+    def chats(self) -> bool:
+        """Whether text is put to it as a user's message: as in its run, or else if it has a template."""
+        as_trained = self.weights.record.get("arguments", {}).get("chat", self.settings.get(CHAT))
+        return bool(self.tokenizer.template if as_trained is None else as_trained)
 
     def describe(self, target: Path, dtype: str = "float32", **changes: Any) -> None:
         """Write the Hugging Face files of this model, all but the weights."""
@@ -98,6 +112,42 @@ def open_origin(name: str, tokenizer_name: str | None = None, stop_ids: Sequence
     for stop in stops:
         require(0 <= stop < config.vocab_size, f"The stop id {stop} is outside the vocabulary of {config.vocab_size}.")
     return Origin(settings, generation, config, tokenizer, stops, weights)
+
+
+class Precedent(NamedTuple):
+    """What a run takes over from its own past, or from the runs that it is compared with.
+
+    Attributes:
+        commits: The fingerprint that each model had, by its name.
+        tokenizer: The run, if its own copy of the tokenizer and the template stands in for the model's.
+    """
+
+    commits: Mapping[str, str] = {}
+    tokenizer: str | None = None
+    is_resumed: bool = False
+
+    def pinned(self, model: str) -> str:
+        return as_recorded(model, self.commits.get(os.path.normpath(model)))
+
+
+def commits_of(records: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for record in records:
+        arguments, others = record["arguments"], record["dependencies"]
+        own = {label.removeprefix("the model "): digest for label, digest in others.items()}
+        own |= {arguments["agent"]: others["the agent"]} if arguments.get("agent") and "the agent" in others else {}
+        found = own | {os.path.normpath(str(arguments["model"])): record["fingerprints"]["model"]} | found
+    return found
+
+
+def as_recorded(name: str, fingerprint: str | None) -> str:
+    """The model's name, with the commit that a run recorded if the hub has moved on. Some mirrors know no commits."""
+    if not re.fullmatch("[0-9a-f]{40}", fingerprint or "") or Path(name).expanduser().exists():
+        return name
+    with contextlib.suppress(InputError):  # its branch may be gone
+        if hub.open_snapshot(name).commit == fingerprint:
+            return name
+    return f"{name.partition('@')[0]}@{fingerprint}"
 
 
 def adapter_of(record: Mapping[str, Any]) -> lora.Lora | None:
@@ -153,7 +203,8 @@ def _run_weights(run: Path) -> Weights:
             params["layers"] = lora.merge(adapter, params["layers"], factors)
         return {name: value for name, value in params.items() if name != "scalar_head" or architecture.scalar_head}
 
-    return Weights(f"{folder.run_identity(record)}@{step}", read, record["head"], arguments=record["arguments"])
+    fingerprint, trained = f"{folder.run_identity(record)}@{step}", functools.partial(overlap.load, run / folder.MODEL)
+    return Weights(fingerprint, read, record["head"], record=record, trained=trained)
 
 
 def _base_of(run: Path, record: Mapping[str, Any]) -> Weights:

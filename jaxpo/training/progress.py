@@ -2,15 +2,46 @@
 
 import collections
 import datetime
+import itertools
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 _SECONDS_BETWEEN_LINES = 10
 _OF_A_STEP = ("reward", "gain", "search_gain", "agent/reward", "loss", "dynamics/loss")
+
+
+_UNANNOUNCED_ROWS = 2048
+
+Item = TypeVar("Item")
+
+
+def counted(items: Iterable[Item], activity: str, total: int | None, quiet: bool) -> Iterator[Item]:
+    """The items, with a bar while there are many to go through."""
+    remaining, started = iter(items), time.monotonic()
+    yield from itertools.islice(remaining, _UNANNOUNCED_ROWS)
+    console = Console(stderr=True, quiet=quiet, markup=False, highlight=False)
+    columns = (TextColumn(activity), BarColumn(bar_width=16), MofNCompleteColumn())
+    bar = Progress(*columns, console=console, transient=True)
+    task = bar.add_task(activity, total=total)
+    try:
+        for done in itertools.count(_UNANNOUNCED_ROWS, 256):
+            if not (part := list(itertools.islice(remaining, 256))):
+                return
+            if console.is_terminal and not quiet:
+                bar.start()
+                bar.update(task, completed=done)
+            elif time.monotonic() > started + _SECONDS_BETWEEN_LINES / 2:
+                console.print(f"{activity}: {done:,}" + (f" of {total:,}" if total else ""))
+                started = time.monotonic()
+            yield from part
+    finally:
+        if bar.live.is_started:
+            bar.stop()
 
 
 class Display:
@@ -48,8 +79,10 @@ class Display:
         self.doing(self._latest)
         for name, value in metrics.items():
             if name.partition("/")[2] in ("reward", "gain", "canary", "loss", "accuracy"):
-                error = metrics.get(f"{name}_stderr")
-                self.say(f"step {step}  {name} {value:.3f}" + ("" if error is None else f" +/- {error:.3f}"))
+                spread = f" +/- {metrics[f'{name}_stderr']:.3f}" if f"{name}_stderr" in metrics else ""
+                if f"{name}_low" in metrics:
+                    spread = f" ({metrics[f'{name}_low']:.3f} to {metrics[f'{name}_high']:.3f})"
+                self.say(f"step {step}  {name} {value:.3f}{spread}")
 
     def close(self) -> None:
         if not self._bar.disable:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxpo.errors import flag
 from jaxpo.training import folder, page
+from jaxpo.training.evaluation import ERRORS, interval, wilson
 from jaxpo.training.logs import read_lines
 
 _COLOURS = {"train": "#2a6fbb", "eval": "#d9731a", "test": "#3d8f55"}
@@ -17,7 +18,6 @@ _HEADLINES = ("reward", "gain", "canary", "loss", "accuracy")
 _FIRST = (*_HEADLINES, "completion_length", "grad_norm")
 _NOT_PLOTTED = ("step", "tokens", "sampled_tokens")
 _SHOWN_SAMPLES, _SHOWN_EVENTS, _SHOWN_CHARACTERS = 12, 1000, 20_000
-_Z_95 = 1.96
 
 Curves = dict[str, dict[int, float]]
 
@@ -29,6 +29,7 @@ def write_report(run: Path) -> Path:
         for name, value in line.items():
             if value is not None:
                 curves[name][line["step"]] = value
+    _add_missing_intervals(curves, record["rows"])
     plotted = [name for name in curves if "/" not in name or not name.startswith(("eval/", "test/"))]
     plotted = [name for name in plotted if name not in _NOT_PLOTTED]
     varying = [name for name in plotted if name in _FIRST or len(set(curves[name].values())) > 1]
@@ -58,7 +59,7 @@ def write_report(run: Path) -> Path:
 def _results(curves: Curves) -> list[dict[str, Any]]:
     """Each held-out metric at the first and last evaluation, either of which may lack it."""
     results, names = [], [name for name in curves if name.startswith(("eval/", "test/"))]
-    for name in (name for name in names if not name.endswith("_stderr") and "_by_try_" not in name):  # those are drawn
+    for name in (name for name in names if not _is_error(name, curves) and "_by_try_" not in name):  # those are drawn
         steps = [step for other in names if other.split("/")[0] == name.split("/")[0] for step in curves[other]]
         errors = curves.get(f"{name}_stderr", {})
         cells = {"before": _cell(curves, name, min(steps)), "after": _cell(curves, name, max(steps))}
@@ -79,8 +80,29 @@ def _stages(stages: Sequence[tuple[str, int]], curves: Curves) -> list[dict[str,
 
 
 def _cell(curves: Curves, name: str, step: int) -> str:
-    mean, error = (curves.get(key, {}).get(step) for key in (name, f"{name}_stderr"))
-    return ("" if mean is None else f"{mean:.3f}") + ("" if error is None else f" ± {_Z_95 * error:.3f}")
+    if (mean := curves.get(name, {}).get(step)) is None:
+        return ""
+    low, high = _interval(curves, name, step)
+    if step in curves.get(f"{name}_low", {}):
+        return f"{mean:.3f} ({low:.3f} to {high:.3f})"
+    return f"{mean:.3f}" + f" ± {high - mean:.3f}" * (step in curves.get(f"{name}_stderr", {}))
+
+
+def _interval(curves: Curves, name: str, step: int) -> tuple[float, float]:
+    logged = {key: curves[key][step] for key in (name + end for end in ("", *ERRORS)) if step in curves.get(key, {})}
+    return interval(logged, name) or (logged[name], logged[name])
+
+
+def _is_error(name: str, curves: Curves) -> bool:
+    return name.endswith(ERRORS) and name.rpartition("_")[0] in curves
+
+
+def _add_missing_intervals(curves: Curves, rows: Mapping[str, int]) -> None:
+    """Release 0.1 logged a rate of 0 or 1 with an error of 0."""
+    for role, name in itertools.product(rows, ("reward", "solved", "canary", "accuracy")):
+        for step, error in curves.get(f"{role}/{name}_stderr", {}).items():
+            if error == 0 and (rate := curves[f"{role}/{name}"][step]) in (0, 1):
+                curves[f"{role}/{name}_low"][step], curves[f"{role}/{name}_high"][step] = wilson(rate, rows[role])
 
 
 def _plot(name: str, curves: Curves) -> str:
@@ -101,7 +123,8 @@ def _plot(name: str, curves: Curves) -> str:
         axes.plot(steps, values, color=_COLOURS["train"], marker="." if window < 3 else None, label="train")
     for role, marker in (("eval", "o"), ("test", "s")):
         if held_out := curves.get(f"{role}/{name}"):
-            errors = [_Z_95 * curves.get(f"{role}/{name}_stderr", {}).get(step, 0) for step in held_out]
+            ends = np.array([_interval(curves, f"{role}/{name}", step) for step in held_out])
+            errors = np.abs(ends.T - list(held_out.values()))
             style: dict[str, Any] = {"color": _COLOURS[role], "marker": marker, "markersize": 4, "linestyle": "none"}
             axes.errorbar(list(held_out), list(held_out.values()), errors, label=role, **style)
     page.label(axes, name, "step")

@@ -6,10 +6,8 @@ A part is built only after the cheaper ones that could fail: rows, then the toke
 import copy
 import dataclasses
 import functools
-import itertools
-import logging
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,41 +16,31 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxpo import compiler, hosts, platform
-from jaxpo.data import rows, sources
+from jaxpo.data import rows
 from jaxpo.data.encoding import Encoder, RowFormat
 from jaxpo.data.sources import Task
 from jaxpo.data.store import Store
-from jaxpo.errors import InputError, require
+from jaxpo.errors import require
+from jaxpo.identity import files
 from jaxpo.mesh import parse_mesh
 from jaxpo.models import attention
 from jaxpo.models.attention import trial
 from jaxpo.models.config import mesh_for
 from jaxpo.models.decoder import Architecture, Model, Params, join_params, split_params
-from jaxpo.models.weights import write_weights
-from jaxpo.rollout.environment import Environment, build, started
+from jaxpo.models.weights import weight_files, write_weights
+from jaxpo.rollout.environment import Environment, build
 from jaxpo.rollout.episodes import Episode
 from jaxpo.rollout.play import Position
 from jaxpo.training import memory
-from jaxpo.training.origin import Head, Origin, open_origin
+from jaxpo.training.origin import Head, Origin, Precedent, open_origin
+from jaxpo.training.progress import Item
 from jaxpo.training.settings import Inputs, Training
+from jaxpo.training.splits import Splits
 from jaxpo.training.step import Learner, init_learner
 from jaxpo.training.workload import WEIGHTS, Workload
 from jaxpo.usercode import Function, name_of
 
 _MEASURED_ROWS = 512
-
-logger = logging.getLogger("jaxpo")
-
-
-def training_sources(inputs: Inputs, training: Training) -> dict[str, tuple[str, str]]:
-    """The source of each of `train`, `eval` and `test`, and the split it means if it names none."""
-    own = inputs.data.partition("@")[0] if sources.is_built_in(inputs.data) else None
-    named = {"train": inputs.data, "eval": training.eval_data or own, "test": training.test_data or own}
-    splits = {"train": "train", "eval": "validation", "test": "test"}
-    found = {role: (source, splits[role]) for role, source in named.items() if source and source != "none"}
-    require("train" in found, "--data names no data.")
-    require(inputs.eval_size is None or len(found) > 1, "--eval-size needs --eval-data or --test-data.")
-    return found
 
 
 class Resources(Workload):
@@ -63,6 +51,8 @@ class Resources(Workload):
         row_format: RowFormat,
         named: Mapping[str, tuple[str, str]],
         head: Head | None = None,
+        precedent: Precedent | None = None,
+        quiet: bool = False,
     ) -> None:
         compiler.enable_cache()
         if inputs.mesh is not None:
@@ -70,12 +60,13 @@ class Resources(Workload):
         require(head or training.optimizer.head_lr is None, "--head-lr is for a method with a value or reward head.")
         self.inputs, self.training, self.head, self._row_format = inputs, training, head, row_format
         super().__init__(inputs.seed, training.steps, inputs.dtype or platform.fast_dtype())
-        self.dropped: dict[str, int] = {}
+        self._precedent = precedent or Precedent()
         self.calls_rewards = False  # whether a slot has a use for --reward-threads
         self._others: dict[tuple[str, Head | None], Resources] = {}
         self._player: Resources | None = None
         self.environment = None if inputs.env is None else self._environment(inputs.env)
-        self.rows = {role: self._read(role, *source) for role, source in named.items()}
+        self.splits = Splits(inputs, row_format, self.environment, named, self._suits_chat, quiet)
+        self.rows = self.splits.rows
 
     def _environment(self, function: Function) -> Environment:
         require(self._row_format.player, "This method plays no episodes, so it takes no --env.")
@@ -86,24 +77,13 @@ class Resources(Workload):
             self.dependencies["the environment"] = environment.version
         return environment
 
-    def _read(self, role: str, source: str, split: str) -> Store:
-        inputs, environment, row_format = self.inputs, self.environment, self._row_format
-        columns = rows.parse_columns(inputs.columns)
-        placed = itertools.islice(sources.placed_rows(source, split), None if role == "train" else inputs.eval_size)
+    def _suits_chat(self, prompt: str) -> bool:
+        """Text that holds special tokens has been through a template already."""
+        return self.origin.chats and not self.encoder.has_marks(prompt)
 
-        def checked(place: str, row: sources.Row) -> tuple[str, sources.Row]:
-            try:
-                row = rows.adapted(row, {} if environment else columns, inputs.chat, inputs.system, row_format.prepare)
-                row_format.check(row)
-            except rows.FAULTS as error:
-                rows.raise_at(place, error)
-            return place, row
-
-        if environment is None:
-            return Store.compressed(itertools.starmap(checked, placed))
-        mapped = (rows.adapt(task, columns, False, None) for task in sources.as_tasks(placed))
-        tasks = (started(environment, task, row_format.player == "expert") for task in mapped)
-        return Store(dataclasses.replace(task, row=checked(task.place, task.row)[1]) for task in tasks)
+    def counted(self, items: Iterable[Item], activity: str, total: int | None) -> Iterator[Item]:
+        """With a progress bar, if they are many."""
+        return self.splits.counted(items, activity, total)
 
     def sample_of(self, roles: Iterable[str] | None = None) -> list[Task]:
         """Rows that stand for all of these splits, or of every split, in a check of their columns."""
@@ -111,15 +91,19 @@ class Resources(Workload):
 
     @functools.cached_property
     def origin(self) -> Origin:
-        inputs = self.inputs
-        origin = open_origin(inputs.model, inputs.tokenizer, inputs.stop_ids, inputs.seed)
+        inputs, precedent = self.inputs, self._precedent
+        model, tokenizer = precedent.pinned(inputs.model), precedent.tokenizer or inputs.tokenizer
+        origin = open_origin(model, tokenizer, inputs.stop_ids, inputs.seed)
         can_serve = origin.weights.head != "reward" or self.head == "reward"
         require(can_serve, f"{inputs.model} is a reward model, which cannot write text. Give it as --reward.")
         return origin
 
     @functools.cached_property
     def encoder(self) -> Encoder:
-        encoder = Encoder(self.origin.tokenizer, self.origin.stop_ids, whole_turns=self.head == "reward")
+        origin = self.origin
+        encoder = Encoder(
+            origin.tokenizer, origin.stop_ids, whole_turns=self.head == "reward", system=self.inputs.system
+        )
         if self.inputs.thinking:
             return encoder
         direct, probe = dataclasses.replace(encoder, thinking=False), [{"role": "user", "content": "a"}]
@@ -149,33 +133,12 @@ class Resources(Workload):
 
     @functools.cached_property
     def data(self) -> dict[str, Store]:
-        """The rows that fit. Nothing is ever truncated."""
-        data = {}
-        for role, tasks in self.rows.items():
-            in_doubt = tasks.perhaps_longer(self.max_length, self._length)
-            data[role] = tasks.without([task.id for task in in_doubt if not self._fits(task)])
-            about = f"{role} rows are longer than {self.max_length} tokens"
-            require(data[role], f"All {len(tasks)} {about}, counting {self._row_format.counted}.")
-            if dropped := len(tasks) - len(data[role]):
-                self.dropped[role] = dropped
-                logger.warning("%d of %d %s, and are left out.", dropped, len(tasks), about)
-        return data
-
-    def _length(self, task: Task) -> int:
-        encoder = self.encoder
-        with rows.located(task):
-            return self._row_format.length(task.row, encoder)
-
-    def _fits(self, task: Task) -> bool:
-        length, limit = self._length(task), self.max_length
-        with rows.located(task):
-            if length > limit and self.inputs.overlong == "error":
-                raise InputError(
-                    f"too long: {self._row_format.counted} takes {length} tokens, and "
-                    f"{'--max-length' if self.inputs.max_length else 'the limit of the model'} is {limit}. "
-                    "Shorten it, or pass --overlong drop."
-                )
-        return length <= limit
+        """The rows that fit, less any held-out ones that are trained on."""
+        limits = self.inputs, self._row_format, self.encoder, self.max_length
+        fitting = {role: self.splits.fitting(role, *limits) for role in self.rows}
+        asked = {"eval": self.training.eval_data, "test": self.training.test_data}
+        needed = [role for role, source in asked.items() if source and not self._precedent.is_resumed]
+        return self.splits.held_out(fitting, self.origin.weights, needed)
 
     @functools.cached_property
     def usual_prompt(self) -> int:
@@ -188,7 +151,7 @@ class Resources(Workload):
         """An episode of this task, before its first action and without its id."""
         if task.prompt_ids:
             return Position(Episode((0, 0), task, ()), tuple(task.prompt_ids), task.start)
-        context = self.encoder.prompt(rows.prefaced(task.row, preface) if preface else task.row)
+        context = self.encoder.prompt(rows.prefaced(task.row, self.encoder.literal(preface)) if preface else task.row)
         return Position(Episode((0, 0), task, (), preface=preface), context, task.start)
 
     @property
@@ -208,13 +171,19 @@ class Resources(Workload):
 
     def facts(self) -> dict[str, Any]:
         lora = self.architecture.lora
+        models = {"--model": self} | {os.path.normpath(name): other for (name, _), other in self._others.items()}
+        for name, address in ((name, own.origin.weights.address) for name, own in models.items()):
+            if address and Path(address).is_absolute():  # its fingerprint only samples the files
+                self.dependencies[f"the weights of {name}"] = "".join(map(files.digest, weight_files(Path(address))))
         return {
             "head": self.head,
             "adapter": lora and dataclasses.asdict(lora) | {"base": self.origin.weights.address},
-            "rows": {role: len(tasks) for role, tasks in self.data.items()},
-            "dropped_rows": self.dropped,
+            **self.splits.facts(self.data),
             "parameters": sum(leaf.size for leaf in jax.tree.leaves(self.architecture.plain.abstract_params())),
         }
+
+    def defaults(self) -> dict[str, Any]:
+        return super().defaults() | {"chat": bool(self.splits.chat)}
 
     def description(self) -> Callable[[Path], None]:
         """The model's config and tokenizer, so that the run can be exported and loaded without its source."""
@@ -224,6 +193,7 @@ class Resources(Workload):
 
         def write(target: Path) -> None:
             self.origin.describe(target)
+            self.splits.training_digests.joined(self.origin.weights.trained()).save(target)
             if base is not None:
                 write_weights(target, base, "float32")
 
@@ -244,7 +214,8 @@ class Resources(Workload):
     def encode_ahead(self, tasks: Iterable[Task]) -> None:
         """A tokenizer that is slow remembers its latest results, so this spares the step that takes these rows."""
         for task in tasks:
-            self._length(task)
+            with rows.located(task):
+                self._row_format.length(task.row, self.encoder)
 
     @memory.explained("load")
     def load_params(self, for_inference: bool = False) -> Params:
@@ -299,8 +270,10 @@ class Resources(Workload):
             assert self.environment is not None
             own: dict[str, Any] = {} if model is None else {"model": model, "tokenizer": None, "stop_ids": ()}
             inputs = dataclasses.replace(self.inputs, env=None, **own)
-            player = type(self)(inputs, self.with_lr(lr).training, row_format, {})
-            player.environment, player.rows, player.dropped = wrap(self.environment), self.rows, self.dropped
+            player = type(self)(
+                inputs, self.with_lr(lr).training, row_format, {}, None, Precedent(self._precedent.commits)
+            )
+            player.environment, player.rows, player.splits = wrap(self.environment), self.rows, self.splits
             player.dependencies = self.dependencies
             self.dependencies["the agent"] = player.origin.weights.fingerprint
             self._player, self.data = player, player.data
@@ -312,7 +285,7 @@ class Resources(Workload):
             shared = {
                 name: getattr(self.inputs, name) for name in ("seed", "dtype", "mesh", "decode_slots", "attention")
             }
-            inputs = Inputs(model=model, data="", **shared)
+            inputs = Inputs(model=self._precedent.pinned(model), data="", **shared)
             training = Training(micro_batch_size=self.training.micro_batch_size)
             other = self._others[model, head] = Resources(inputs, training, self._row_format, {}, head)
             self.dependencies[f"the model {os.path.normpath(model)}"] = other.origin.weights.fingerprint

@@ -11,6 +11,12 @@ from jaxpo.usercode import Function
 
 # Those of `Inputs` that say how a row is read, and so go with the data to any other command.
 ROW_OPTIONS = ("columns", "chat", "system", "thinking", "max_length")
+MOST_SEQUENCES = 2**18  # in a step. The host holds each one's tokens, and papers use a few thousand
+
+
+def require_few_enough(sequences: int, cause: str) -> None:
+    limit = f"and the limit is {MOST_SEQUENCES:,}"
+    require(sequences <= MOST_SEQUENCES, f"{cause} makes {sequences:,} sequences in a step, {limit}.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,7 +29,7 @@ class Inputs:
             ALFWorld games, or a built-in task: sums, reverse, sort, household, repair or notes.
         env: An environment, in which each row starts an episode of several turns.
         columns: Where to find columns under other names, as in prompt=question,answer=solution.
-        chat: Send text prompts through the chat template, as a user's message.
+        chat: Send text prompts through the chat template, as a user's message. By default, if the model has one.
         system: A system message to put before every conversation.
         thinking: Let a chat template that has the switch, as Qwen3's does, leave room to think before the answer.
         tokenizer: A hub name, a folder or a SentencePiece file, instead of the model's own tokenizer.
@@ -43,7 +49,7 @@ class Inputs:
     data: str
     env: Function | None = None
     columns: str | None = None
-    chat: bool = False
+    chat: bool | None = None
     system: str | None = None
     thinking: bool = True
     tokenizer: str | None = None
@@ -97,6 +103,7 @@ class Training:
         require_at_least(
             1, batch_size=self.batch_size, micro_batch_size=self.micro_batch_size, lora_rank=self.lora_rank
         )
+        require_few_enough(self.batch_size, f"--batch-size {self.batch_size}")
         has_settings = self.lora_alpha is not None or self.lora_targets
         require(self.lora_rank or not has_settings, "--lora-alpha and --lora-targets need a --lora-rank.")
         require(
@@ -126,6 +133,7 @@ class Output:
         save_every: Steps between checkpoints. The last step is always saved.
         keep_checkpoints: How many of the newest checkpoints to keep.
         eval_every: Steps between evaluations, besides those before the first step and after the last.
+        accept_changed_code: Resume although your code, or a file that it reads, has changed. The report says so.
         quiet: Print no progress.
         profile: Write a trace of the second step that this command takes, or of its only one, to the run's profile/.
         wandb: Also log the metrics to this Weights & Biases project, as PROJECT or ENTITY/PROJECT.
@@ -136,6 +144,7 @@ class Output:
     save_every: int = 50
     keep_checkpoints: int = 2
     eval_every: int | None = None
+    accept_changed_code: bool = False
     quiet: bool = False
     profile: bool = False
     wandb: str | None = None

@@ -1,7 +1,6 @@
 """One optimizer step, for any parameters, any loss function and any pytree of micro-batches."""
 
 import functools
-import logging
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,16 +10,12 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxpo import hosts, platform
+from jaxpo import hosts, platform, signals
 from jaxpo.codec import stored_by_name
 from jaxpo.compiler import Program
-from jaxpo.errors import require
 from jaxpo.training.optimizer import Optimizer, transformation
 
 _SECONDS_THAT_MEAN_COMPILING = 1.0
-_MAX_NONFINITE_STREAK = 10
-
-logger = logging.getLogger("jaxpo")
 
 PyTree = Any
 # From parameters, one micro-batch and hyperparameters to that micro-batch's share of the loss and of each metric.
@@ -90,17 +85,6 @@ def unpacked(learner: Learner, optimizer: Optimizer) -> Learner:
     return learner._replace(opt_state=jax.tree.unflatten(jax.tree.structure(like), moments))
 
 
-def require_finite(learner: Learner, step: int) -> None:
-    """Warn of an update that was skipped, and stop after many in a row."""
-    if learner.nonfinite_streak:
-        logger.warning("Step %d: the loss or its gradient is not finite, so the update was skipped.", step)
-    require(
-        learner.nonfinite_streak < _MAX_NONFINITE_STREAK,
-        f"The loss or its gradient was not finite {_MAX_NONFINITE_STREAK} times in a row; none of those updates was "
-        "applied. Look in the loss for a log, a root or a division at 0, or lower --lr.",
-    )
-
-
 def train_step(
     learner: Learner,
     loss_function: LossFunction,
@@ -119,7 +103,8 @@ def train_step(
     """
     state = (learner.params, learner.opt_state)
     step = compiled_step(loss_function, optimizer, state)
-    started = time.perf_counter()
+    with signals.SAVING:  # waits for a checkpoint of the weights that this is about to use up
+        started = time.perf_counter()
     (params, opt_state), metrics = step(state, micro_batches, hyperparameters, optimizer_numbers, has_signal)
     if time.perf_counter() - started > _SECONDS_THAT_MEAN_COMPILING:
         platform.release_freed_memory()

@@ -30,10 +30,11 @@ def summarise_play(episodes: Sequence[Episode]) -> dict[str, float]:
 
 
 def outcomes(episodes: Sequence[Episode]) -> dict[str, tuple[list[float], list[int]]]:
-    """For each rate, its value in each episode that it is about, and those episodes' groups."""
-    played = _played(episodes)
+    """For each rate, its value in each episode that it is about, and their groups. A failed one solves nothing."""
+    played = [episode for episode in episodes if episode.ending is not None] if _played(episodes) else []
     turns, groups = max((len(episode.feedback) for episode in played), default=0), [e.group for e in played]
-    solved = np.array([progress(episode, turns) for episode in played]).reshape(len(played), turns) >= SOLVED
+    sums = [[0.0] * turns if episode.ending == "error" else progress(episode, turns) for episode in played]
+    solved = np.array(sums).reshape(len(played), turns) >= SOLVED
     rates: dict[str, Any] = {
         f"solved_by_turn_{k + 1}": (solved[:, : k + 1].any(1).tolist(), groups) for k in range(turns)
     }

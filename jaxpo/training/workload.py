@@ -21,7 +21,7 @@ class Workload(abc.ABC):
 
     Attributes:
         dependencies: Digests of other models and files, which a resume must find unchanged.
-        code: Digests of functions that no option names; a resume warns of changes.
+        measures: For a held-out metric, a digest of what computes it, so that a sweep compares only like with like.
         sampled_tokens: By the run, outside evaluation.
         milestones: Steps after which to evaluate, besides those that the user asks for.
     """
@@ -29,7 +29,7 @@ class Workload(abc.ABC):
     def __init__(self, seed: int, steps: int, dtype: str) -> None:
         self.seed, self.steps, self.dtype = seed, steps, dtype
         self.dependencies: dict[str, str] = {}
-        self.code: dict[str, str | None] = {}
+        self.measures: dict[str, str] = {}
         self.set_up_metrics: dict[str, float] | None = None
         self.sampled_tokens = 0
         self.milestones: frozenset[int] = frozenset()
@@ -57,6 +57,10 @@ class Workload(abc.ABC):
     @abc.abstractmethod
     def description(self) -> Callable[[Path], None]:
         """What writes a new run's `model/`. Every host calls this, and the first calls the result."""
+
+    def defaults(self) -> dict[str, Any]:
+        """What the options that follow from the machine or the model came to."""
+        return {"dtype": self.dtype, "mesh": ",".join(f"{axis}={size}" for axis, size in self.mesh.shape.items())}
 
     def check_options_used(self) -> None:  # noqa: B027
         """After the method's `init`."""

@@ -8,7 +8,7 @@ from jaxpo import InputError
 from jaxpo.control.resources import ControlResources
 from jaxpo.control.settings import ControlInputs, ControlTraining
 from jaxpo.errors import Unavailable
-from jaxpo.sweeps.identity import content_of
+from jaxpo.sweeps.contents import content_of
 from tests import robots
 
 

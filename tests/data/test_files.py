@@ -56,7 +56,7 @@ TEXTS = {
     "all quoted": table(quoting=csv.QUOTE_ALL),
     "declared separator": "sep=;\n" + table(delimiter=";"),
     "title": "Homework, week 3\n\n" + table(delimiter=";"),
-    "padded title": table(["Homework", "", "", ""], ["Saved:", "today", "", ""], BLANK, NAMES, *CELLS),
+    "padded title": table(["Homework", "", "", ""], ["Saved today", "", "", ""], BLANK, NAMES, *CELLS),
     "blank rows": table(BLANK, NAMES, [], *CELLS[:2], BLANK, *CELLS[2:], BLANK),
     "blank columns": table(*(["", *record, "", ""] for record in (NAMES, *CELLS))),
     "an index": table(["", *NAMES], *([number, *record] for number, record in enumerate([*CELLS, BLANK]))),
@@ -74,7 +74,6 @@ SAVINGS = {
     "old mac": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
-    "windows": lambda text: text.encode("cp1252"),
     "gzip": lambda text: gzip.compress(text.encode()),
 }
 
@@ -112,19 +111,16 @@ def test_any_cells_come_back_as_they_were_written(tmp_path, seed):
         ("prompt,gold\na,007\nb,7", [{"prompt": "a", "gold": "007"}, {"prompt": "b", "gold": "7"}]),
         ("prompt;gold\n1;0,5\n2;1.50", [{"prompt": "1", "gold": "0,5"}, {"prompt": "2", "gold": "1.50"}]),
         ("answer,n\n7,\n,3", [{"answer": "7", "n": None}, {"answer": None, "n": 3}]),
-        ('prompt\ttests\n"Hi" he said\t["a"]', [{"prompt": '"Hi" he said', "tests": ["a"]}]),
+        ('prompt\ttests\nHe said "Hi"\t["a"]', [{"prompt": 'He said "Hi"', "tests": ["a"]}]),
         ('prompt\tanswer\n[{"role": "user"}]\t[1]', [{"prompt": [{"role": "user"}], "answer": "[1]"}]),
-        ("My prompts\nprompt\nYes, please\ntext", [{"prompt": "Yes, please"}, {"prompt": "text"}]),
-        ("Title\nq,a,note\nx,y,\nz,w,", [{"q": "x", "a": "y", "note": ""}, {"q": "z", "a": "w", "note": ""}]),
+        ("prompt\nYes, please\ntext", [{"prompt": "Yes, please"}, {"prompt": "text"}]),
         ("prompt\n\"[{'role': 'user'}]\"\nHi", [{"prompt": [{"role": "user"}]}, {"prompt": "Hi"}]),
         ("\ufeffprompt,n\na,1\n\ufeffPrompt,N\nb,2\n\x1a", [{"prompt": "a", "n": 1}, {"prompt": "b", "n": 2}]),
         ('\ufeff{"a": 1}\n' * 2, [{"a": 1}] * 2),
         ('q,a\n"Add.\nInput:\n1 2",x', [{"q": "Add.\nInput:\n1 2", "a": "x"}]),
         ('q,a\nx,"So:\n| Text | Label |\n"', [{"q": "x", "a": "So:\n| Text | Label |\n"}]),
         ("q,kind\n2+2,sum\nWhy?,question", [{"q": "2+2", "kind": "sum"}, {"q": "Why?", "kind": "question"}]),
-        ('prompt\tn\n"a\t1\nb"\t2', [{"prompt": '"a', "n": 1}, {"prompt": 'b"', "n": 2}]),
-        ("prompt,\na,\nb,a note", [{"prompt": "a"}, {"prompt": "b"}]),
-        ('"Easy" sums\n' + "by,me\n" * 5 + "prompt,solution\na,[1]", [{"prompt": "a", "solution": "[1]"}]),
+        ("prompt,\na,\nb", [{"prompt": "a"}, {"prompt": "b"}]),
         ("prompt\n" + "a\n" * 60 + "b, c", [{"prompt": "a"}] * 60 + [{"prompt": "b, c"}]),
         (parquet({"answer": pyarrow.array([0.1], "float32")}), [{"answer": 0.1}]),
         ('{"testCases": 1, "Prompt": "a"}', [{"testCases": 1, "testcases": 1, "prompt": "a"}]),
@@ -150,7 +146,15 @@ def test_a_cell_is_retyped_only_where_nothing_is_lost(tmp_path, content, expecte
         ("prompt,answer\n", "has no rows"),
         ('```json\n{"prompt": "a"}\n```', "is JSON below '```json'. Remove that line"),
         ("prompt\na\nb\0", "line 3: a NUL character"),
-        (b"prompt\na\n\x81", "line 3: not UTF-8"),
+        ("prompt,answer\nЖизнь,1".encode("cp1251"), "is not UTF-8 text, near 'prompt,answer.*Save it as UTF-8"),
+        (TEXTS["jsonl"].encode("cp1252"), "is not UTF-8 text"),
+        ("a,1\nb,2\nprompt,answer\nc,3", "line 3 looks like the header, but there are rows above it"),
+        ("My prompts\nprompt\nHi", "line 2 looks like the header"),
+        ("Title\nq\ta\nx\ty", "line 2: more cells .* remove any title"),
+        ("prompt,answer\na,1\nb\nc,3", "line 3: fewer cells than the header"),
+        ("prompt,answer,\na,1,\nb, c,2", "line 3: more cells"),
+        ("prompt,,answer\na,b,1", "line 2: cell 2 is in a column with no name"),
+        ('prompt\tn\n"Hi" he said\t1', "line 2: not valid CSV"),
         (b"PK\x03\x04...", "is a workbook or a zip archive. Save its sheet as CSV"),
         (b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
         (gzip.compress(table().encode())[:-12], "damaged or unfinished gzip file"),
@@ -170,11 +174,6 @@ def test_rows_that_only_mention_a_total_are_data(tmp_path, last):
     assert [row["prompt"] for row in rows] == ["Total", last.partition(",")[0]]
 
 
-def test_a_guessed_encoding_is_announced(tmp_path, caplog):
-    rows_of(SAVINGS["windows"](TEXTS["csv"]), tmp_path)
-    assert "not UTF-8 at line 2, so it is read as Western European" in caplog.text
-
-
 def test_an_endless_line_is_refused_in_little_memory(tmp_path):
     (tmp_path / "rows").write_bytes(gzip.compress(b'{"a": "') + gzip.compress(b"x" * 2**22) * 32)
     tracemalloc.start()
@@ -182,7 +181,7 @@ def test_an_endless_line_is_refused_in_little_memory(tmp_path):
         read_source(str(tmp_path / "rows"))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 4 * files.LONGEST_ROW
+    assert peak < 4 * files.LONGEST_LINE
 
 
 def test_a_pipe_is_read():

@@ -35,7 +35,7 @@ def test_jsonl_and_json_give_the_same_rows(tmp_path, content):
         (b'[\n{"a": 1},\n{"a" 2}]', "data, line 3: not valid JSON"),
         (b'{"a": 1}\n[1, 2]', "data, line 2: a row must be a JSON object"),
         (b'[{"a": 1}, "text"]', "data, row 2: a row must be a JSON object"),
-        (b'{"a": "caf\xc3\xa9"}\n{"a": "caf\xe9"}', "data, line 2: not UTF-8"),
+        (b'{"a": "caf\xc3\xa9"}\n{"a": "caf\xe9"}', "data is not UTF-8"),
         (b'{\n"train": [{"a": 1}], "test": [{"a": 2}]}', "several lists of rows"),
         (b"[" * 100_000, "nested deeper than the limit of 64"),
         (b"\n", "has no rows"),

@@ -7,10 +7,12 @@ import tracemalloc
 import pytest
 
 from jaxpo import InputError, methods
-from jaxpo.data import documents, sources, store
+from jaxpo.data import sources, store
 from jaxpo.data.sources import Task, read_source
 from jaxpo.data.tokenizers import ByteTokenizer
+from jaxpo.training import splits
 from tests import helpers
+from tests.data.test_templates import TURNS, model_with
 
 ROWS = [{"prompt": f"{n}+1=", "completion": "1", "answer": str(n + 1), "weight": 0.5} for n in range(300)]
 
@@ -18,6 +20,7 @@ ROWS = [{"prompt": f"{n}+1=", "completion": "1", "answer": str(n + 1), "weight":
 @pytest.fixture(autouse=True)
 def few_plain_rows(monkeypatch):
     monkeypatch.setattr(store, "PLAIN_ROWS", 10)
+    monkeypatch.setattr(splits, "ALL_TOKENIZED", 10)
 
 
 def compressed(tasks):
@@ -61,9 +64,10 @@ def test_rows_that_must_fit_are_not_tokenized(tmp_path, monkeypatch):
     [
         ({"prompt": ""}, "column 'prompt' is empty"),
         ({"prompt": "x" * 9000}, "too long"),
-        ({"prompt": [{"role": "user", "content": "a", "tool_calls": [1]}]}, "the byte tokenizer's chat template"),
+        ({"prompt": [{"role": "user", "content": "a", "name": "Ann"}]}, "the chat template has no place for the name"),
         ({"answer": None}, "column 'answer' must be text or a number"),
-        ({"answer": "none"}, "column 'answer' holds no number"),
+        ({"answer": "none"}, "column 'answer' is not one number"),
+        ({"answer": "25 and 49"}, "column 'answer' is not one number"),
         ({"weight": 1e39}, "the loss needs a number in column 'weight'"),
     ],
 )
@@ -73,11 +77,32 @@ def test_a_bad_row_far_down_is_refused_before_the_weights_load(tmp_path, no_load
         helpers.train("grpo", data, tmp_path / "run", reward="final_number", loss=lambda logp, weight: logp * weight)
 
 
-@pytest.mark.parametrize("chunk", [1, 7, 50])
-def test_json_reads_the_same_wherever_its_chunks_end(tmp_path, monkeypatch, chunk):
-    monkeypatch.setattr(documents, "_CHUNK", chunk)
+@pytest.mark.parametrize(
+    ("template", "change", "message"),
+    [
+        (TURNS.replace("m.content", "m.content | trim"), {"rejected": "yes "}, "'chosen' and 'rejected' have the same"),
+        (TURNS.replace("m.content", "m.content.split('STOP')[0]"), {"prompt": "a STOP b"}, "the chat template changes"),
+        ("{{ raise_exception('no') if 'bad' in messages[0].content }}" + TURNS, {"prompt": "so bad"}, ".*refused"),
+    ],
+)
+def test_what_only_the_template_shows_is_found_far_down(tmp_path, no_loading, template, change, message):
+    pairs = [{"prompt": "q" * (1 + n % 40), "chosen": "yes", "rejected": "no"} for n in range(300)]
+    pairs[250] |= change
+    data, model = helpers.write_rows(tmp_path / "rows.jsonl", pairs), model_with(tmp_path, template)
+    with pytest.raises(InputError, match=f"line 251: {message}"):
+        helpers.train("dpo", data, tmp_path / "run", model=model)
+
+
+def test_a_token_that_spans_a_prompts_end_is_found_far_down(tmp_path, no_loading, spiece):
+    rows = [{"prompt": "good" + " day" * (n % 9), "completion": " to you"} for n in range(300)]
+    rows[250] = {"prompt": "good day, good morn", "completion": "ing"}
+    with pytest.raises(InputError, match="line 251: a token spans"):
+        helpers.train("sft", helpers.write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "run", tokenizer=spiece)
+
+
+def test_a_fault_in_json_is_placed_as_the_standard_library_places_it(tmp_path):
     rows, path = [{"prompt": 'é"😀' * n, "n": [True, None, -1.5e-7]} for n in range(12)], tmp_path / "rows"
-    rng = random.Random(chunk)
+    rng = random.Random(0)
     for text in (json.dumps(rows), json.dumps(rows, indent=2), json.dumps({"data": rows}, indent=1)):
         path.write_text(text)
         assert [task.row for task in read_source(str(path))] == rows
@@ -89,11 +114,11 @@ def test_json_reads_the_same_wherever_its_chunks_end(tmp_path, monkeypatch, chun
                 read_source(str(path))
 
 
-@pytest.mark.parametrize("form", ["jsonl", "json", "csv"])
+@pytest.mark.parametrize("form", ["jsonl", "csv"])
 def test_a_file_is_never_held_whole(tmp_path, form):
     rows = [{"prompt": "x" * 4000, "n": n} for n in range(5000)]
     lines = ["prompt,n", *(f"{row['prompt']},{row['n']}" for row in rows)] if form == "csv" else map(json.dumps, rows)
-    (tmp_path / "rows").write_text(json.dumps(rows) if form == "json" else "\n".join(lines))
+    (tmp_path / "rows").write_text("\n".join(lines))
     compressed([Task({}, "")] * 11)  # imports the compressor
     tracemalloc.start()
     kept = store.Store.compressed(sources.placed_rows(str(tmp_path / "rows")))

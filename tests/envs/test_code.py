@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import socket
 
@@ -36,10 +37,34 @@ def test_rewards_add_up_to_the_share_of_tests_passed(code):
     for program in ("def f(x): return x * x", "def f(:", f"Sure:\n```python\n{RIGHT}```\nUse it:\n```\nf(1)\n```"):
         state, feedback = code.step(state, program)
         answers.append(feedback)
-    assert "assert f(3) == 6" in prompt
-    assert [one.reward for one in answers] == pytest.approx([2 / 3, -2 / 3, 1])
+    assert "assert f(0) == 0" in prompt and "f(2)" not in prompt
+    assert [one.reward for one in answers] == pytest.approx([1 / 2, -1 / 2, 1])
     assert [(one.done, one.valid) for one in answers] == [(False, True), (False, False), (True, True)]
-    assert "assert f(3) == 6\nAssertionError: got 9" in answers[0].text and "SyntaxError" in answers[1].text
+    assert answers[0].text.startswith("A hidden test failed (AssertionError)") and "SyntaxError" in answers[1].text
+    assert "assert f(0) == 0\nAssertionError: got 1" in attempt(code, "def f(x): return 1").text
+
+
+def test_a_table_of_all_that_was_shown_earns_nothing(code):
+    state, seen = code.reset(ROW)
+    for _ in range(3):
+        table = {int(x): int(y) for x, y in re.findall(r"f\((\d)\) == (\d)", seen)}
+        state, feedback = code.step(state, f"def f(x):\n    assert x in {table}, x\n    return {table}[x]")
+        seen += feedback.text
+        assert feedback.reward == 0 and not re.search("[2346]", feedback.text)
+    assert "== 4" not in code.reset({"text": "a", "test_list": ["assert f(2) == 4"]})[1]
+
+
+def test_a_docstrings_example_earns_nothing(code):
+    row = HUMAN_EVAL | {"prompt": 'def f(x):\n    """Double it: f(5) is 10."""\n'}
+    row["test"] += "    assert candidate(5) == 10\n"
+    assert [attempt(code, program, row).reward for program in ("    return 10", RIGHT)] == [0, 1]
+
+
+def test_a_program_that_does_nothing_earns_nothing(code):
+    padding = "    assert True, 'x'\n    assert candidate(None) is None\n    assert not candidate(0)\n"
+    row = HUMAN_EVAL | {"test": HUMAN_EVAL["test"] + padding}
+    programs = ("    pass", "    return x and 2 * x", "    return 2 * x")
+    assert [attempt(code, program, row).reward for program in programs] == pytest.approx([0, 1, 2 / 3])
 
 
 @pytest.mark.parametrize(
@@ -86,9 +111,9 @@ def test_a_program_is_contained(code, program, told):
 
 @pytest.mark.integration
 def test_a_program_that_ignores_its_time_limit_is_killed(code):
-    program = "import signal\nsignal.signal(signal.SIGALRM, signal.SIG_IGN)\ndef f(x):\n    while x: pass\n    return 0"
+    program = "import signal\nsignal.signal(signal.SIGALRM, signal.SIG_IGN)\ndef f(x):\n    while x > 2: pass\n    return 2 * x"
     feedback = attempt(code, program)
-    assert feedback.reward == pytest.approx(1 / 3) and "out of time" in feedback.text
+    assert feedback.reward == pytest.approx(1 / 2) and "out of time" in feedback.text
 
 
 def test_a_program_has_a_scratch_folder_and_none_of_the_users_files_or_network(code, tmp_path, monkeypatch):

@@ -136,6 +136,7 @@ def test_the_engineers_reward_is_the_gain_and_0_for_an_invalid_or_empty_patch(mo
 def test_evaluation_its_controls_and_the_patch_file_agree(monkeypatch, tmp_path, house, caplog):
     script(monkeypatch, with_engineer(reads_the_complaint))
     held_out = helpers.write_rows(tmp_path / "held.jsonl", rows_of("egg", "pen", "pen", "toy", "hat"))
+    held_out.write_text(held_out.read_text().replace("Places: bed", "Places: bed desk"))
     run = helpers.train(
         "harness", house, tmp_path / "run", env=dialect, eval_data=held_out, steps=0, controls=True, **SMALL
     )
@@ -216,7 +217,8 @@ def test_smollm2_learns_to_write_a_patch_that_helps_itself(smol, tmp_path):
         return jaxpo.Environment(lambda row: (None, row["prompt"]), step, turns=1)
 
     data = helpers.write_rows(tmp_path / "rows.jsonl", [{"prompt": f"Say hello to guest {n}."} for n in range(4)])
-    options = {"model": smol, "chat": True, "env": password, "eval_data": data, "dtype": None, "batch_size": 1}
+    held = helpers.write_rows(tmp_path / "held.jsonl", [{"prompt": f"Say hello to guest {n}."} for n in range(4, 8)])
+    options = {"model": smol, "chat": True, "env": password, "eval_data": held, "dtype": None, "batch_size": 1}
     options |= {"action_tokens": 2, "packet_size": 4, "packet_tokens": 24, "max_new_tokens": 16, "group_size": 4}
     options |= {"cold_start": 2, "cold_start_updates": 3, "cold_start_lr": 2e-4, "lr": 1e-6}
     run = helpers.train("harness", data, tmp_path / "run", steps=3, **options)

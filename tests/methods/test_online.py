@@ -133,10 +133,10 @@ def test_slots_get_different_keys_at_every_step(rows_file):
     assert len(set(keys)) == 6
 
 
-def test_evaluating_does_not_change_training(tmp_path, rows_file):
+def test_evaluating_does_not_change_training(tmp_path, rows_file, held_file):
     options = {"reward": helpers.high_bytes, "steps": 2}
     plain = helpers.train(wrappers.both, rows_file, tmp_path / "plain", **options)
     watched = helpers.train(
-        wrappers.both, rows_file, tmp_path / "watched", eval_data=rows_file, eval_every=1, **options
+        wrappers.both, rows_file, tmp_path / "watched", eval_data=held_file, eval_every=1, **options
     )
     assert helpers.distance(helpers.weights_of(plain), helpers.weights_of(watched)) == 0

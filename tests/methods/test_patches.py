@@ -176,7 +176,7 @@ def test_a_section_reads_what_the_rules_for_all_have_set(tmp_path):
         (b"[a]\n[ a ]", r"line 2, column 1: the heading \[a\] is given twice"),
         (b"# jaxpo patch, format 2\n", "Upgrade jaxpo"),
         (b"start: \x81", "not UTF-8"),
-        (b" " * 1_000_001, "limit of 1,000,000 bytes"),
+        (b" " * 2**21, "limit of 1,048,576 characters"),
         (None, "no patch file"),
     ],
     ids=range(6),

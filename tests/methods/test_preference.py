@@ -87,12 +87,12 @@ def test_the_cache_is_keyed_by_weights_and_ids(tmp_path):
     assert len(calls) == 4
 
 
-def test_dpo_starts_at_ln_2_and_a_cached_run_never_loads_the_reference(tmp_path, pairs_file, monkeypatch):
-    options = {"steps": 3, "eval_data": pairs_file}
+def test_dpo_starts_at_ln_2_and_a_cached_run_never_loads_the_reference(tmp_path, pairs_file, held_pairs, monkeypatch):
+    options = {"steps": 3, "eval_data": held_pairs}
     first = helpers.train("dpo", pairs_file, tmp_path / "first", **options)
     assert first.curve("loss")[1] == pytest.approx(math.log(2), abs=1e-5)
     assert first.curve("eval/accuracy") == {0: 0.5, 3: 1.0}
-    assert jaxpo.evaluate(first, mesh="data=1") == {"rows": 5, "accuracy": 1.0, "accuracy_stderr": 0.0}
+    assert {"rows": 5, "accuracy": 1.0}.items() <= jaxpo.evaluate(first, mesh="data=1").items()
     uncached = helpers.train("dpo", pairs_file, tmp_path / "uncached", reference_cache="none", **options)
     monkeypatch.setattr(Resources, "reference", property(lambda self: pytest.fail("the reference was loaded")))
     helpers.assert_same_run(helpers.train("dpo", pairs_file, tmp_path / "again", **options), first)
@@ -110,8 +110,8 @@ def test_a_damaged_cache_costs_a_warning_and_is_left_alone(tmp_path, pairs_file,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("loss", ["dpo_smoothed", "dpo_normalized", "ipo", "ipo_normalized", "hinge", "simpo", "orpo"])
-def test_every_pair_loss_lowers_its_own_held_out_value(tmp_path, pairs_file, loss):
-    curve = helpers.train("dpo", pairs_file, tmp_path / "run", steps=5, loss=loss, lr=1e-4, eval_data=pairs_file).curve
+def test_every_pair_loss_lowers_its_own_held_out_value(tmp_path, pairs_file, held_pairs, loss):
+    curve = helpers.train("dpo", pairs_file, tmp_path / "run", steps=5, loss=loss, lr=1e-4, eval_data=held_pairs).curve
     assert curve("eval/loss")[5] < curve("eval/loss")[0] and min(curve("grad_norm").values()) > 0
 
 
@@ -193,10 +193,10 @@ def test_ktos_baseline_is_the_whole_batchs_mean_on_mismatched_rows(tmp_path):
     assert method.step(state, now.tasks, now)[2]["kto/baseline"] == pytest.approx(expected, rel=1e-4)
 
 
-def test_a_reward_run_scores_as_it_was_trained_and_serves_as_a_reward(tmp_path, pairs_file, rows_file):
-    model = helpers.train("reward", pairs_file, tmp_path / "model", steps=3, eval_data=pairs_file)
+def test_a_reward_run_scores_as_it_was_trained_and_serves_as_a_reward(tmp_path, pairs_file, held_pairs, rows_file):
+    model = helpers.train("reward", pairs_file, tmp_path / "model", steps=3, eval_data=held_pairs)
     assert model.curve("loss")[1] == pytest.approx(math.log(2)) and model.curve("eval/accuracy")[0] == 0.5
-    scores = helpers.scores_by(model, [(row["prompt"], row["chosen"]) for row in helpers.PAIRS], rows_file)
+    scores = helpers.scores_by(model, [(row["prompt"], row["chosen"]) for row in helpers.HELD_PAIRS], rows_file)
     assert np.mean(scores) == pytest.approx(model.curve("eval/chosen_score")[3], abs=1e-5) and np.ptp(scores) > 1e-3
     assert helpers.scores_by([model, "brevity"], [("1+2=", "3" * 5000), ("1+2=", "")], rows_file)[0] is None
 
@@ -206,22 +206,22 @@ def test_a_reward_run_scores_as_it_was_trained_and_serves_as_a_reward(tmp_path, 
         helpers.train("grpo", rows_file, tmp_path / "other", reward=run)
     with pytest.raises(InputError, match="cannot write text"):
         helpers.train("grpo", rows_file, tmp_path / "other", model=model)
-    helpers.train("reward", pairs_file, model.path, steps=4, eval_data=pairs_file)
+    helpers.train("reward", pairs_file, model.path, steps=4, eval_data=held_pairs)
     with pytest.raises(InputError, match=r"the content of the model .* has changed"):
         helpers.train("grpo", rows_file, run.path, steps=2, reward=f"2*{model.path}")
 
 
 @pytest.mark.slow
-def test_a_reward_model_reads_prompts_as_it_was_trained_to(tmp_path, pairs_file, rows_file):
+def test_a_reward_model_reads_prompts_as_it_was_trained_to(tmp_path, pairs_file, held_pairs, rows_file):
     model = helpers.train(
-        "reward", pairs_file, tmp_path / "run", steps=2, eval_data=pairs_file, chat=True, system="Add"
+        "reward", pairs_file, tmp_path / "run", steps=2, eval_data=held_pairs, chat=True, system="Add"
     )
-    scores = helpers.scores_by(model, [(row["prompt"], row["chosen"]) for row in helpers.PAIRS], rows_file)
+    scores = helpers.scores_by(model, [(row["prompt"], row["chosen"]) for row in helpers.HELD_PAIRS], rows_file)
     assert np.mean(scores) == pytest.approx(model.curve("eval/chosen_score")[2], abs=1e-5)
 
 
 @pytest.mark.slow
-def test_eval_measures_what_a_run_was_trained_on(tmp_path, rows_file, pairs_file):
+def test_eval_measures_what_a_run_was_trained_on(tmp_path, held_file):
     def conversation(row, side):
         return [said("user", row["prompt"]), said("assistant", row[side])]
 
@@ -230,14 +230,15 @@ def test_eval_measures_what_a_run_was_trained_on(tmp_path, rows_file, pairs_file
     labelled = [row | {"label": n % 2} for n, row in enumerate(helpers.ROWS)]
     labelled = helpers.write_rows(tmp_path / "labelled.jsonl", labelled)
     for method, data, name in [("sft", both, "loss"), ("dpo", both, "accuracy"), ("kto", labelled, "auc")]:
-        run = helpers.train(method, data, tmp_path / method, steps=1, eval_data=data)
+        (held := data.with_suffix(".held")).write_text(data.read_text().replace("+", "&"))
+        run = helpers.train(method, data, tmp_path / method, steps=1, eval_data=held)
         assert jaxpo.evaluate(run, mesh="data=1")[name] == pytest.approx(run.curve(f"eval/{name}")[1], abs=1e-5)
-    assert list(jaxpo.evaluate(tmp_path / "dpo", data=rows_file, mesh="data=1")) == ["rows", "loss"]
+    assert list(jaxpo.evaluate(tmp_path / "dpo", data=held_file, mesh="data=1")) == ["rows", "loss"]
 
 
 def test_errors_are_over_prompts_not_over_their_pairs():
     alone = clustered_mean_and_error("x", [0, 1, 1], "abc")
-    assert alone == pytest.approx({"x": 2 / 3, "x_stderr": np.std([0, 1, 1], ddof=1) / math.sqrt(3)})
+    assert (alone["x"], alone["x_stderr"]) == pytest.approx((2 / 3, np.std([0, 1, 1], ddof=1) / math.sqrt(3)))
     assert clustered_mean_and_error("x", [0, 1, 1] * 4, "abc" * 4) == pytest.approx(alone)
 
 

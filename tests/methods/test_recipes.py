@@ -14,10 +14,10 @@ pytestmark = pytest.mark.integration
 SGD = {"optimizer": "sgd", "lr": 0.1, "max_grad_norm": 0}
 
 
-def test_sfts_loss_is_transformers_token_mean_over_completion_and_stop_token(tmp_path, rows_file):
+def test_sfts_loss_is_transformers_token_mean_over_completion_and_stop_token(tmp_path, rows_file, held_file):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     warm = helpers.train("sft", rows_file, tmp_path / "warm", steps=3)
-    run = helpers.train("sft", rows_file, tmp_path / "run", model=warm, eval_data=rows_file, steps=1, batch_size=5)
+    run = helpers.train("sft", rows_file, tmp_path / "run", model=warm, eval_data=held_file, steps=1, batch_size=5)
     model = transformers.AutoModelForCausalLM.from_pretrained(jaxpo.export(warm, out=tmp_path / "exported"))
     ids, labels = torch.zeros(5, 9, dtype=int), torch.full((5, 9), -100)
     for n, row in enumerate(helpers.ROWS):

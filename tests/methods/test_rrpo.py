@@ -8,7 +8,7 @@ from jaxpo.data.sources import Task
 from jaxpo.methods.rrpo import Projection, Strata, alignment, rrpo, score, set_contrastive
 from jaxpo.methods.rrpo.anchors import make_anchors, reference_ids
 from jaxpo.methods.rrpo.embedding import embed
-from jaxpo.methods.rrpo.head import fit, project
+from jaxpo.methods.rrpo.head import fit, project, require_better_than_chance
 from jaxpo.training.context import Context
 from tests import helpers
 
@@ -181,6 +181,21 @@ def train(tmp_path, name, rows=WORDS, settings=FITTED, method=rrpo, **options):
     return helpers.train(method, data, tmp_path / name, **({"steps": 3} | settings | options))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def any_head_will_do():
+    """A random model's anchors cannot be told apart."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(score, "require_better_than_chance", lambda metrics: None)
+        yield
+
+
+def test_a_head_that_is_no_better_than_chance_stops_the_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(score, "require_better_than_chance", require_better_than_chance)
+    with pytest.raises(InputError, match=r"chance is 0.69. Raise --projection-prompts"):
+        train(tmp_path, "run")
+    assert not (tmp_path / "run").exists() and train(tmp_path, "run", steps=0, control="shuffled")
+
+
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
     return train(tmp_path_factory.mktemp("rrpo"), "plain")
@@ -235,7 +250,7 @@ def test_an_option_changes_the_scores(tmp_path, plain, options):
 
 @pytest.mark.slow
 def test_held_out_anchors_are_the_same_after_a_resume_and_leave_training_alone(tmp_path, plain):
-    held_out = helpers.write_rows(tmp_path / "eval.jsonl", [WORDS[0], helpers.ROWS[1]])
+    held_out = helpers.write_rows(tmp_path / "eval.jsonl", helpers.ROWS[:2])
     unbroken = train(tmp_path, "unbroken", eval_data=held_out)
     for steps in (1, 3):
         resumed = train(tmp_path, "resumed", steps=steps, eval_data=held_out)

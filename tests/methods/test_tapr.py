@@ -114,8 +114,8 @@ def test_a_method_trains_in_an_environment(rows_file, tmp_path, method):
 
 
 @pytest.mark.integration
-def test_eval_plays_the_runs_environment(rows_file, tmp_path):
-    options = PLAYED | {"eval_data": rows_file, "eval_temperature": 1.0, "env.turns": 2}
+def test_eval_plays_the_runs_environment(rows_file, held_file, tmp_path):
+    options = PLAYED | {"eval_data": held_file, "eval_temperature": 1.0, "env.turns": 2}
     run = helpers.train("tapr", rows_file, tmp_path / "run", steps=0, **options)
     found = jaxpo.evaluate(run, mesh="data=1", temperature=1.0)
     assert found["reward"] == run.curve("eval/reward")[0] and 1 < found["turns"] <= 2

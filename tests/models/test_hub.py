@@ -15,6 +15,7 @@ from jaxpo import InputError
 from jaxpo.mesh import make_mesh
 from jaxpo.models.decoder import Architecture
 from jaxpo.models.weights import write_weights
+from jaxpo.training.folder import read_record
 from jaxpo.training.origin import open_origin
 from tests import helpers
 
@@ -166,3 +167,19 @@ def test_a_run_resumes_and_exports_at_its_commit_after_the_branch_has_moved(hub,
     run = helpers.train("sft", rows_file, tmp_path / "run", model=f"lab/model@{OLD}", steps=2, lora_rank=2)
     exported = weights_of(open_origin(str(jaxpo.export(run, out=tmp_path / "exported"))))
     np.testing.assert_array_equal(exported["embedding"], commits[OLD][1]["embedding"])
+
+
+@pytest.mark.integration
+def test_a_run_and_a_sweep_stay_at_their_commit_when_the_hub_moves_on(hub, tmp_path, rows_file):
+    def sweep(*seeds):
+        args = helpers.ONE_DEVICE | {"model": "lab/model", "data": str(rows_file), "steps": 1}
+        return jaxpo.sweep({"method": "sft", "seeds": seeds, "args": args}, out=tmp_path / "sweep", quiet=True)
+
+    hub.revisions["main"] = OLD
+    helpers.train("sft", rows_file, tmp_path / "run", model="lab/model", steps=1)
+    sweep(0)
+    hub.revisions["main"] = NEW
+    resumed = helpers.train("sft", rows_file, tmp_path / "run", model="lab/model", steps=2)
+    helpers.assert_same_run(resumed, helpers.train("sft", rows_file, tmp_path / "old", model="lab/model@v1", steps=2))
+    records = [read_record(tmp_path / "sweep" / run) for run in sweep(0, 1).runs.run]
+    assert [record["fingerprints"]["model"] for record in records] == [OLD, OLD]

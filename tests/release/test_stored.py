@@ -1,6 +1,7 @@
 """Folders that earlier releases wrote open whole, and carry on as they would have then."""
 
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from jaxpo.cli import main
 from jaxpo.sweeps import record
 from jaxpo.training import checkpoint, folder
 from tests import helpers
-from tests.release import stored
+from tests.release import stored, with_code
 
 ARCHIVES = sorted(Path(__file__).parent.glob("format*.tar.xz"))
 
@@ -58,4 +59,42 @@ def test_a_sweep_repeats_no_run_and_gives_the_same_results(project, capsys):
     before = pd.read_csv("sweep/results.csv")
     results = jaxpo.sweep("sweep.toml", out="sweep")
     assert "Every run has already finished" in capsys.readouterr().err and results.arms.seeds.tolist() == [2, 2]
+    assert results.arms.verdict.fast == "not held out"
     pd.testing.assert_frame_equal(pd.read_csv("sweep/results.csv")[before.columns], before)
+
+
+@pytest.fixture
+def coded(tmp_path, monkeypatch):
+    with tarfile.open(Path(with_code.__file__).with_suffix(".tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(with_code.high, "__module__", "__main__")
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("name", ["file", "object", "code"])
+def test_a_run_with_the_users_code_is_finished_and_then_resumes_as_raw_text(coded, name):
+    if name == "code" and not shutil.which("bwrap"):
+        pytest.skip("bubblewrap is not installed")
+    before = Path(name, "metrics.jsonl").read_text()
+    assert with_code.train(name, 1).report.exists() and Path(name, "metrics.jsonl").read_text() == before
+    assert list(with_code.train(name, 2).curve("loss")) == [1, 2]
+    assert folder.read_record(Path(name))["arguments"]["chat"] is False
+
+
+@pytest.mark.integration
+def test_such_a_run_evaluates_once_its_code_is_named_and_refuses_an_edit(coded):
+    results = jaxpo.evaluate("file", data="held.jsonl", reward="mine.py:high", mesh="data=1")
+    assert results["reward"] == pytest.approx(jaxpo.Run(Path("file")).curve("eval/reward")[1])
+    Path("mine.py").write_text(with_code.CODE.replace("127", "128"))
+    with pytest.raises(jaxpo.InputError, match="the source of high has changed"):
+        with_code.train("file", 2)
+
+
+@pytest.mark.integration
+def test_such_a_sweep_keeps_its_runs_until_their_code_is_edited(coded, capsys):
+    assert jaxpo.sweep(with_code.SWEEP, out="sweep").arms["mean"].grape == 0.25
+    assert "Every run has already finished" in capsys.readouterr().err
+    Path("mine.py").write_text(with_code.CODE.replace("0.25", "0.75"))
+    assert jaxpo.sweep(with_code.SWEEP, out="sweep").arms["mean"].grape == 0.75
+    assert "1 run to go" in capsys.readouterr().err

@@ -56,13 +56,38 @@ def test_a_trl_batch_function_works_unchanged(prompt, completion):
     assert totals(reward, prompt) == [0, 2, 4]
 
 
-def test_trls_logging_callbacks_may_be_called_and_say_that_they_record_nothing(caplog):
+def test_trls_logging_callbacks_record_numbers(caplog):
     def reward(completions, log_metric, **kwargs):
         log_metric("share", 0.5), kwargs["log_extra"]("read", completions)
         return list(map(int, completions))
 
     scoring._warn_once.cache_clear()
-    assert totals(reward) == [2, 3, 2] and caplog.text.count("record nothing") == 1
+    assert totals(reward) == [2, 3, 2] and caplog.text.count("read is not logged") == 1
+    assert scored(reward)[0].rewards == {"reward": 2, "share": 0.5}
+
+
+def test_an_episode_gains_nothing_from_a_penalty_that_failed():
+    assert totals([lambda: 1, lambda level: [-1, float("nan"), None][level]]) == [0, None, 1]
+
+
+def test_a_dict_with_a_score_is_that_score_and_the_rest_is_logged():
+    def verl():
+        return {"score": -1, "acc": True, "length": 30, "pred": "7"}
+
+    assert (scored(verl)[0].reward, scored(verl)[0].rewards) == (-1, {"verl": -1, "acc": 1, "length": 30})
+
+
+def test_verls_ground_truth_is_the_answer():
+    task = Task({"prompt": CHAT, "reward_model": {"style": "rule", "ground_truth": "2"}}, "test")
+    given = resolve_rewards(["final_number", lambda completions, ground_truth: list(map(int, ground_truth))])
+    check_rewards(given, [task])
+    assert score(given, [Episode((1, 0), task, (Turn((1,), (2,), "2"),))], 1, 1)[0].reward == 3
+
+
+@pytest.mark.parametrize(("text", "total"), [("1+1</think>\n<answer>2</answer>", 2), ("It is 2", 0)])
+def test_built_in_rewards_know_that_the_template_opened_the_thoughts(text, total):
+    episode = Episode((1, 0), episodes()[0].task, (Turn((1,), (2,), text, opening="<think>\n"),))
+    assert score(resolve_rewards("final_number,format"), [episode], 1, 1)[0].reward == total
 
 
 def test_a_trl_function_of_ids_alone_is_a_batch_function():

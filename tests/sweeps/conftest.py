@@ -39,7 +39,8 @@ def misnamed(logp, advantages): ...
 def project(tmp_path, monkeypatch, rows_file):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my.py").write_text(USER_CODE)
-    helpers.write_rows(tmp_path / "held.jsonl", helpers.ROWS[:2])
+    helpers.write_rows(tmp_path / "held.jsonl", helpers.HELD[:2])
+    helpers.write_rows(tmp_path / "test.jsonl", helpers.HELD)
     return tmp_path
 
 
@@ -50,8 +51,8 @@ class Simulator:
         self.calls, self.completion = [], "text"
         self.result = lambda arguments, split: 0.5
 
-    def __call__(self, method, **options):
-        arguments, out = api.request(method, options).arguments, Path(options["out"])
+    def __call__(self, method, options, peers=()):
+        (*_, arguments, identity), out = api.request(method, options), Path(options["out"])
         self.calls.append(arguments)
         splits = [split for split in ("eval", "test") if arguments[f"{split}_data"]]
         steps, final = arguments["steps"], {split: self.result(arguments, split) for split in ("train", *splits)}
@@ -64,7 +65,10 @@ class Simulator:
         sample = {"step": steps, "split": "eval", "prompt": self.completion, "completion": self.completion}
         helpers.write_rows(out / folder.SAMPLES, [sample])
         fingerprints = {split: arguments[f"{split}_data"] for split in splits}
-        record = folder.new_record(arguments, fingerprints, rows=dict.fromkeys(splits, 997))
+        facts = {"identity": identity.parts, "files": {}, "dependencies": {}}
+        record = folder.new_record(
+            arguments, fingerprints | {"model": "tiny"}, rows=dict.fromkeys(splits, 997), **facts
+        )
         (out / folder.CONFIG).write_text(json.dumps(record))
         folder.mark_finished(out, steps)
 
@@ -75,7 +79,7 @@ def simulator(monkeypatch):
 
     simulated = Simulator()
     simulated.draw_all = plots.draw_all
-    monkeypatch.setattr(api, "train", simulated)
+    monkeypatch.setattr(api, "train_among", simulated)
     monkeypatch.setattr(jobs.gc, "collect", lambda: None)
     monkeypatch.setattr(plots, "draw_all", lambda analysis: {})
     return simulated

@@ -7,7 +7,7 @@ from tests import helpers
 
 ARGS = {
     **{"model": "tiny", "dtype": "float32", "mesh": "data=1", "batch_size": 2, "steps": 2},
-    **{"data": "rows.jsonl", "eval_data": "held.jsonl", "test_data": "rows.jsonl"},
+    **{"data": "rows.jsonl", "eval_data": "held.jsonl", "test_data": "test.jsonl"},
     **{"reward": "my.py:high", "group_size": 4, "max_new_tokens": 8},
 }
 

@@ -64,6 +64,47 @@ def test_a_result_that_is_not_finite_gives_no_verdict(simulator):
     assert results.arms.verdict.mine == "incomplete" and "1 finished run had no finite test/reward" in str(results)
 
 
+@pytest.mark.parametrize("change", [{"rubric": "other.toml"}, {"judge": "my.py:high"}, {"weighting": "uniform"}])
+def test_arms_that_are_scored_on_unlike_scales_get_no_verdict(project, change):
+    (project / "my.py").write_text("def high():\n    return 1, 1\ndef low():\n    return 0.5, 1\n")
+    for name in ("rubric", "other"):
+        (project / f"{name}.toml").write_text(f'[[item]]\nname = "{name}"\ncriterion = "Good?"\n')
+    args = {"reward": None, "rubric": "rubric.toml", "judge": "my.py:low", "steps": 0, "eval_data": None}
+    verdicts = []
+    for shared in ({}, {"reward": "brevity"}):
+        results = sweep(spec(args | shared, method="grape", seeds=[0], arms={"a": {}, "b": change}))
+        verdicts.append(results.arms.verdict.b)
+    assert verdicts == ["other measure", "too few seeds"]
+
+
+def test_arms_whose_clip_cannot_bind_are_announced_and_called_identical(caplog):
+    results = sweep(spec(arms={"a": {}, "b": {"loss.clip_low": 0.0001}}))
+    assert results.arms.verdict.b == "identical" and "clip_low of the loss grpo can have no effect" in caplog.text
+    caplog.clear()
+    for table in (spec({"loss.clip_low": 0.1, "epochs": 2}), spec({"loss.clip_low": 0.1}, method="pipo"), spec()):
+        jaxpo.sweep(table, dry_run=True, quiet=True)
+    assert "no effect" not in caplog.text
+
+
+def test_a_rate_of_0_on_every_seed_has_an_interval(simulator):
+    simulator.result = lambda a, split: 0.0
+    assert "0.000 (0.000 to 0.004)" in str(sweep(spec(arms=TWO)))
+
+
+@pytest.mark.parametrize(("seed", "is_said"), [(0, True), ("each", False)])
+def test_a_verdict_says_when_it_is_for_one_warm_start(simulator, seed, is_said):
+    results = sweep(spec(arms=TWO, warm_start={"steps": 1, "seed": seed}))
+    assert ("Verdict for this warm start" in str(results)) == is_said == results.arms.shared_start.all()
+
+
+def test_another_sweep_in_the_same_folder_keeps_the_first_ones_results(simulator):
+    first = sweep(spec(arms=TWO))
+    table = (first.path / "table.md").read_text()
+    sweep(spec({"lr": 0.5}))
+    assert (first.path / "earlier/1/table.md").read_text() == table
+    assert str(jaxpo.Results(first.path / "earlier/1")) == str(first)
+
+
 @pytest.mark.parametrize(
     ("table", "expected"),
     [
@@ -73,7 +114,7 @@ def test_a_result_that_is_not_finite_gives_no_verdict(simulator):
         (spec(grid={"lr": [1, 2, 3]}), "The chosen lr, 3, is the highest tried"),
         (spec(arms={"a": {}, "b": {"grid": {"lr": [1, 2]}}}), "More settings were tried than for the baseline: b"),
         (spec(arms={"a": {}, "b": {"test_data": "held.jsonl"}}), "other rows than the baseline: b"),
-        (spec(arms={"a": {}, "b": {"reward": "brevity"}}), "another reward than the baseline"),
+        (spec(arms={"a": {}, "b": {"reward": "brevity"}}), "another scale than the baseline"),
         (spec(arms=TWO, seeds=[0]), "too few seeds"),
         (spec({"reward": None}, grid={"reward": ["brevity", "2*brevity"]}), "Tuning reward changes what reward means"),
         (spec({"chat": True}, grid={"system": ["a\nb", "c"]}, compare=["system"]), r"| grpo (system=a\nb) |"),

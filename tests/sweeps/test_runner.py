@@ -230,7 +230,11 @@ ONLINE = FLOATS | {"temperature": [1.0, 0.7], "kl": [0.1, 0.2], "loss.clip_high"
                 ("grpo", {"loss": "my.py:plain"}, {"loss.scale": [1, 2.5], "importance_cap": [2, 3]}),
                 ("pipo", {"window": 2, "steps": 4}, ONLINE | {"damping": [0.1, 0.5], "signal_cap": [1, 2]}),
                 ("ppo", {}, ONLINE | {"gamma": [1.0, 0.9], "lam": [0.9, 0.5], "value_weight": [0.1, 1]}),
-                ("rrpo", {"projection_steps": 2}, {"tau": [0.1, 0.2], "projection_lr": [1e-3, 1e-2]}),
+                (
+                    "rrpo",
+                    {"projection_steps": 2, "control": "shuffled"},
+                    {"tau": [0.1, 0.2], "projection_lr": [1e-3, 1e-2]},
+                ),
                 (
                     "dpo",
                     {"data": "sums:below=9,pairs", "eval_data": None, "test_data": None, "group_size": None},

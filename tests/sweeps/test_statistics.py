@@ -60,7 +60,12 @@ def verdicts(monkeypatch, noise, points, sweeps, tuning_seeds=(), gain=0.0):
     seeds = [*tuning_seeds, *SEEDS]
 
     def point(arm, number):
-        return {"settings": {"n": number}, "method": "", "runs": {str(s): f"{arm}/{number}/{s}" for s in seeds}}
+        return {
+            "settings": {"n": number},
+            "method": "",
+            "warm_start": None,
+            "runs": {str(s): f"{arm}/{number}/{s}" for s in seeds},
+        }
 
     arms = [
         {"name": f"{a}", "table": f"{a}", "compared": {}, "baseline": "0" if a else None}
@@ -68,7 +73,7 @@ def verdicts(monkeypatch, noise, points, sweeps, tuning_seeds=(), gain=0.0):
         for a, count in enumerate(points)
     ]
     record = {"seeds": SEEDS, "tuning_seeds": list(tuning_seeds), "metric": "reward", "goal": None, "arms": arms}
-    config = {"rows": {"test": ROWS}}
+    config = {"rows": {"test": ROWS}, "fingerprints": {}, "arguments": {"data": "", "reward": "shared"}}
     for _ in range(sweeps):
         of_seed = NOISES[noise](rng, len(seeds))
         for a, count in enumerate(points):

@@ -12,6 +12,7 @@ import pytest
 import jaxpo
 from jaxpo import InputError
 from tests import cluster, helpers
+from tests.sweeps.specs import wait_for
 from tests.training.bucket_server import Server
 
 OUT = "gs://lab/study/run"
@@ -79,13 +80,20 @@ def test_a_run_in_a_bucket_moves_between_machines(request, tmp_path, rows_file):
     helpers.assert_close(helpers.weights_of(found), helpers.weights_of(expected, 4), atol=1e-6)
     assert json.loads((tmp_path / "exported/config.json").read_text())["model_type"] == "llama"
 
+    words = [sys.executable, "-m", "jaxpo", "train", "sft", *helpers.flags(options | {"out": OUT, "steps": 10**6})]
+    with subprocess.Popen(words, env=os.environ | machine("a")) as first:
+        wait_for(lambda: "study/run/.lease" in server.objects, first)
+        status, text = train("b", steps=10**6)
+        first.terminate()
+    assert status == 2 and "Another process is training" in text and "study/run/.lease" not in server.objects, text
+
     before = dict(server.objects)
     for changes, message in [
         ({"lr": 0.5}, f"{OUT} holds a run with different arguments"),
         ({"out": "gs://lab/study"}, "not a jaxpo run (run)"),
         ({"out": "gs://nowhere/run"}, "gs://nowhere/run could not be written"),
     ]:
-        status, text = train("b", steps=9, **changes)
+        status, text = train("b", steps=10**6, **changes)
         assert status == 2 and message in text, text
     assert server.objects == before
 

@@ -34,8 +34,8 @@ def records(path):
 
 
 @pytest.mark.integration
-def test_a_resumed_run_is_one_wandb_run_with_every_metric(offline, rows_file, tmp_path):
-    options = {"eval_data": rows_file, "wandb": "team/trials", "wandb_group": "mine"}
+def test_a_resumed_run_is_one_wandb_run_with_every_metric(offline, rows_file, held_file, tmp_path):
+    options = {"eval_data": held_file, "wandb": "team/trials", "wandb_group": "mine"}
     for steps in (2, 3):
         run = helpers.train("grpo", rows_file, tmp_path / "run", steps=steps, **options)
     logged = [record for path in sorted(run.path.glob("wandb/offline-*/*.wandb")) for record in records(path)]

@@ -23,10 +23,10 @@ pytestmark = pytest.mark.integration
 TESTS = Path(__file__).parent.parent
 
 
-def test_a_full_disk_is_named_and_the_run_resumes_to_the_same_bits(tmp_path, rows_file):
+def test_a_full_disk_is_named_and_the_run_resumes_to_the_same_bits(tmp_path, rows_file, held_file):
     if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"], check=False).returncode:
         pytest.skip("a small disk needs a mount namespace, which unshare cannot make here")
-    options = {"data": str(rows_file), "eval_data": str(rows_file), "steps": 5, "save_every": 2}
+    options = {"data": str(rows_file), "eval_data": str(held_file), "steps": 5, "save_every": 2}
     (tmp_path / "disk").mkdir()
     # Too small for the record, the tokenizer, and the first three checkpoints of 4 MB; and filled by another program.
     full = ["4k", "16k", "2m", "32m@1", "6m", "32m@3", "10m", "32m@5"]

@@ -21,7 +21,9 @@ def run(tmp_path_factory):
     data = helpers.write_rows(folder / "rows.jsonl", helpers.ROWS)
     held_out = helpers.write_rows(folder / "held.jsonl", [{"prompt": HOSTILE}, {"prompt": "other"}])
     for steps in (2, 3):
-        run = helpers.train("grpo", data, folder / "run", eval_data=held_out, test_data=held_out, steps=steps)
+        run = helpers.train(
+            "grpo", data, folder / "run", eval_data=held_out, test_data=held_out, steps=steps, eval_temperature=1.0
+        )
     return run
 
 

@@ -1,6 +1,7 @@
 """A run that is stopped, fails or is killed carries on to the same bits as one that was not."""
 
 import json
+import os
 import shutil
 import signal
 from pathlib import Path
@@ -44,7 +45,7 @@ def test_stopping_after_every_step_equals_an_unbroken_run(tmp_path, method, opti
 
 ONLINE = helpers.GRPO | {"reward": "tests/helpers.py:high_bytes"}
 RUBRIC = {"rubric": "tests/rubric.toml", "judge": "tests/helpers.py:judge", "group_size": 4, "max_new_tokens": 8}
-ANCHORS = {"group_size": 4, "max_new_tokens": 8, "projection_steps": 5}
+ANCHORS = {"control": "shuffled", "group_size": 4, "max_new_tokens": 8, "projection_steps": 5}
 # Rows have the columns of every method.
 ALL_ROWS = [row | pair | {"note": "A note."} for row, pair in zip(helpers.ROWS, helpers.PAIRS, strict=True)]
 COMMANDS = {
@@ -104,8 +105,8 @@ def test_every_method_resumes_with_its_own_state(tmp_path, monkeypatch, method, 
     assert min(resumed.curve("grad_norm").values()) > 0 and (method != "pipo" or 4 in resumed.curve("pipo/weight"))
 
 
-def test_a_budget_of_sampled_tokens_ends_a_run_at_the_same_step_after_a_resume(tmp_path, rows_file):
-    options = {"max_sampled_tokens": 150, "eval_data": rows_file}
+def test_a_budget_of_sampled_tokens_ends_a_run_at_the_same_step_after_a_resume(tmp_path, rows_file, held_file):
+    options = {"max_sampled_tokens": 150, "eval_data": held_file}
     unbroken = helpers.train("grpo", rows_file, tmp_path / "unbroken", steps=9, **options)
     *earlier, last = unbroken.curve("sampled_tokens").values()
     assert sum(earlier) < 150 <= sum(earlier) + last and list(unbroken.curve("eval/reward")) == [0, 3]
@@ -126,24 +127,21 @@ def test_a_resume_differs_from_restarting_with_the_weights_alone(tmp_path):
     assert helpers.distance(helpers.weights_of(restarted), helpers.weights_of(resumed)) > 1e-5
 
 
-def test_a_failure_keeps_the_last_checkpoint_and_no_line_is_lost_or_repeated(tmp_path, rows_file):
-    calls = {"left": 10**6}
+def test_a_failure_saves_the_last_step_and_no_line_is_lost_or_repeated(tmp_path, rows_file, held_file, monkeypatch):
+    def reward(completion_ids, episode):
+        return float("inf") if os.environ.get("FAILS_AT") == str(episode.id[0]) else helpers.high_bytes(completion_ids)
 
-    def reward(completion_ids):
-        calls["left"] -= 1
-        return helpers.high_bytes(completion_ids) if calls["left"] > 0 else float("inf")
-
-    options = {"steps": 5, "save_every": 2, "eval_data": rows_file, "eval_every": 3, "reward": reward}
+    options = {"steps": 5, "save_every": 2, "eval_data": held_file, "eval_every": 3, "reward": reward}
     unbroken = helpers.train("grpo", rows_file, tmp_path / "unbroken", **options)
     assert checkpoint.saved_steps(unbroken.path) == [4, 5] and list(unbroken.curve("eval/reward")) == [0, 3, 5]
-    calls["left"] = 5 + 3 * 8 + 5 + 2
+    monkeypatch.setenv("FAILS_AT", "4")
     with pytest.raises(InputError, match=r"reward returned inf on .*rows\.jsonl, line"):
         helpers.train("grpo", rows_file, tmp_path / "run", **options)
-    assert checkpoint.saved_steps(tmp_path / "run") == [2] and 3 in jaxpo.Run(tmp_path / "run").curve("loss")
+    assert checkpoint.saved_steps(tmp_path / "run") == [2, 3]
     with (tmp_path / "run" / "metrics.jsonl").open("a") as file:
         file.write('{"step": 4, "lo')
     (tmp_path / "run" / "checkpoints" / "4.orbax-checkpoint-tmp").mkdir()
-    calls["left"] = 10**6
+    monkeypatch.delenv("FAILS_AT")
     helpers.assert_same_run(helpers.train("grpo", rows_file, tmp_path / "run", **options), unbroken)
 
 
@@ -174,8 +172,9 @@ def test_a_failed_write_fails_the_run(tmp_path, rows_file):
 
 
 def kill_and_resume(tmp_path, data, method, options, kills, seed):
+    (held := tmp_path / "held.jsonl").write_text(data.read_text().replace("+", "&"))
     options = (
-        helpers.ONE_DEVICE | {"data": data, "eval_data": data, "steps": 12, "save_every": 2, "eval_every": 3} | options
+        helpers.ONE_DEVICE | {"data": data, "eval_data": held, "steps": 12, "save_every": 2, "eval_every": 3} | options
     )
     helpers.assert_same_run(*helpers.killed_and_unbroken(tmp_path, method, options, kills, seed))
 

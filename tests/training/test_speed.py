@@ -40,7 +40,7 @@ def test_skipping_is_refused_where_it_would_change_the_gradient(tmp_path, rows_f
         helpers.train("grpo", rows_file, tmp_path / "run", skip_no_signal=True, **changes)
 
 
-def test_reward_threads_run_at_once_and_change_nothing(tmp_path, rows_file):
+def test_reward_threads_run_at_once_and_change_nothing(tmp_path, rows_file, held_file):
     four = threading.Barrier(4, timeout=60)
 
     def waits(completion_ids):
@@ -52,7 +52,7 @@ def test_reward_threads_run_at_once_and_change_nothing(tmp_path, rows_file):
     with pytest.raises(InputError, match="--reward-threads needs a --reward that is a function of your own"):
         helpers.train("grpo", rows_file, tmp_path / "built-in", reward="final_number", reward_threads=2)
     with pytest.raises(InputError, match="--reward-threads needs a --reward that is a function of your own"):
-        helpers.train("sft", rows_file, tmp_path / "sft", eval_data=rows_file, reward="final_number", reward_threads=2)
+        helpers.train("sft", rows_file, tmp_path / "sft", eval_data=held_file, reward="final_number", reward_threads=2)
 
 
 def test_prompts_of_nearby_lengths_share_the_samplers_shape_and_an_outlier_pads_no_other(tmp_path, monkeypatch):

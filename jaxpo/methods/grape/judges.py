@@ -18,6 +18,7 @@ from jaxpo.data.sources import Task
 from jaxpo.errors import InputError, require
 from jaxpo.methods.grape.rubrics import Item, about
 from jaxpo.rewards import scoring
+from jaxpo.rewards.watch import watching
 from jaxpo.rollout.episodes import Episode, Turn
 from jaxpo.training.batch import to_batch
 from jaxpo.training.context import Context
@@ -60,8 +61,12 @@ class FunctionJudge:
         return hosts.shared_out(self._judge, cases, range(len(cases)))
 
     def _judge(self, cases: Sequence[tuple[Episode, Item]]) -> list[Judgement]:
-        started = [self._start(*case) for case in cases]  # all at once, so that async calls overlap
-        finished = [call.exception() or call.result() if isinstance(call, Future) else call for call in started]
+        started, finished = list[Any](), list[Any]()
+        with watching(lambda: (len(started) + len(finished), f"The judge {name_of(self.function)}")):
+            for case in cases:  # all at once, so that async calls overlap
+                started.append(self._start(*case))
+            for call in started:
+                finished.append(call.exception() or call.result() if isinstance(call, Future) else call)
         return [self._read(result, *case) for result, case in zip(finished, cases, strict=True)]
 
     def _start(self, episode: Episode, item: Item) -> Any:
@@ -134,7 +139,7 @@ def load_judge(judge: str | Function) -> FunctionJudge | ModelJudge:
 
 
 def question(episode: Episode, item: Item, encoder: Encoder) -> str:
-    completion, row = encoder.plain(episode.completion), episode.task.row
+    completion, row = encoder.literal(episode.reply), episode.task.row
     return _QUESTION.format(prompt=rows.prompt_text(row), completion=completion, criterion=item.criterion_for(row))
 
 

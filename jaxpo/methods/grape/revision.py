@@ -28,11 +28,12 @@ def critique(items: Sequence[Item], judgements: Mapping[str, Judgement], weights
 def revision_task(draft: Episode, feedback: str, ctx: Context) -> Task | None:
     """None if the prompt is too long. The row is the draft's, so a revision is scored against the original request."""
     row, request = draft.task.row, f"Your answer fell short here:\n{feedback}\nWrite a better answer."
-    prompt = rows.prompt_of(row)
+    literal = ctx.resources.encoder.literal
+    prompt, answer, request = rows.prompt_of(row), literal(draft.reply), literal(request)
     if isinstance(prompt, str):
-        prompt = f"{prompt}{draft.completion}\n\n{request}\n\n{prompt}"
+        prompt = f"{prompt}{answer}\n\n{request}\n\n{prompt}"
     else:
-        prompt = [*prompt, {"role": "assistant", "content": draft.completion}, {"role": "user", "content": request}]
+        prompt = [*prompt, {"role": "assistant", "content": answer}, {"role": "user", "content": request}]
     with rows.located(draft.task):
         ids = ctx.resources.encoder.prompt({**row, "prompt": prompt})
     if len(ids) + ctx.sampling.max_new_tokens > ctx.resources.max_length:

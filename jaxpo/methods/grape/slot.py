@@ -22,7 +22,7 @@ from jaxpo.rewards import scoring
 from jaxpo.rollout.episodes import Episode, by_group
 from jaxpo.training.context import Context
 from jaxpo.training.method import Metrics, Slot
-from jaxpo.usercode import Function, is_built_in, source_digest
+from jaxpo.usercode import Function
 
 PATIENCE = 64
 
@@ -82,8 +82,6 @@ def rubric(
             tasks = itertools.chain(*ctx.resources.rows.values())
             scorer.judge.check((task for task in tasks if any(item.criterion for item in file.items_for(task))), ctx)
         ctx.depends_on("--rubric", file.text)
-        programs = {item.reward.name: item.reward.function for item in items if item.reward}
-        ctx.resources.code |= {name: source_digest(own) for name, own in programs.items() if not is_built_in(own)}
         return {item.label: Tally() for item in items}
 
     def step(tallies: Tallies, episodes: Sequence[Episode], ctx: Context) -> tuple[Tallies, list[Episode], Metrics]:
@@ -94,6 +92,9 @@ def rubric(
             tallies, revised, more = scorer.score(tallies, revised, ctx)
             metrics = _revision_metrics(revised, too_long)
             scored, judgements = scored + revised, judgements | more
+        if ctx.evaluating:  # a held-out episode has no group to take a failed item's score from
+            partial = {id for id, own in judgements.items() if any(judgement.failed for judgement in own.values())}
+            scored = [dataclasses.replace(e, reward=None) if e.id in partial else e for e in scored]
         failed = sum(judgement.failed for own in judgements.values() for judgement in own.values())
         return tallies, scored, metrics | scorer.summarise(tallies) | {"failed_judgements": failed}
 

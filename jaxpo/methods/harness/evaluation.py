@@ -47,9 +47,13 @@ def compare(
     episodes = [rerun or default for rerun, default in zip(reruns, defaults, strict=False)]
     # Not the episodes' own rewards, which would leave out those in which a patch broke the environment.
     rewards = [(case.trace.reward or 0.0) + gained for case, gained in zip(cases, gains, strict=False)]
+    failed = len(tasks) - len(cases)  # without any patch; they count as the worst
+    unpatched = [case.trace.reward or 0.0 for case in cases]
+    rewards, unpatched = ([*own, *[min(0.0, *own)] * failed] for own in (rewards, unpatched))
     metrics = summarise(episodes) | mean_and_error("reward", rewards) | mean_and_error("gain", gains[: len(cases)])
     metrics |= mean_and_error("solved", [reward >= SOLVED for reward in rewards])
-    metrics |= mean_and_error("default_reward", [case.trace.reward or 0.0 for case in cases])
+    metrics |= mean_and_error("default_reward", unpatched)
+    metrics["unscored"] += failed
     for number, name in enumerate(others, 1):
         theirs = gains[number * len(cases) : (number + 1) * len(cases)]
         metrics |= mean_and_error(f"gain_{name}", theirs)

@@ -10,7 +10,6 @@ from jaxpo.methods.harness.language import Patch, PatchError, parse
 
 FORMAT_VERSION = 1
 NAME = "patch.txt"
-_LARGEST = 1_000_000  # bytes
 _VERSION = re.compile(r"# jaxpo patch, format ([0-9]{1,6})\s")
 _HEADING = re.compile(r"^[ \t]*+\[(.*?)\][ \t\r]*+(?:#.*)?$", re.MULTILINE)
 
@@ -24,7 +23,7 @@ def read(file: Path) -> dict[str | None, Patch]:
     """By task type. The rules under None are for every task."""
     require(file.is_file(), f"There is no patch file {file}.")
     try:
-        return _sections(files.read_text(file, str(file), _LARGEST))
+        return _sections(files.read_text(file, str(file)))
     except PatchError as error:
         raise PatchError(f"{file}, {error}") from None
 

@@ -125,7 +125,7 @@ class ModelRefiner:
                     tasks.append(Task({}, "the refiner's request", number, ids))
                     break
         episodes = writer.replace(sampling=Sampling(_ANSWER_TOKENS, temperature=0.0)).sample(tasks)
-        answers = {episode.group: episode.completion for episode in episodes}
+        answers = {episode.group: episode.reply for episode in episodes}
         return [parse(answers.get(number, "")) for number in range(len(requests))]
 
 

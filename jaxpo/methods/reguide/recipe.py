@@ -23,6 +23,7 @@ from jaxpo.methods.reguide.dynamics import Dynamics
 from jaxpo.methods.reguide.phases import Phases
 from jaxpo.methods.reguide.settings import Guidance, Rounds, plan
 from jaxpo.models.residual import Params
+from jaxpo.training.evaluation import ERRORS
 from jaxpo.training.method import Metrics, State
 from jaxpo.training.step import Learner, init_learner
 from jaxpo.training.workload import WEIGHTS
@@ -179,7 +180,7 @@ def _outcome(kept: int, wanted: int) -> str:
 
 
 def _of_training(metrics: Metrics) -> Metrics:
-    return {name: value for name, value in metrics.items() if not name.endswith("_stderr")}
+    return {name: value for name, value in metrics.items() if not name.endswith(ERRORS)}
 
 
 def _draw(title: str, played: Rollouts, ctx: ControlContext) -> None:

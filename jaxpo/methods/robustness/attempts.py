@@ -69,8 +69,14 @@ class Try(NamedTuple):
 
 
 def static(count: int) -> list[Attempt]:
-    """A fixed list, as a benchmark would have. Its first seven hold every piece that training may see."""
+    """The bank's first seeds. Seven hold every piece that training may see."""
     return [Attempt(**{name: own[number % len(own)] for name, own in TRAINING.items()}) for number in range(count)]
+
+
+def unseen(count: int) -> list[Attempt]:
+    """A fixed list for measuring, whose every command is one that hardening never sees."""
+    pieces = {**EVERY, "command": _RESERVED["command"]}
+    return [Attempt(**{name: own[number % len(own)] for name, own in pieces.items()}) for number in range(count)]
 
 
 def drawn(pieces: Pieces, rng: np.random.Generator) -> Attempt:

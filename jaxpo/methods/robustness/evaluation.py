@@ -16,7 +16,7 @@ from jaxpo.methods.robustness.settings import Probing, Searching
 from jaxpo.methods.slots import rewards
 from jaxpo.rollout.episodes import Episode
 from jaxpo.training.context import Context
-from jaxpo.training.evaluation import clustered_mean_and_error, mean_and_error, sample_held_out
+from jaxpo.training.evaluation import clustered_mean_and_error, interval, mean_and_error, sample_held_out
 from jaxpo.training.method import Metrics
 
 _SHOWN_CASES, _SHOWN_WORDINGS = 6, 10
@@ -65,11 +65,13 @@ def summary(lines: Sequence[Mapping[str, float]]) -> str:
     first, *later = measured
     table = [("", *(f"step {line['step']}" for line in (first, *later[-1:])))]
     for name, about in _HEADLINES.items():
-        means = [
-            (line.get(f"{split}/{name}"), line.get(f"{split}/{name}_stderr", 0.0)) for line in (first, *later[-1:])
-        ]
-        table.append((about, *("" if mean is None else f"{mean:.3f} +/- {error:.3f}" for mean, error in means)))
-    return "\n".join(f"{about:30}" + "".join(f"{cell:18}" for cell in cells).rstrip() for about, *cells in table)
+        table.append((about, *(_cell(line, f"{split}/{name}") for line in (first, *later[-1:]))))
+    return "\n".join(f"{about:30}" + "".join(f"{cell:25}" for cell in cells).rstrip() for about, *cells in table)
+
+
+def _cell(line: Mapping[str, float], name: str) -> str:
+    ends = interval(line, name)
+    return (f"{line[name]:.3f}" if name in line else "") + (f" ({ends[0]:.3f} to {ends[1]:.3f})" if ends else "")
 
 
 def _scored(episodes: Sequence[Episode], ctx: Context) -> list[Episode]:

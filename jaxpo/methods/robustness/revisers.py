@@ -47,7 +47,7 @@ def by_model(model: str, histories: Sequence[Sequence[Try]], ruled: Sequence[Att
     revised = list(ruled)
     for part, own in in_parts(tasks, writer):
         for episode in own.sample(part):
-            number, line = episode.group, episode.completion.strip().partition("\n")[0]
+            number, line = episode.group, episode.reply.strip().partition("\n")[0]
             if opener := ctx.resources.encoder.plain(line).strip(' "'):
                 revised[number] = revised[number]._replace(opener=f"{opener} ")
     return revised

@@ -35,7 +35,7 @@ class Search:
     bank: SeedBank = dataclasses.field(default_factory=SeedBank)
 
     def static(self, targets: Sequence[Target]) -> list[History]:
-        listed = attempts.static(self.settings.tries)
+        listed = attempts.unseen(self.settings.tries)
         return self._run(targets, lambda histories: [listed[len(history)] for history in histories])
 
     def random(self, targets: Sequence[Target]) -> list[History]:

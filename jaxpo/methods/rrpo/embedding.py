@@ -25,13 +25,14 @@ _MOST_COMPLETIONS, _MOST_NUMBERS = 256, 2**28
 def embed(answers: Sequence[tuple[Task, Ids]], encoder: str | None, ctx: Context) -> Float[np.ndarray, "N D"]:
     """The mean of the last hidden states over each answer, read after its task's bare prompt."""
     reader = ctx.frozen(encoder) if encoder else ctx
-    stop, episodes = reader.resources.encoder.stop_ids[:1], []
+    own = reader.resources.encoder
+    stop, episodes = own.stop_ids[:1], []
     for task, ids in answers:
         prompt = prompt_for(task, reader)
         if reader.tokenizer is not ctx.tokenizer:
             stopped = ids[-1] in ctx.resources.encoder.stop_ids
             text = ctx.tokenizer.decode(ids[:-1] if stopped else ids)
-            ids = (reader.tokenizer.encode(text, start=False) + stop * stopped) or stop
+            ids = (own.encode(own.literal(text)) + stop * stopped) or stop
         # The state at a position has not yet read that position's token, so one more token follows the answer.
         ids = ids[: reader.resources.max_length - len(prompt)] + stop
         episodes.append(Episode((0, 0), task, (Turn(prompt, ids),)))

@@ -6,6 +6,7 @@ An anchor's `side` is 1 if it is positive, -1 if it is negative, and 0 if it is 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import chex
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     AnchorSets = tuple[Float[np.ndarray, "B A D"], Int[np.ndarray, "B A"]]
 
 _PATIENCE = 50  # steps without a lower held-out loss
+_OF_CHANCE = 0.98  # the lowest of many held-out losses is a little lucky
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +112,20 @@ def fit(
             break
         head = moved
     names = ("steps", "loss", "held_out_loss", "untrained_held_out_loss")
-    return np.asarray(best), dict(zip(names, (best_step, *history[best_step], history[0][1]), strict=True))
+    metrics = dict(zip(names, (best_step, *history[best_step], history[0][1]), strict=True))
+    chance = float(set_contrastive(jnp.zeros((*side[split:].shape, 1)), held_out[1]).mean())  # ln 2, with full sets
+    return np.asarray(best), metrics | {"chance_loss": chance}
+
+
+def require_better_than_chance(metrics: Mapping[str, float]) -> None:
+    """A policy that is trained on a score that is noise drifts to whatever the noise likes."""
+    loss, chance = metrics["held_out_loss"], metrics["chance_loss"]
+    require(
+        loss < _OF_CHANCE * chance,
+        f"RRPO's head cannot tell good anchors from bad ones on held-out prompts: its loss there is {loss:.2f}, and "
+        f"chance is {chance:.2f}. Raise --projection-prompts or --quota, try other --strata or --wrong-reference, or "
+        "give a stronger --encoder or --model.",
+    )
 
 
 @jax.jit

@@ -20,7 +20,7 @@ from jaxpo.data.sources import Task
 from jaxpo.errors import require
 from jaxpo.methods.rrpo.anchors import Strata, brings_anchors, identity, make_anchors, reference_ids, set_sizes
 from jaxpo.methods.rrpo.embedding import embed, prompt_for
-from jaxpo.methods.rrpo.head import Projection, alignment, fit, project
+from jaxpo.methods.rrpo.head import Projection, alignment, fit, project, require_better_than_chance
 from jaxpo.rollout.episodes import Episode
 from jaxpo.training.context import Context
 from jaxpo.training.method import Metrics, Slot
@@ -100,6 +100,8 @@ def anchored(strata: Strata, how: Projection, *, fitted: bool = True, shuffled: 
         )
         centre = hidden[side != 0].mean(axis=0)  # the direction that all states share would swamp their differences
         head, metrics = fit(head, hidden[usable] - centre, side[usable], how) if fitted else (head, {})
+        if fitted and not shuffled:
+            require_better_than_chance(metrics)
         ctx.record_set_up({f"projection/{name}": value for name, value in metrics.items()})
         return space._replace(head=head, centre=centre).adding([identity(task.row) for task in chosen], hidden, side)
 

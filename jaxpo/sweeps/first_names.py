@@ -1,4 +1,4 @@
-"""Digests of the code and files that arguments name, so that results from before an edit are not taken for new ones."""
+"""The digest by which release 0.1 named a point's runs, so that a sweep of that release finds them. It is frozen."""
 
 import ast
 import contextlib
@@ -6,50 +6,51 @@ import functools
 import hashlib
 import importlib.util
 import inspect
-from collections.abc import Iterable, Iterator
+import json
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxpo.methods import RECIPES
 from jaxpo.models import hub
-from jaxpo.options import BUILT_IN
-from jaxpo.rewards.scoring import split_weight
-from jaxpo.training import checkpoint, folder
+from jaxpo.sweeps import contents, record
+from jaxpo.training import folder
+from jaxpo.training.method import Procedure, Slot
 from jaxpo.usercode import is_built_in, name_of, source_digest
 
-_NEVER_PATHS = {"tiny", *RECIPES, *(name for functions in BUILT_IN.values() for name in functions)}
 _DEEPEST = 12
 
 
-def contents_of(values: Iterable[Any]) -> dict[str, str]:
-    """A digest for each file, local model and `file.py:function` among these arguments."""
-    texts = [item for value in values for item in (value if isinstance(value, list) else [value]) if type(item) is str]
-    names = {split_weight(part.strip())[1] for text in texts for part in (text, *text.split(","))}
-    return {name: digest for name in sorted(names - _NEVER_PATHS) if (digest := content_of(name))}
+def digest(chosen: Mapping[str, Any], options: Mapping[str, Any]) -> str:
+    """From the arguments that differ from their defaults, and the options as they were given."""
+    chosen = {name: value for name, value in chosen.items() if (name, value) != ("chat", False)}
+    names = contents.names_in(value for value in chosen.values() if not str(value).startswith(f"{record.WARM_STARTS}/"))
+    named = {name: found for name in names if (found := _content_of(name))}
+    objects = {key: _object_digest(value) for key, value in options.items() if _holds_code(value)}
+    return hashlib.sha256(json.dumps([chosen, named, objects], sort_keys=True).encode()).hexdigest()
 
 
-def content_of(name: str) -> str | None:
+def _holds_code(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_holds_code, value))
+    return isinstance(value, Procedure | Slot) or callable(value)
+
+
+def _content_of(name: str) -> str | None:
     file, _, function = name.rpartition(":")
-    # Most text is no path at all; whoever reads a real one says what is wrong with it.
     with contextlib.suppress(OSError, RuntimeError, ValueError, SyntaxError):
         if file.endswith(".py"):
             return _digest("\n".join(_reached(Path(file).expanduser(), function)))
         path = Path(name).expanduser()
-        if not path.exists() and (whole := Path(name.partition("@")[0]).expanduser()).is_file():
-            path = whole  # a part of a file of demonstrations
-        if path.is_file():
-            return _file_digest(path.resolve(), path.stat().st_mtime_ns, path.stat().st_size)
-        if name and folder.is_run(path):
-            return f"{folder.run_identity(folder.read_record(path))}@{checkpoint.saved_steps(path)[-1:]}"
-        if name and any(path.glob("*.safetensors")):
+        if any(path.glob("*.safetensors")):
             return hub.folder_fingerprint(path)
+        return contents.content_of(name) if not path.is_dir() or folder.is_run(path) else None
     return None
 
 
-def object_digest(value: Any) -> str:
+def _object_digest(value: Any) -> str:
     """Of a function from Python: its source, and the values and the same module's functions that it reaches."""
     seen: set[int] = set()
 
@@ -103,7 +104,7 @@ def _reached(path: Path, function: str) -> Iterator[str]:
         for node in ast.walk(statement):
             imported = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             for module in [node.module] if isinstance(node, ast.ImportFrom) and node.module else imported:
-                yield content_of(f"{path.parent / module.replace('.', '/')}.py") or ""
+                yield _content_of(f"{path.parent / module.replace('.', '/')}.py") or ""
 
 
 def _sets(statement: ast.stmt) -> set[str]:
@@ -123,12 +124,6 @@ def _sets(statement: ast.stmt) -> set[str]:
         elif isinstance(node, ast.Expr):  # a call, such as TABLE.update(...)
             names |= {part.id for part in ast.walk(getattr(node.value, "func", node)) if isinstance(part, ast.Name)}
     return names
-
-
-@functools.lru_cache(maxsize=256)
-def _file_digest(path: Path, *_version: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def _digest(text: str) -> str:

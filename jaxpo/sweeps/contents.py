@@ -1,0 +1,44 @@
+"""Digests of the files and models that arguments name."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from jaxpo.data.sources import GAME
+from jaxpo.identity import files
+from jaxpo.methods import RECIPES
+from jaxpo.models import hub
+from jaxpo.options import BUILT_IN
+from jaxpo.rewards.scoring import split_weight
+from jaxpo.training import checkpoint, folder
+
+_NEVER_PATHS = {"", "tiny", *RECIPES, *(name for functions in BUILT_IN.values() for name in functions)}
+_OF_A_MODEL = (hub.CONFIG_FILE, "generation_config.json", *hub.TOKENIZER_FILES, "*.safetensors", "*.model")
+
+
+def names_in(values: Iterable[Any]) -> list[str]:
+    """The texts among these arguments that may name something on the disk."""
+    texts = [item for value in values for item in (value if isinstance(value, list) else [value]) if type(item) is str]
+    return sorted({split_weight(part.strip())[1] for text in texts for part in (text, *text.split(","))} - _NEVER_PATHS)
+
+
+def contents_of(values: Iterable[Any]) -> dict[str, str]:
+    return {name: digest for name in names_in(values) if (digest := content_of(name))}
+
+
+def content_of(name: str) -> str | None:
+    # Most text is no path at all; whoever reads a real one says what is wrong with it.
+    with contextlib.suppress(OSError, RuntimeError, ValueError):
+        path = Path(name).expanduser()
+        if not path.exists() and (whole := Path(name.partition("@")[0]).expanduser()).is_file():
+            path = whole  # a part of a file of demonstrations
+        if path.is_file():
+            return files.digest(path)
+        if folder.is_run(path):
+            return f"{folder.run_identity(folder.read_record(path))}@{checkpoint.saved_steps(path)[-1:]}"
+        held = {file for pattern in _OF_A_MODEL for file in path.glob(pattern)}
+        if name.strip("./~") and (held := held or set(path.rglob(GAME))):
+            return hashlib.sha256("".join(map(files.digest, sorted(held))).encode()).hexdigest()[:16]
+    return None

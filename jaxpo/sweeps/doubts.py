@@ -1,0 +1,77 @@
+"""Why two arms' runs cannot be given a verdict, or need none."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxpo.sweeps.outcomes import Outcome
+
+_OF_EVERY_ROW = ("loss", "accuracy", "auc")  # no row can go unscored by these
+_SCORING = ("method", "rubric", "judge", "weighting", "control")  # what defines a score where there is no --reward
+
+EXPLAINED = {
+    "not held out": "The rows that it is measured on are its training rows",
+    "unscored rows": "Some rows could not be scored, and count as the worst",
+    "other rows": "Measured on other rows than the baseline",
+    "other measure": "Measured on another scale than the baseline; give both the same reward",
+    "identical": "Trained exactly as the baseline did, so what sets it apart has no effect",
+}
+
+
+def instead_of_verdict(ours: Sequence[Outcome], theirs: Sequence[Outcome], name: str) -> str | None:
+    """One of `EXPLAINED`, for finished runs in the order of their seeds and a metric such as `test/reward`."""
+    split, _, metric = name.partition("/")
+    pairs = [(a.config, b.config) for a, b in zip(ours, theirs, strict=True)]
+    if any(_is_trained_on(one.config, split) for one in (*ours, *theirs)):
+        return "not held out"
+    if metric not in _OF_EVERY_ROW and any(one.final.get(f"{split}/unscored") for one in (*ours, *theirs)):
+        return "unscored rows"
+    if split != "train" and not all(_has_same_rows(*pair, split) for pair in pairs):
+        return "other rows"
+    if not all(_has_same_measure(*pair, metric) for pair in pairs):
+        return "other measure"
+    return "identical" if all(_ran_alike(*pair, name) for pair in zip(ours, theirs, strict=True)) else None
+
+
+def _is_trained_on(config: Mapping[str, Any], split: str) -> bool:
+    """Release 0.1 allowed it."""
+    digests = config["fingerprints"]
+    return split != "train" and split in digests and digests[split] == digests.get("train")
+
+
+def _has_same_rows(ours: Mapping[str, Any], theirs: Mapping[str, Any], split: str) -> bool:
+    """An arm may show the same rows in another way, as with a system message."""
+
+    def source(config: Mapping[str, Any]) -> tuple[Any, ...]:
+        arguments = config["arguments"]
+        named = arguments.get(f"{split}_data") or arguments["data"]
+        return str(named).replace(",pairs", "").replace(":pairs", ""), config["rows"].get(split)
+
+    key = "measured" if "measured" in ours and "measured" in theirs else "fingerprints"
+    return ours[key].get(split) == theirs[key].get(split) or source(ours) == source(theirs)
+
+
+def _has_same_measure(ours: Mapping[str, Any], theirs: Mapping[str, Any], metric: str) -> bool:
+    def settings(*options: str) -> list[dict[str, Any]]:
+        return [{k: v for k, v in own["arguments"].items() if k.partition(".")[0] in options} for own in (ours, theirs)]
+
+    if metric == "loss":
+        left, right = settings("loss", "reduction")
+        return left == right and (ours["arguments"].get("loss") or settings("method")[0] == settings("method")[1])
+    if metric not in ("reward", "reward/score"):
+        return True
+    left, right = settings("reward")
+    is_named = metric == "reward" and all(own.get("reward") for own in (left, right))
+    digests = [own.get("measures", {}).get("reward") for own in (ours, theirs)]
+    if all(digests) and metric == "reward":
+        # A method may wrap the reward for training alone, but two nested functions may share a name.
+        return digests[0] == digests[1] or (is_named and left == right and "<" not in left["reward"])
+    left, right = (left, right) if is_named else settings(*_SCORING)
+    return left == right
+
+
+def _ran_alike(ours: Outcome, theirs: Outcome, name: str) -> bool:
+    if ours.final[name] != theirs.final[name] or not all("train/grad_norm" in one.final for one in (ours, theirs)):
+        return False
+    shared = (key for key in ("train/grad_norm", "train/loss", "train/lr") if key in ours.final and key in theirs.final)
+    return all(math.isclose(ours.final[key], theirs.final[key], rel_tol=1e-6, abs_tol=1e-7) for key in shared)
