@@ -43,6 +43,7 @@ def run_jaxpo(method: str, rows: Sequence[object], options: Mapping[str, object]
         folder = Path(name)
         (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
         shared = {"model": workload.MODEL, "data": folder / "rows.jsonl", "out": folder / "run"}
+        shared["chat"] = False  # the peers get raw text too
         flags = [f"--{name}={value}" for name, value in {**shared, "lr": workload.LEARNING_RATE, **options}.items()]
         # Empty caches, so that the peak includes compiling, and every DPO step runs the reference model.
         caches = {"JAX_COMPILATION_CACHE_DIR": str(folder / "compiled")}

@@ -29,7 +29,8 @@ def main() -> None:
     repeats = parser.parse_args().repeats
     sampling = jaxpo.Sampling(ACTION_TOKENS, ACTION_TOKENS)
     method = jaxpo.methods.tapr(sampling=sampling)
-    ctx = jaxpo.setup(method, model=workload.MODEL, data="sums:below=9", env=wordy, eval_data="none", test_data="none")
+    data = {"data": "sums:below=9", "eval_data": "none", "test_data": "none", "chat": False}
+    ctx = jaxpo.setup(method, model=workload.MODEL, env=wordy, **data)
     resources, seconds = ctx.resources, {True: list[float](), False: list[float]()}
     opening = resources.opening(resources.rows["train"][0])
     starts = [opening._replace(episode=jaxpo.Episode((1, n), opening.episode.task, ())) for n in range(EPISODES)]

@@ -107,11 +107,18 @@ def train(method: str | Function | Procedure, /, **options: Any) -> Run:
 
 
 def train_among(
-    method: str | Function | Procedure, options: Mapping[str, Any], peers: Sequence[Mapping[str, Any]] = ()
+    method: str | Function | Procedure,
+    options: Mapping[str, Any],
+    peers: Sequence[Mapping[str, Any]] = (),
+    parts: dict[str, str] | None = None,
 ) -> Run:
-    """`peers` are the records of runs that this one is compared with. It takes their commits and their defaults."""
+    """`peers` are the records of runs that this one is compared with. It takes their commits and their defaults.
+
+    `parts` is the code's identity as another process found it. Code that was pickled has lost its source.
+    """
     connect(options)
     built, inputs, training, output, arguments, identity = request(method, options)
+    identity = identity if parts is None else dataclasses.replace(identity, parts=parts)
     trust.remember(arguments)
     out = bucket.copy_of(output.out) if bucket.is_address(output.out) else Path(output.out).expanduser()
     earlier = hosts.on_first(lambda: folder.earlier_record(folder.locate(output.out)))
@@ -125,7 +132,7 @@ def train_among(
     inputs = dataclasses.replace(inputs, **{name: defaults[name] for name in unset})
 
     is_same_model = earlier and all(earlier["arguments"].get(k) == arguments.get(k) for k in ("model", "tokenizer"))
-    precedent = Precedent(commits_of(records), output.out if is_same_model else None, earlier is not None)
+    precedent = Precedent(commits_of(records), output.out if is_same_model else None)
     with identity.running():
         quiet = output.quiet or not hosts.is_first()
         ctx = hosts.together(lambda: _context(built, inputs, training, precedent, quiet))

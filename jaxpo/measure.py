@@ -179,6 +179,7 @@ def _passes(episodes: Sequence[Episode], given: Sequence[Reward], threshold: flo
         return [[e.reward is not None and e.reward >= threshold for e in group] for group in groups]
     kinds = {reward.name: unwrap(reward.function)[0] for reward in given}
     of_form = {name for name, kind in kinds.items() if kind in (rewards.format, rewards.brevity)}
+    of_form |= {reward.name for reward in given if reward.weight <= 0}  # a penalty
     logged = {name for episode in episodes for name in episode.rewards}
     parts = kinds.keys() if kinds.keys() - of_form <= logged else logged  # a dict's numbers go by their keys
     names = {name for name, kind in kinds.items() if kind in _CORRECTNESS} or parts - of_form or of_form

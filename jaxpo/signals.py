@@ -6,7 +6,9 @@ import os
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import TypeVar
 
 import jax
@@ -19,6 +21,14 @@ SAVING = threading.RLock()
 
 def _note(asked: threading.Event, *_: object) -> None:
     asked.set()
+    if getattr(signal.getsignal(signal.SIGPROF), "func", None) is _give_way:
+        signal.setitimer(signal.ITIMER_PROF, 1.0, 0.05)
+
+
+def _give_way(is_users: Callable[[FrameType | None], object], _: int, frame: FrameType | None) -> None:
+    """A regular expression that backtracks lets no other thread run, but it does call signal handlers."""
+    if is_users(frame):
+        time.sleep(0.25)
 
 
 def _is_asked() -> bool:
@@ -50,7 +60,9 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextlib.contextmanager
-def listening(on_termination: Callable[[threading.Event], None]) -> Iterator[None]:
+def listening(
+    on_termination: Callable[[threading.Event], None], is_users: Callable[[FrameType | None], object]
+) -> Iterator[None]:
     """Call this on a thread of its own at SIGTERM, with an event that is set when the block ends.
 
     A handler would wait for the main thread, which may be inside a call that never returns.
@@ -65,8 +77,11 @@ def listening(on_termination: Callable[[threading.Event], None]) -> Iterator[Non
         with heard:
             while numbers := heard.recv(64):
                 if signal.SIGTERM in numbers:
-                    return on_termination(ended)
+                    on_termination(ended)
 
+    if is_free := signal.getsignal(signal.SIGPROF) == signal.SIG_DFL:
+        signal.signal(signal.SIGPROF, functools.partial(_give_way, is_users))
+        signal.siginterrupt(signal.SIGPROF, False)
     told.setblocking(False)
     earlier = signal.set_wakeup_fd(told.fileno(), warn_on_full_buffer=False)
     threading.Thread(target=listen, name="jaxpo-signals", daemon=True).start()
@@ -75,6 +90,10 @@ def listening(on_termination: Callable[[threading.Event], None]) -> Iterator[Non
     finally:
         with SAVING:
             ended.set()
+        if is_free:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            signal.signal(signal.SIGPROF, signal.SIG_IGN)  # discards one that is on its way
+            signal.signal(signal.SIGPROF, signal.SIG_DFL)
         signal.set_wakeup_fd(earlier)
         told.close()
 

@@ -23,7 +23,8 @@ Function = Callable[..., Any]
 
 _MODULE_PREFIX = "jaxpo_user_"
 
-_neighbours: set[str] = set()  # the user's modules that the named files have imported
+_neighbours: dict[str, Path] = {}  # the user's modules that the named files have imported
+_folders: list[str] = []  # of the named files, where they were added to the import path
 _loaded_from: dict[str, str] = {}  # a digest of each of those, and of each file that an import read
 
 
@@ -37,7 +38,7 @@ def load_function(spec: str, builtins: Mapping[str, Function], what: str) -> Fun
         raise InputError(f"Unknown {what} {spec!r}. Give {choices}file.py:function.{did_you_mean(spec, builtins)}")
     path = Path(file).expanduser().resolve()
     require(path.is_file(), f"The {what} {spec} names a file that does not exist: {file}.")
-    _forget_if_edited()
+    _forget_if_outdated(path.parent)
     module = _load_module(path, path.read_bytes())
     function = getattr(module, name, None)
     if not callable(function):
@@ -46,9 +47,10 @@ def load_function(spec: str, builtins: Mapping[str, Function], what: str) -> Fun
     return function
 
 
-def _forget_if_edited() -> None:
-    """In a notebook, the next run must see an edit to what a named file imports or reads."""
-    if files.changed(_loaded_from):
+def _forget_if_outdated(folder: Path) -> None:
+    """In a notebook, the next run must see an edit to what a named file imports or reads, and its own neighbours."""
+    own = ((folder / f"{name}.py", file) for name, file in _neighbours.items())
+    if files.changed(_loaded_from) or any(here != file and here.exists() for here, file in own):
         for name in _neighbours:
             sys.modules.pop(name, None)
         _neighbours.clear()
@@ -63,8 +65,9 @@ def _load_module(path: Path, source: bytes) -> ModuleType:
     spec = importlib.util.spec_from_file_location(_MODULE_PREFIX + path.stem, path)
     assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # as for a script, its neighbours can be imported
+    if str(path.parent) in _folders or str(path.parent) not in sys.path:  # as for a script, it can import neighbours
+        _folders[:] = dict.fromkeys([str(path.parent), *_folders])
+        sys.path[:] = [entry for entry in sys.path if entry not in _folders] + _folders
     # Python takes cached bytecode for current after an edit of the same length within the same second.
     earlier, spared, sys.dont_write_bytecode = set(sys.modules), sys.dont_write_bytecode, True
     try:
@@ -76,7 +79,7 @@ def _load_module(path: Path, source: bytes) -> ModuleType:
         sys.dont_write_bytecode = spared
     imported = {name: getattr(sys.modules[name], "__file__", None) for name in sys.modules.keys() - earlier}
     own = {name: file for name, file in imported.items() if file and Path(file).is_file() and is_users(file)}
-    _neighbours.update(own)
+    _neighbours.update({name: Path(file) for name, file in own.items()})
     read = files.read_by([(file, "<module>") for file in (str(path), *own.values())])
     _loaded_from.update({str(Path(name).absolute()): digest for name, digest in read.items()})
     _loaded_from.update({file: files.digest(Path(file)) for file in own.values()})

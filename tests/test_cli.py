@@ -222,7 +222,7 @@ def test_train_eval_export_and_report_with_a_users_loss(tmp_path, capsys):
     ):
         assert main(["eval", *subject, "--data", "rows.jsonl", "--samples", "3", "--mesh", "data=1"]) == 0
         results.append(json.loads(capsys.readouterr().out))
-    assert results[0] == results[1] and "pass@3" in results[0]
+    assert results[0] == results[1] | {"trained_rows": 5} and "pass@3" in results[0]
 
 
 @pytest.mark.parametrize("method", jaxpo.methods.RECIPES)

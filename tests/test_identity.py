@@ -14,7 +14,7 @@ from jaxpo.usercode import load_function
 from tests import helpers
 
 CODE = """\
-import dataclasses, functools, json, re, time, types
+import argparse, collections, dataclasses, functools, os, tempfile, json, re, time, types
 from pathlib import Path
 import jax, numpy as np
 import neighbour
@@ -29,6 +29,26 @@ LOADED = json.loads(Path(__file__).with_name("table.json").read_text())
 STARTED, HERE = time.time(), Path(__file__).parent
 GENERATOR = np.random.default_rng(106)
 UNUSED = 201
+FLAGS = argparse.Namespace(scale=119, steps=206)
+CONFIG = {"run": time.strftime("%Y%m%d-%H%M%S"), "at": time.time_ns(), "weight": 120, "key": os.getenv("MY_API_KEY")}
+COUNTS = collections.defaultdict(lambda: 121)
+
+
+@dataclasses.dataclass(slots=True)
+class Built:
+    sizes: list = dataclasses.field(default_factory=lambda: [122])
+
+    @functools.cache
+    def __call__(self):
+        return 123
+
+
+@jax.custom_vjp
+def passed(x):
+    return x
+
+
+passed.defvjp(lambda x: (x, None), lambda _, gradient: (124 * gradient,))
 
 
 @dataclasses.dataclass
@@ -65,6 +85,7 @@ def reward(completion):
     import late  # 203
 
     values = [SCALE, TABLE, ARRAY, PATTERN, SETTINGS.rate, LOADED, STARTED, HERE, GENERATOR, neighbour.WEIGHT, late.K]
+    values += [FLAGS.scale, CONFIG, COUNTS, Built, passed]
     return [114, values, shifted(0), grader(""), compiled(0), cached(), bound(), bonus()]
 
 
@@ -96,18 +117,20 @@ def parts_after(edit="", folder=Path()):
     return identify(jaxpo.methods.grpo(reward=load_function(f"{folder}/mine.py:reward", {}, "reward"))).parts
 
 
-@pytest.mark.parametrize("number", range(101, 119))
+@pytest.mark.parametrize("number", range(101, 125))
 def test_an_edit_to_what_a_function_reaches_is_seen(number):
     assert parts_after() != parts_after(str(number))
 
 
-@pytest.mark.parametrize("number", range(201, 206))
+@pytest.mark.parametrize("number", range(201, 207))
 def test_an_edit_to_comments_or_to_other_code_is_not(number):
     assert parts_after() == parts_after(str(number))
 
 
-def test_another_process_and_another_folder_give_the_same(tmp_path):
+def test_another_process_and_another_folder_give_the_same(tmp_path, monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", "first")
     here = parts_after()
+    monkeypatch.setenv("MY_API_KEY", "second")
     (moved := tmp_path / "moved").mkdir()
     parts_after(folder=moved)
     script = "import json; from jaxpo.identity.parts import identify; import mine; "
@@ -204,3 +227,34 @@ def test_eval_runs_only_code_that_this_user_has_named(rows_file, held_file, tmp_
     assert not Path("ran").exists()
     assert jaxpo.evaluate("run", mesh="data=1", reward="my.py:reward")["reward"] == 0.5
     assert jaxpo.evaluate("run", mesh="data=1")["reward"] == 0.5
+
+
+SCRIPT = """\
+import json, os, sys, jaxpo
+
+CACHE = json.load(open("cache.json")) if os.path.exists("cache.json") else {}
+
+
+def score(completion):
+    CACHE[completion] = 0.5
+    json.dump(CACHE, open(f"cache.{os.getpid()}", "w"))
+    os.replace(f"cache.{os.getpid()}", "cache.json")
+    return 0.5
+
+
+if __name__ == "__main__":
+    args = json.loads(sys.argv[1]) | {"reward": score}
+    results = jaxpo.sweep({"method": "grpo", "seeds": [0, 1], "args": args}, out="sweep", workers=2)
+    print(results.arms["mean"].item())
+"""
+
+
+@pytest.mark.slow
+def test_a_scripts_reward_with_a_cache_on_disk_runs_in_workers_and_is_not_redone(rows_file):
+    Path("study.py").write_text(SCRIPT)
+    args = helpers.ONE_DEVICE | {"data": str(rows_file), "steps": 1, "group_size": 4, "max_new_tokens": 8}
+    for expected in ("2 runs to go", "Every run has already finished"):
+        done = subprocess.run(
+            [sys.executable, "study.py", json.dumps(args)], capture_output=True, text=True, check=False
+        )
+        assert expected in done.stderr and done.stdout == "0.5\n", done.stderr

@@ -1,5 +1,6 @@
 """Rows in the conventions of Alpaca, Self-Instruct, ShareGPT, OpenAI and verl, as rows in TRL's."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,8 @@ Row = Mapping[str, Any]
 
 _SPEAKERS = {"human": "user", "observation": "tool"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")
 _SIDES = ("chosen", "rejected")
+_OF_A_FUNCTION = frozenset({"name", "description", "parameters", "strict"})
+_KEPT_OF_A_TURN = ("weight", "train", "tool_calls", "name", "reasoning_content", "thinking", "reasoning")
 CONVERSATIONS = ("prompt", "messages", "completion", *_SIDES)  # the columns that may hold messages
 
 
@@ -43,10 +46,22 @@ def with_plain_messages(row: Row) -> Row:
 def tools_of(row: Row) -> Any:
     """OpenAI's older format lists them as `functions`."""
     functions = row.get("functions")
+    if isinstance(functions, str) and not row.get("tools"):
+        with contextlib.suppress(ValueError, RecursionError):
+            functions = json.loads(functions)
     if row.get("tools") or not isinstance(functions, list):
         return row.get("tools")
-    schemas = [one for one in functions if isinstance(one, dict) and "name" in one and "parameters" in one]
+    schemas = [one for one in functions if isinstance(one, dict) and "name" in one and one.keys() <= _OF_A_FUNCTION]
     return [{"type": "function", "function": schema} for schema in schemas] or None
+
+
+def is_trained(answer: Mapping[str, Any]) -> bool:
+    """OpenAI's format and Axolotl's each have a way to say no."""
+    return answer.get("weight") != 0 and answer.get("train") is not False
+
+
+def system_of(row: Row) -> str | None:
+    return row["system"] if isinstance(row.get("system"), str) and row["system"].strip() else None
 
 
 def with_reference(row: Row) -> Row:
@@ -119,4 +134,4 @@ def _message(turn: Any) -> Any:
             raise InputError("a function_call's value must be JSON with a name and arguments.") from None
         calls = called if isinstance(called, list) else [called]
         message = {"role": "assistant", "tool_calls": [{"type": "function", "function": call} for call in calls]}
-    return message | {key: turn[key] for key in ("weight", "tool_calls") if turn.get(key) not in (None, 1)}
+    return message | {key: turn[key] for key in _KEPT_OF_A_TURN if turn.get(key) not in (None, 1)}

@@ -27,6 +27,7 @@ class Encoder:
     thinking: bool = True
     whole_turns: bool = False  # a reward model is read at the template's last token, as transformers reads it
     system: str | None = None  # for a row's `messages`, where its `prompt` already has it
+    is_played: bool = False  # so that a prompt is an environment's first observation
 
     def render(self, messages: Messages, row: Row, *, generation_prompt: bool = True) -> str:
         variables = (row.get("chat_template_kwargs") or {}) | ({} if self.thinking else {"enable_thinking": False})
@@ -63,7 +64,7 @@ class Encoder:
     def prompt(self, row: Row) -> Ids:
         prompt = rows.prompt_of(row)
         if not isinstance(prompt, str):
-            prompt = self.render(prompt, row)
+            prompt = self.render(self._opened(prompt, row), row)
         ids = self.encode(prompt, start=True)
         require(ids, "the prompt has no tokens.")
         return ids
@@ -84,14 +85,14 @@ class Encoder:
             require(ids, "column 'text' has no tokens.")
             return [(ids[:1], self.stopped(ids[1:]))]
         if name == "messages":
-            lacks_system = self.system is not None and row["messages"][0]["role"] != "system"
-            return self._answers(row, [{"role": "system", "content": self.system}] * lacks_system + row["messages"], 0)
+            return self._answers(row, self._opened(row["messages"], row), 0)
         prompt, completion = row["prompt"], row["completion"]
         if isinstance(prompt, str):
             context, ids = self._split(prompt, completion)
             return [(context, self.stopped(ids))]
         if isinstance(completion, str):
             completion = [{"role": "assistant", "content": completion}]
+        prompt = self._opened(prompt, row)
         return self._answers(row, [*prompt, *completion], len(prompt))
 
     def answered(self, row: Row, completion: str) -> tuple[Ids, Ids]:
@@ -113,15 +114,23 @@ class Encoder:
             return self.encode(self.literal(str(observation)))
         reply = [{"role": "user", "content": observation}] if isinstance(observation, str) else observation
         reply = [{**message, "content": self.literal(message.get("content") or "")} for message in reply]
-        whole = self.render([*prompt, {"role": "assistant", "content": _PLACEHOLDER}, *reply], row)
+        whole = self.render([*self._opened(prompt, row), {"role": "assistant", "content": _PLACEHOLDER}, *reply], row)
         ids = self.encode(whole.partition(_PLACEHOLDER)[2])
         # An action that was cut off, or that ended in another stop token, is closed by the template's.
         return ids[1:] if ids[:1] == (last,) and last in self.stop_ids else ids
 
+    def _opened(self, messages: Messages, row: Row) -> Messages:
+        """After the system message of `--system` or of the row's column of that name, if they have none."""
+        if self.is_played:
+            messages = [{**one, "content": self.literal(one.get("content") or "")} for one in messages]
+        system = self.system or conventions.system_of(row)
+        has_own = any(message["role"] == "system" for message in messages)
+        return messages if has_own or system is None else [{"role": "system", "content": system}, *messages]
+
     def _answers(self, row: Row, messages: Messages, first: int) -> list[tuple[Ids, Ids]]:
         turns = []
         for index in range(first, len(messages)):
-            if messages[index]["role"] != "assistant" or messages[index].get("weight") == 0:
+            if messages[index]["role"] != "assistant" or not conventions.is_trained(messages[index]):
                 continue
             context, ids = self._split(*self._last_turn(row, messages[: index + 1]))
             # Templates add a separator after the stop token, which a sampled answer never holds.

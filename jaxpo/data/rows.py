@@ -101,7 +101,9 @@ def _as_messages(row: Row, chat: bool, system: str | None) -> Row:
         require(isinstance(messages, list), "--system needs chat messages, but the prompt is text. Add --chat.")
         others = row["messages"] if isinstance(row.get("messages"), list) else []
         is_taken = any(isinstance(one, dict) and one.get("role") == "system" for one in (messages[0], *others[:1]))
-        require(not is_taken, "--system is given, but the row has its own system message.")
+        require(
+            not (is_taken or conventions.system_of(row)), "--system is given, but the row has its own system message."
+        )
         messages = [{"role": "system", "content": system}, *messages]
     return {**row, name: messages}
 
@@ -168,6 +170,8 @@ def _problem_of_calls(calls: Any) -> str | None:
         arguments = list(map(templates.arguments_of, calls))
     except (ValueError, RecursionError):
         return "has a tool call whose arguments are text that is not JSON."
+    if not all(type(own) is dict for own in arguments):
+        return "has a tool call whose arguments are not an object."
     json.dumps([functions, arguments], ensure_ascii=False).encode()
     return None
 
@@ -244,9 +248,9 @@ def check_demonstration(row: Row) -> None:
         mixed = isinstance(row["prompt"], str) and isinstance(row["completion"], list)
         require(not mixed, "the completion is messages, but the prompt is text. Add --chat.")
     if isinstance(row[name], list):
-        weights = [message.get("weight") for message in row[name] if message["role"] == "assistant"]
-        require(weights, f"column {name!r} has no assistant message, so nothing to train on.")
-        is_trained = weights.count(0) < len(weights)
+        answers = [message for message in row[name] if message["role"] == "assistant"]
+        require(answers, f"column {name!r} has no assistant message, so nothing to train on.")
+        is_trained = any(map(conventions.is_trained, answers))
         require(is_trained, f"every answer in column {name!r} has the weight 0, so there is nothing to train on.")
 
 

@@ -62,6 +62,8 @@ class _Screen:
         for name, value in row.items():
             if type(value) is list and name in _READ:
                 shape += (name, *map(self._shape_of_message, value))
+            elif name == "system":
+                shape.append(self._found(value))
             elif name in ("tools", "functions", "chat_template_kwargs"):
                 shape.append(repr(value))
         if type(row.get("prompt")) is list:  # only then do these go through the template
@@ -71,10 +73,10 @@ class _Screen:
     def _shape_of_message(self, message: object) -> Hashable:
         if type(message) is not dict:
             return None
-        if len(message) == 2:
+        if len(message) == 2 and "content" in message:
             return message.get("role"), self._found(message.get("content"))
         calls = message.get("tool_calls")
-        fields = [(key, bool(value), self._found(value)) for key, value in message.items()]
+        fields = [(key, bool(value), value is None, self._found(value)) for key, value in message.items()]
         return message.get("role"), *fields, *(map(_shape_of_call, calls) if type(calls) is list else ())
 
     def _found(self, text: object) -> Hashable:

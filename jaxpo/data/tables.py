@@ -83,7 +83,9 @@ def _header(text: IO[str], source: str) -> _Header | None:
         is_in_cell = "".join(filled[:index]).count('"') % 2 == 1
         if not later.known or is_in_cell:
             continue
-        if is_below_title and _filled(later.cells) > 1:
+        # Rows that lack a cell look like titles too, so more than a bare line must be set off by a blank one.
+        is_bare = index == 1 and len(first.cells) == 1
+        if is_below_title and _filled(later.cells) > 1 and (is_bare or later.line > candidates[index - 1].line + 1):
             return later
         if len(later.known) > 1 or "prompt" in later.known or is_below_title:
             raise InputError(

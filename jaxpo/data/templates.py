@@ -16,6 +16,7 @@ from jaxpo.data.tokenizers import Messages, Tokenizer
 from jaxpo.errors import InputError, require
 
 REASONING = ("reasoning_content", "thinking", "reasoning")
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
 # What a template looks for in a message's text, as in `'</think>' in content` or `content.split('</think>')`.
 _SOUGHT = re.compile(
     r"""(['"])(?P<tested>[^'"]{2,80})\1\s+(?:not\s+)?in\b"""
@@ -63,13 +64,15 @@ def sought(template: str) -> set[str]:
 
 
 def arguments_of(call: Mapping[str, Any]) -> Any:
-    """OpenAI's format holds them as JSON text."""
-    arguments = call.get("function", call).get("arguments", {})
+    """OpenAI's format holds them as JSON text. Llama's and LangChain's have other names for them."""
+    function = call.get("function", call)
+    arguments: Any = next((function[key] for key in _ARGUMENTS if function.get(key) is not None), {})
     return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
 
 
 def _with_function(call: Mapping[str, Any], **changes: Any) -> dict[str, Any]:
-    return {**call, "function": {**call["function"], **changes}} if "function" in call else {**call, **changes}
+    function = {key: value for key, value in call.get("function", call).items() if key not in _ARGUMENTS[1:]} | changes
+    return {**call, "function": function} if "function" in call else function
 
 
 def _spoken(message: Mapping[str, Any], dialect: _Dialect) -> Mapping[str, Any]:

@@ -7,7 +7,7 @@ import marshal
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from jaxpo.codec import stored_by_name
@@ -23,7 +23,7 @@ _MOST_THREADS = 16
 
 @stored_by_name
 class Check(NamedTuple):
-    """Checks run in order after the program. Those that hold an assert are its tests, and the others set them up."""
+    """Checks run in order after the program. Those that reach an assert are its tests, and the others set them up."""
 
     source: str
     code: bytes  # marshalled
@@ -56,7 +56,8 @@ def code(*, turns: int = 3, seconds: float = 5.0, megabytes: int = 1024, sandbox
         problems = grade(_idle_program(checks, opening), [check.code for check in checks], limits)[1:]
         tests = [number for number, check in enumerate(checks) if check.is_test]
         telling = [number for number in tests if problems[number]]
-        return [number for number in telling if not checks[number].is_shown] or telling or tests
+        require(telling, "a function that does nothing passes all of this row's tests")
+        return [number for number in telling if not checks[number].is_shown] or telling
 
     def step(exercise: Exercise, action: str) -> tuple[Exercise, Feedback]:
         program, checks = max(_BLOCK.findall(action), key=len, default=action), exercise.checks
@@ -64,7 +65,7 @@ def code(*, turns: int = 3, seconds: float = 5.0, megabytes: int = 1024, sandbox
         # Passing any other test earns nothing, but failing it counts against the program.
         earned = sum(not problems[number] for number in graded(checks, exercise.opening))
         failed = [(check, problem) for check, problem in zip(checks, problems, strict=True) if problem]
-        passed = earned / (earned + sum(check.is_test for check, _ in failed))
+        passed = earned / (earned + max(sum(check.is_test for check, _ in failed), bool(failed)))
         text = (
             f"The program failed to load: {loading}\nFix it."
             if loading
@@ -124,8 +125,11 @@ def _mbpp(row: Row) -> tuple[Exercise, str]:
     are_texts = isinstance(tests, list) and all(isinstance(test, str) for test in (*tests, *set_up))
     require(are_texts, "column 'test_list' must be a list of Python statements.")
     asked = list(map(_asked, tests))
-    # The first test tells the function's name and form. If no other would be left, only its call is shown.
-    shows = len(set(asked)) > 1
+    # The first test tells the function's name and form. If it would give all away, only its call is shown.
+    shows = (
+        len({_squeezed(ast.unparse(_parsed(test)).replace(call, "")) for test, call in zip(tests, asked, strict=True)})
+        > 1
+    )
     example = (
         f"It must pass this test, and others:\n{tests[0]}" if shows else f"It is called as in {''.join(asked[:1])}."
     )
@@ -143,9 +147,15 @@ def _human_eval(row: Row) -> tuple[Exercise, str]:
     others = [ast.unparse(node) for node in module.body if node is not check]
     checks = (*others, f"{check.args.args[0].arg} = {name}", *map(ast.unparse, check.body))
     prompt = f"Complete this function. Answer with one block of Python.\n```python\n{opening}```"
-    calls = (_squeezed(_asked(source).replace(f"{check.args.args[0].arg}(", f"{name}(", 1)) for source in checks)
     examples = _squeezed(re.sub(r"(?m)^\s*def .*", "", opening))
-    marked = (_check(source, bool(call) and call in examples) for source, call in zip(checks, calls, strict=True))
+    helpers = (node for node in ast.walk(module) if isinstance(node, ast.FunctionDef) and node is not check)
+    asserting = {helper.name for helper in helpers if any(map(_can_fail, ast.walk(helper)))}
+
+    def is_example(source: str) -> bool:
+        call = _squeezed(_asked(source).replace(f"{check.args.args[0].arg}(", f"{name}(", 1))
+        return source.startswith("assert ") and call.startswith(f"{name}(") and call in examples
+
+    marked = (_check(source, is_example(source), asserting) for source in checks)
     return Exercise(tuple(marked), opening.rstrip() + "\n", row.get("canonical_solution")), prompt
 
 
@@ -181,8 +191,9 @@ def _can_fail(node: ast.AST) -> bool:
     return isinstance(node, ast.Assert) and not (isinstance(node.test, ast.Constant) and node.test.value)
 
 
-def _check(source: str, is_shown: bool) -> Check:
+def _check(source: str, is_shown: bool, asserting: Collection[str] = ()) -> Check:
     module = _parsed(source)
-    is_test = any(_can_fail(node) for node in ast.walk(module))
+    run = [node for one in module.body if not isinstance(one, ast.FunctionDef | ast.ClassDef) for node in ast.walk(one)]
+    is_test = any(_can_fail(node) or (isinstance(node, ast.Name) and node.id in asserting) for node in run)
     compiled = compile(ast.fix_missing_locations(_ReportingEquality().visit(module)), "<test>", "exec", optimize=0)
     return Check(source, marshal.dumps(compiled), is_test, is_shown)

@@ -17,11 +17,12 @@ from jaxpo.identity import source
 
 Reader = tuple[str, str]  # a function's file and qualified name
 _MOST_FILES = 10_000
-_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/", "/run/")
+_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/share/", "/usr/lib/", "/run/secrets/")
 
 _read: dict[Reader, dict[str, str]] = collections.defaultdict(dict)  # it outlives a run, as the code's caches do
 _versions: dict[str, list[str]] = {}  # of each file, since the watch began
 _scratch: set[str] = set()
+_writers: set[str] = set()  # the source files of the code that wrote some
 _watches: list[None] = []
 _inside = threading.local()
 
@@ -56,12 +57,20 @@ def read_by(readers: Collection[Reader]) -> dict[str, str]:
     return {path.removeprefix(f"{Path.cwd()}/"): found[path] for path in kept}
 
 
+def is_written(name: str) -> bool:
+    return str(Path(name).absolute()) in _scratch
+
+
+def written_by(sources: Collection[str]) -> bool:
+    return not _writers.isdisjoint(sources)
+
+
 def changed(recorded: Mapping[str, str], directory: str = ".") -> list[str]:
-    """Those that are now different, here or else in the directory where they were read."""
+    """Those that are now different or gone, here or else in the directory where they were read."""
     names = []
     for name, earlier in recorded.items():
         path = Path(name) if Path(name).is_file() else Path(directory, name)
-        if path.is_file() and digest(path) != earlier:
+        if not path.is_file() or digest(path) != earlier:
             names.append(name)
     return names
 
@@ -72,19 +81,20 @@ def _install() -> None:
 
 
 def _hear(event: str, arguments: tuple[Any, ...]) -> None:
-    if event != "open" or not _watches or isinstance(arguments[0], int) or getattr(_inside, "is_set", False):
+    if event not in ("open", "os.rename") or not _watches or getattr(_inside, "is_set", False):
         return
+    name, flags = (arguments[0], arguments[2]) if event == "open" else (arguments[1], os.O_WRONLY)
     _inside.is_set = True
     try:
-        if readers := _readers(sys._getframe(1)):
-            _note(str(Path(os.fsdecode(arguments[0])).absolute()), arguments[2], readers)
+        if not isinstance(name, int) and (readers := callers(sys._getframe(1))):
+            _note(str(Path(os.fsdecode(name)).absolute()), flags, readers)
     except (OSError, ValueError):
         pass  # the user's own call reports it
     finally:
         _inside.is_set = False
 
 
-def _readers(frame: FrameType | None) -> list[Reader]:
+def callers(frame: FrameType | None) -> list[Reader]:
     """The user's functions between the call and jaxpo. An import's own reading belongs to none."""
     readers = []
     while frame is not None and not frame.f_code.co_filename.startswith((source.PACKAGE, "<frozen importlib")):
@@ -97,7 +107,8 @@ def _readers(frame: FrameType | None) -> list[Reader]:
 def _note(path: str, flags: int, readers: list[Reader]) -> None:
     if flags & (os.O_WRONLY | os.O_RDWR):
         _scratch.add(path)
-    is_data = source.is_users(path) and not path.startswith(_SYSTEM) and "/." not in path.removeprefix(str(Path.cwd()))
+        _writers.update(file for file, _ in readers)
+    is_data = source.is_users(path) and not path.startswith(_SYSTEM) and "/.cache/" not in path
     if path in _scratch or not is_data or len(_versions) > _MOST_FILES or not stat.S_ISREG(Path(path).stat().st_mode):
         return
     versions = _versions.setdefault(path, [])

@@ -57,7 +57,8 @@ def assignments(name: str, file: str) -> list[ast.stmt]:
     """The statements at the top of a file that give this name a value."""
     return [
         statement
-        for statement in _parsed(_read(file))[0].body
+        for top in _parsed(_read(file))[0].body
+        for statement in (ast.walk(top) if isinstance(top, ast.If | ast.Try | ast.With) else [top])
         if isinstance(statement, ast.Assign | ast.AnnAssign)
         and any(isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Store) for n in ast.walk(statement))
     ]

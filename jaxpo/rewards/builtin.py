@@ -14,6 +14,7 @@ from jaxpo.rollout.episodes import Episode
 
 _TAGGED = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
 _TAG = re.compile(r"</?[A-Za-z_]+>")
+_IN_A_REPEATED_GROUP = r"(?:[^()]|\([^()]*\))*+\)[*+{]"
 _THOUGHTS_THEN_ANSWER = r"<think>.*?</think>\s*<answer>.*?</answer>"
 
 
@@ -32,21 +33,28 @@ def final_number(completion: str, answer: Any) -> float:
 def math_verify(completion: str, answer: Any) -> float:
     """1 if the math-verify library finds the reply's result equal to the answer."""
     result = _result(completion)
-    is_bare = result != thoughts.reply(completion) and not re.search(r"\$|\\boxed|\\[(\[]|[A-Za-z]{2} ", result)
-    return float(expressions.matches(rf"\boxed{{{result.strip()}}}" if is_bare else result, _as_text(answer)))
+    # Bare LaTeX between the tags is read only in a box.
+    is_tagged, plain = result != thoughts.reply(completion), numbers.marked_result(result).removesuffix(".")
+    if is_tagged and (value := numbers.only_number(plain)) is not None and "%" not in plain and "." not in plain:
+        result = rf"\boxed{{{value}}}"
+    elif is_tagged and not re.search(r"\$|\\boxed|\\[(\[]|[A-Za-z]{2} ", plain):
+        result = rf"\boxed{{{plain.strip('*')}}}" if plain else ""
+    return float(expressions.matches(result, _as_text(answer)))
 
 
 def format(completion: str, *, pattern: str = _THOUGHTS_THEN_ANSWER) -> float:
     """1 if the whole completion, apart from surrounding white space, matches the regular expression.
 
-    A wildcard does not stand for another of the pattern's own tags, unless the pattern repeats a group.
+    A wildcard does not stand for another of the pattern's own tags, unless that tag is in a repeated group.
     """
     try:
         matches = re.fullmatch(pattern, completion.strip(), re.DOTALL) is not None
     except re.error as error:
         raise InputError(f"--reward.pattern {pattern!r} is not a regular expression: {error}.") from error
-    tags = [] if re.search(r"\)[*+{]", pattern) else _TAG.findall(pattern)
-    return float(matches and all(completion.count(tag) <= tags.count(tag) for tag in tags))
+    written = re.sub(r"\(\?<?[!=][^()]*\)", "", pattern.replace("\\/", "/"))  # without what it only looks ahead for
+    tags = _TAG.findall(written)
+    single = (tag for tag in tags if not re.search(tag + _IN_A_REPEATED_GROUP, written))
+    return float(matches and all(completion.count(tag) <= tags.count(tag) for tag in single))
 
 
 def brevity(completion_ids: list[int], *, tokens: int = 256) -> float:

@@ -8,12 +8,12 @@ from typing import Any
 from jaxpo.errors import missing_extra, require
 from jaxpo.rewards import numbers
 
-_LEAST_DECIMALS = 6
-_LEAD_IN = re.compile(r"\A(?:the )?(?:final )?answer(?: is)?:?", re.IGNORECASE)
+_LEAST_DECIMALS, _MOST_DECIMALS = 6, 14  # a float's last digits are noise
 _DELIMITERS = re.compile(r"\\?\$|(?<!\\)\\[()\[\]]")
 _NOT_PROSE = re.compile(r"\\(?:text\w*|mathrm|mbox|operatorname|begin|end)\s*\{[^{}]*\}|\\[A-Za-z]+|\b(?:and|or)\b")
 # It would multiply the letters of words, and add up numbers that stand side by side.
 _PROSE = re.compile(r"[A-Za-z]{2} +\w|\w +[A-Za-z]{2}|\d +\d|\d[eE][-+]?\d")
+_DROPPED_UNIT = re.compile(r"\d\s*\\(?:text|mathrm|mbox)\s*\{[\s~]*(?:thousand|[mb]illion|trillion|[ap]\.?m\b)")
 
 
 def _seconds() -> int | None:
@@ -29,8 +29,9 @@ def reference(answer: str) -> list[Any]:
     except ImportError as error:
         raise missing_extra("math_verify", "math") from error
 
-    result = _DELIMITERS.sub("", _LEAD_IN.sub("", numbers.marked_result(answer))).strip().removesuffix(".")
+    result = _DELIMITERS.sub("", numbers.marked_result(answer)).strip().removesuffix(".")
     about = f"math_verify cannot read all of column 'answer' as one result: {answer[:40]!r}."
+    require(not _DROPPED_UNIT.search(result), f"{about} Write it as a plain number.")
     if _PROSE.search(_NOT_PROSE.sub(",", result)):
         value = numbers.only_number(result)
         require(value is not None, rf"{about} Write the result alone, in LaTeX, or put it in \boxed{{}}.")
@@ -49,7 +50,7 @@ def matches(reply: str, answer: str) -> bool:
 
     found = parse(reply, parsing_timeout=_seconds())
     decimals = max([_LEAST_DECIMALS, *map(len, re.findall(r"\.(\d+)", numbers.marked_result(answer)))])
-    if not verify(expected, found, float_rounding=decimals, timeout_seconds=_seconds()):
+    if not verify(expected, found, float_rounding=min(decimals, _MOST_DECIMALS), timeout_seconds=_seconds()):
         return False
     # Rounding makes all small numbers equal.
     right, given = _magnitude(expected[0]), _magnitude(found[0])

@@ -1,6 +1,7 @@
 """Why two arms' runs cannot be given a verdict, or need none."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -60,6 +61,12 @@ def _has_same_measure(ours: Mapping[str, Any], theirs: Mapping[str, Any], metric
         return left == right and (ours["arguments"].get("loss") or settings("method")[0] == settings("method")[1])
     if metric not in ("reward", "reward/score"):
         return True
+    left, right = settings("env")
+    is_from_env = any(re.search(r"(^|[,*])env(,|$)", own["arguments"].get("reward") or "env") for own in (ours, theirs))
+    # The settings of a built-in environment leave its scale as it is.
+    on_scale = (key for key in left | right if key == "env" or (":" in str(left["env"]) and key != "env.turns"))
+    if is_from_env and any(left.get(key) != right.get(key) for key in on_scale):
+        return False
     left, right = settings("reward")
     is_named = metric == "reward" and all(own.get("reward") for own in (left, right))
     digests = [own.get("measures", {}).get("reward") for own in (ours, theirs)]

@@ -18,6 +18,7 @@ from jaxpo.control.context import ControlMethod
 from jaxpo.data.sources import library_of
 from jaxpo.errors import InputError, Unavailable, missing_extra, require
 from jaxpo.identity import files
+from jaxpo.identity.parts import Identity, identify
 from jaxpo.mesh import parse_mesh
 from jaxpo.signals import TERMINATED
 from jaxpo.sweeps import record
@@ -44,6 +45,7 @@ class Job:
         point: Its arm and settings, for messages.
         contents: The digests of its files and models that its folder was named by.
         identity: Those of its code.
+        on_disk: Those of the part that a worker reads from the disk again.
         directory: What its paths are relative to.
         after: The warm start that must finish first.
     """
@@ -54,6 +56,7 @@ class Job:
     options: dict[str, Any]
     contents: dict[str, str]
     identity: dict[str, str]
+    on_disk: dict[str, str]
     directory: Path
     sweep: Path
     after: "Job | None" = None
@@ -102,8 +105,8 @@ def execute(job: Job) -> None:
             if not job.is_finished:
                 options = {"quiet": True} | job.options | _ALONE | {"out": str(job.sweep / job.name)}
                 peers = peers_of(job.sweep, job.name)
-                _require_unchanged(job, options)
-                api.train_among(job.method, options, peers)
+                _require_unchanged(job, options, {name for peer in peers for name in peer.get("caches", ())})
+                api.train_among(job.method, options, peers, job.identity)
         except (Exception, SystemExit) as error:
             if isinstance(error, SystemExit) and error.code == TERMINATED:
                 raise
@@ -112,11 +115,17 @@ def execute(job: Job) -> None:
     gc.collect()  # the next run needs the devices' memory
 
 
-def _require_unchanged(job: Job, options: dict[str, Any]) -> None:
+def parts_on_disk(identity: Identity) -> dict[str, str]:
+    """The rest reaches a worker pickled: a script's or a notebook's functions, and those made inside others."""
+    named = (one for one in identity.functions if one.__module__ != "__main__" and "<" not in one.__qualname__)
+    return identify(*named).parts
+
+
+def _require_unchanged(job: Job, options: dict[str, Any], caches: set[str]) -> None:
     """Its folder was named when the sweep began."""
     changed = [name for name, digest in job.contents.items() if content_of(name) != digest]
-    now = api.request(job.method, options).identity.parts
-    changed += [name for name, digest in job.identity.items() if now.get(name, digest) != digest]
+    now = parts_on_disk(api.request(job.method, options).identity)
+    changed += [name for name, digest in job.on_disk.items() if now.get(name, digest) != digest and name not in caches]
     for run in (job.sweep / job.name).parent.glob(f"{stem_of(job.name)}-*"):
         changed += files.changed(folder.read_record(run).get("files", {})) if folder.is_run(run) else []
     require(not changed, f"{', '.join(dict.fromkeys(changed))} has changed since this sweep began. Run it again.")
@@ -151,7 +160,7 @@ def rehearse(job: Job, *, dry: bool = False, other_devices: bool = False) -> lis
             peers = peers_of(job.sweep, job.name)
             if inputs.chat is None and peers and "chat" in peers[0]["defaulted"]:
                 inputs = dataclasses.replace(inputs, chat=peers[0]["arguments"]["chat"])
-            precedent = Precedent(commits_of(peers), is_resumed=folder.is_run(job.sweep / job.name))
+            precedent = Precedent(commits_of(peers))
             resources = (_Offline if dry else _Weightless)(inputs, training, method.rows, named, method.head, precedent)
             check_output(output, resources)
             method.init(Context(resources, quiet=True))

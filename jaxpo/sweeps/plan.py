@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 from jaxpo import api
 from jaxpo.errors import InputError, did_you_mean, require
 from jaxpo.hosts import Cluster
+from jaxpo.identity.parts import GLOBAL
 from jaxpo.options import REQUIRED, resolve, with_implied_reward
 from jaxpo.sweeps import first_names, record
 from jaxpo.sweeps.arms import ARM_KEYS, Arm, Settings, describe, plain
 from jaxpo.sweeps.contents import contents_of
-from jaxpo.sweeps.jobs import Job, in_sweep_terms
+from jaxpo.sweeps.jobs import Job, in_sweep_terms, parts_on_disk
 from jaxpo.sweeps.reuse import Folders
 from jaxpo.sweeps.spec import KEYS, TABLES, Spec
 from jaxpo.training import folder
@@ -63,6 +64,7 @@ class _Named(NamedTuple):
     method: str
     contents: dict[str, str]
     identity: dict[str, str]
+    on_disk: dict[str, str]
 
 
 class _Planner:
@@ -95,7 +97,18 @@ class _Planner:
                 own["model"] = str(self.out / after.name)
             self.jobs.setdefault(
                 name,
-                Job(name, label, method, own, named.contents, named.identity, self.spec.directory, self.out, after),
+                Job(
+                    name,
+                    label,
+                    method,
+                    own,
+                    named.contents,
+                    named.identity,
+                    named.on_disk,
+                    self.spec.directory,
+                    self.out,
+                    after,
+                ),
             )
         return {
             "settings": {key: plain(value) for key, value in settings.items()},
@@ -115,7 +128,17 @@ class _Planner:
             )
             named = _name(method, options, self.folders)
         name = f"{record.WARM_STARTS}/{named.stem}"
-        return Job(name, "warm start", method, options, named.contents, named.identity, self.spec.directory, self.out)
+        return Job(
+            name,
+            "warm start",
+            method,
+            options,
+            named.contents,
+            named.identity,
+            named.on_disk,
+            self.spec.directory,
+            self.out,
+        )
 
 
 def _name(method: Any, options: Settings, folders: Folders) -> _Named:
@@ -142,14 +165,16 @@ def _name(method: Any, options: Settings, folders: Folders) -> _Named:
         del arguments["steps"]  # which follow from the other options
     chosen = {k: v for k, v in arguments.items() if k not in folder.FREE and defaults.get(k, REQUIRED) != v}
     contents = contents_of(value for value in chosen.values() if not str(value).startswith(f"{record.WARM_STARTS}/"))
-    digest = hashlib.sha256(json.dumps([chosen, contents, identity.parts], sort_keys=True).encode()).hexdigest()
+    # Global values are left to `stem_for`, since only a run shows which of them are caches.
+    code = {name: digest for name, digest in identity.parts.items() if not name.startswith(GLOBAL)}
+    digest = hashlib.sha256(json.dumps([chosen, contents, code], sort_keys=True).encode()).hexdigest()
     readable = re.sub(r"[^A-Za-z0-9_]+", "-", arguments["method"].rpartition(":")[2])[-30:].strip("-")
 
     def first_name() -> str:
         return f"{readable}-{first_names.digest(chosen, options | {'method': method})[:10]}"
 
     stem = folders.stem_for(f"{readable}-{digest[:10]}", identity, first_name)
-    return _Named(stem, arguments["method"], contents, identity.parts)
+    return _Named(stem, arguments["method"], contents, identity.parts, parts_on_disk(identity))
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Which of a sweep folder's runs a point may take as its own, and what a new run takes over from the others."""
 
 import contextlib
+import hashlib
 import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -9,33 +10,41 @@ from typing import Any
 
 from jaxpo.data.tokenizers import load_tokenizer
 from jaxpo.errors import InputError
+from jaxpo.identity import source
 from jaxpo.identity.parts import Identity
 from jaxpo.models.hub import read_json
 from jaxpo.sweeps import record
+from jaxpo.sweeps.contents import contents_of
 from jaxpo.training import changes, folder
 
-_ADOPTED = "adopted.json"  # for each name that release 0.1 gave, the one that it stands for
+_ADOPTED = "adopted.json"  # for each name that release 0.1 gave, the name and the code that it stands for
 
 
 class Folders:
     def __init__(self, sweep: Path) -> None:
         self._sweep = sweep
         self._records = dict(_records_in(sweep))
+        self._taken: dict[str, dict[str, str]] = {}  # by the points of this plan
         self.adopted: dict[str, str] = read_json(sweep / _ADOPTED) if (sweep / _ADOPTED).exists() else {}
 
     def stem_for(self, stem: str, identity: Identity, first_name: Callable[[], str]) -> str:
         """`stem` follows from all that is known beforehand, but only a run shows which files the code reads."""
         if any("identity" not in one for one in self._records.values()) or self.adopted:
-            earlier = next((old for old, new in self.adopted.items() if new == stem), None) or first_name()
+            whole = f"{stem} {_digest_with_named_files(identity)}"
+            earlier = next((old for old, new in self.adopted.items() if new == whole), None) or first_name()
             runs = self._runs_of(earlier)
-            is_free = self.adopted.get(earlier) == stem or (
-                earlier not in self.adopted and all(map(_has_same_tokenizer, runs))
-            )
-            if runs and is_free and not self._is_stale(earlier, identity):
-                self.adopted[earlier] = stem
+            is_first = any("identity" not in self._records[run] for run in runs) and earlier not in self.adopted
+            is_same = self.adopted.get(earlier) == whole or (is_first and all(map(_has_same_tokenizer, runs)))
+            if is_same and not self._is_stale(earlier, identity):
+                self.adopted[earlier] = whole
                 return earlier
         stems = (stem + f"v{number}" * (number > 1) for number in itertools.count(1))
-        return next(own for own in stems if not self._is_stale(own, identity))
+        usable = (own for own in stems if self._is_free(own) and not self._is_stale(own, identity))
+        return next(own for own in usable if self._taken.setdefault(own, identity.parts) == identity.parts)
+
+    def _is_free(self, stem: str) -> bool:
+        """Without code, both releases give the same name, but its runs are then taken only if they were adopted."""
+        return stem not in self.adopted and all("identity" in self._records[run] for run in self._runs_of(stem))
 
     def _runs_of(self, stem: str) -> list[Path]:
         return [run for run in self._records if stem_of(run.name) == stem]
@@ -68,6 +77,13 @@ def _records_in(sweep: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
     for run in sorted(run for kind in (record.RUNS, record.WARM_STARTS) for run in (sweep / kind).glob("*")):
         if folder.is_run(run):
             yield run, folder.read_record(run)
+
+
+def _digest_with_named_files(identity: Identity) -> str:
+    """Release 0.1 did not record which files the code reads, so those that it names stand in for them."""
+    codes = (code for function in identity.functions for code in source.within(function.__code__))
+    named = contents_of(text for code in codes for text in code.co_consts if isinstance(text, str) and "." in text)
+    return hashlib.sha256(json.dumps([identity.parts, named], sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _has_same_tokenizer(run: Path) -> bool:

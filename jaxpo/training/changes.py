@@ -24,7 +24,8 @@ def of_code(earlier: Mapping[str, Any], identity: Identity) -> list[str]:
             sources.setdefault(function.__name__.strip("<>"), set()).add(source_digest(function))
         known = ((name, digest) for name, digest in earlier["code"].items() if digest and name in sources)
         return [f"the source of {name}" for name, digest in known if digest not in sources[name]]
-    before, now = earlier["identity"], identity.parts
+    parts = earlier["identity"], identity.parts
+    before, now = ({name: digest for name, digest in own.items() if name not in earlier["caches"]} for own in parts)
     # A part that comes or goes is the effect of another's change, if there is one.
     edited = [name for name in before if now.get(name, before[name]) != before[name]]
     edited = edited or sorted(before.keys() ^ now.keys())
@@ -60,4 +61,4 @@ def carried_over(
     replaced = {name: earlier.get("identity", {}).get(name) for name in changed_code}
     new = [{"after_step": step, "what": found, "replaced": replaced}] if found else []
     read = {name: digest for name, digest in earlier.get("files", {}).items() if f"the file {name}" not in changed_code}
-    return {"changes": [*earlier.get("changes", ()), *new], "files": read}
+    return {"changes": [*earlier.get("changes", ()), *new], "files": read, "caches": earlier.get("caches", [])}

@@ -4,9 +4,11 @@ A bucket cannot rename, so there a file inside the folder says so.
 """
 
 import contextlib
+import errno
 import itertools
 import json
 import math
+import os
 import re
 import shutil
 import zlib
@@ -98,7 +100,8 @@ def save(
     state["checksum"] = _checksum_of(state)
     items = {name: transfer.save_arguments(tree) for name, tree in trees.items() if tree}
     hosts.on_first(lambda: make_room(run, trees))
-    with _checkpointer(run, step, "written", {name: trees[name] for name in items}) as (checkpointer, path):
+    written = {name: trees[name] for name in items}
+    with transfer.without_tracebacks(), _checkpointer(run, step, "written", written) as (checkpointer, path):
         checkpointer.save(path, args=ocp.args.Composite(state=ocp.args.JsonSave(state), **items))
     if can_set_aside(run):
         sizes = {file.relative_to(path).as_posix(): file.stat().st_size for file in path.rglob("*") if file.is_file()}
@@ -273,4 +276,7 @@ def _explained(run: Path, step: int, verb: str) -> Iterator[Any]:
         reason = first_line(error.__cause__ or error)[:300]
         if verb == "read":
             raise Unreadable(run, step, reason) from error
-        raise InputError(f"The checkpoint {path} could not be written: {reason}") from error
+        # The system's own words come last in a long message.
+        reasons = (text for text in map(os.strerror, errno.errorcode) if text in f"{error} {error.__cause__}")
+        reason = max(reasons, key=len, default=reason).rstrip(".")
+        raise InputError(f"The checkpoint {path} could not be written: {reason}. Earlier ones are kept.") from error

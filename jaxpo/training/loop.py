@@ -20,7 +20,7 @@ from jaxpo.training.outputs import write_outputs
 from jaxpo.training.progress import Display
 from jaxpo.training.rescue import Progress, Rescue
 from jaxpo.training.settings import Output
-from jaxpo.training.workload import StepContext, Workload
+from jaxpo.training.workload import TRAINED, StepContext, Workload
 
 _LOGGED_EPISODES = 8  # of each training step
 _LOGGED_HELD_OUT_EPISODES = 256
@@ -96,7 +96,7 @@ class Loop:
     def _evaluate(self, step: int, state: State) -> None:
         """After the last step, also write what the method leaves."""
         data = self.ctx.resources.held_out()
-        for role in (role for role in self._roles_due(step) if role in data):
+        for role in (role for role in data if role.removeprefix(TRAINED) in self._roles_due(step)):
             self.display.doing(f"evaluating on {len(data[role])} tasks")
             now = self.ctx.at(step, evaluating=True)
             episodes, metrics = self.method.evaluate(state, data[role], now)

@@ -124,7 +124,6 @@ class Precedent(NamedTuple):
 
     commits: Mapping[str, str] = {}
     tokenizer: str | None = None
-    is_resumed: bool = False
 
     def pinned(self, model: str) -> str:
         return as_recorded(model, self.commits.get(os.path.normpath(model)))

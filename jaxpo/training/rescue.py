@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxpo import codec, signals
 from jaxpo.errors import InputError, first_line
+from jaxpo.identity.files import callers
 from jaxpo.training.method import State
 
 GRACE = 3.0  # seconds in which a step may still end by itself
@@ -76,7 +77,7 @@ class Rescue:
                         os._exit(signals.TERMINATED)  # the main thread may never come back
 
         try:
-            with signals.listening(on_termination) if jax.process_count() == 1 else contextlib.nullcontext():
+            with signals.listening(on_termination, callers) if jax.process_count() == 1 else contextlib.nullcontext():
                 yield
         except Exception:
             with signals.SAVING:

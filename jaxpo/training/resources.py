@@ -102,7 +102,11 @@ class Resources(Workload):
     def encoder(self) -> Encoder:
         origin = self.origin
         encoder = Encoder(
-            origin.tokenizer, origin.stop_ids, whole_turns=self.head == "reward", system=self.inputs.system
+            origin.tokenizer,
+            origin.stop_ids,
+            whole_turns=self.head == "reward",
+            system=self.inputs.system,
+            is_played=self.environment is not None,
         )
         if self.inputs.thinking:
             return encoder
@@ -136,9 +140,7 @@ class Resources(Workload):
         """The rows that fit, less any held-out ones that are trained on."""
         limits = self.inputs, self._row_format, self.encoder, self.max_length
         fitting = {role: self.splits.fitting(role, *limits) for role in self.rows}
-        asked = {"eval": self.training.eval_data, "test": self.training.test_data}
-        needed = [role for role, source in asked.items() if source and not self._precedent.is_resumed]
-        return self.splits.held_out(fitting, self.origin.weights, needed)
+        return self.splits.held_out(fitting, self.origin.weights)
 
     @functools.cached_property
     def usual_prompt(self) -> int:

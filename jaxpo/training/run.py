@@ -14,6 +14,7 @@ import jax
 
 from jaxpo import codec, hosts
 from jaxpo.errors import full_disk_explained
+from jaxpo.identity import files
 from jaxpo.identity.parts import Identity
 from jaxpo.signals import deferred_termination
 from jaxpo.training import bucket, changes, checkpoint, dashboard, folder
@@ -134,9 +135,11 @@ def _claim(
 
 
 def _note_files(path: Path, record: dict[str, Any], identity: Identity) -> None:
-    """Before a checkpoint, add the files that the user's code has read since the last."""
-    if (files := identity.files | record["files"]) != record["files"]:
-        record["files"] = files
+    """Before a checkpoint, add the files that the user's code has read since the last, and the caches that it keeps."""
+    read = {name: digest for name, digest in (identity.files | record["files"]).items() if not files.is_written(name)}
+    noted = {"files": read, "caches": sorted({*record["caches"], *identity.caches})}
+    if any(record[name] != value for name, value in noted.items()):
+        record |= noted
         folder.write_atomically(path / folder.CONFIG, json.dumps(record, indent=2))
 
 
@@ -164,6 +167,7 @@ def _record(resources: Workload, arguments: Mapping[str, Any], identity: Identit
         dependencies=dict(resources.dependencies),
         identity=identity.parts,
         files={},
+        caches=[],
         changes=[],
         measures=resources.measures,
         defaulted=["dtype"] * (arguments["dtype"] is None),

@@ -13,11 +13,12 @@ from jaxpo.data import overlap, rows, screening, sources
 from jaxpo.data.encoding import Encoder, RowFormat
 from jaxpo.data.sources import Row, Task
 from jaxpo.data.store import Store
-from jaxpo.errors import InputError, flag, require
+from jaxpo.errors import InputError, require
 from jaxpo.rollout.environment import Environment, started
 from jaxpo.training import progress
 from jaxpo.training.origin import Weights
 from jaxpo.training.settings import Inputs, Training
+from jaxpo.training.workload import TRAINED
 
 ALL_TOKENIZED = 20_000  # rows; a larger split is screened
 
@@ -124,10 +125,10 @@ class Splits:
     def training_digests(self) -> overlap.Digests:
         return self.digests("train") if "train" in self.rows else overlap.Digests()
 
-    def held_out(self, data: Mapping[str, Store], start: Weights, needed: Collection[str]) -> dict[str, Store]:
+    def held_out(self, data: Mapping[str, Store], start: Weights) -> dict[str, Store]:
         """The data without held-out rows that this run, or one that it starts from, trains on.
 
-        A role with no other rows is refused if it is `needed`, and else left out. Without training, it stays whole.
+        A role with no other rows stays whole, and in a run is renamed.
         """
         kept = dict(data)
         for role in (role for role in data if role != "train"):
@@ -142,11 +143,8 @@ class Splits:
                 logger.warning("%s, so they are left out.", about)
                 kept[role] = tasks.without(seen)
             elif "train" in data:
-                require(
-                    role not in needed, f"{about}, so nothing is held out. Give other rows as {flag(f'{role}_data')}."
-                )
-                logger.warning("%s, so there are no %s figures.", about, role)
-                del kept[role]
+                logger.warning("%s, so nothing is held out. Their figures are logged as %s%s/.", about, TRAINED, role)
+                kept[TRAINED + role] = kept.pop(role)
             else:
                 logger.warning("%s, so these figures are not held out.", about)
         return kept
@@ -159,7 +157,11 @@ class Splits:
 
     def facts(self, data: Mapping[str, Store]) -> dict[str, Any]:
         """`measured` is a digest of the held-out prompts that remain."""
-        prompts = {role: self.digests(role).prompts[list(tasks.ids)] for role, tasks in data.items() if role != "train"}
+        prompts = {
+            role: self.digests(role).prompts[list(tasks.ids)]
+            for role, tasks in data.items()
+            if role in ("eval", "test")
+        }
         return {
             "rows": {role: len(tasks) for role, tasks in data.items()},
             "dropped_rows": self.too_long,

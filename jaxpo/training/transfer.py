@@ -3,6 +3,10 @@
 Left to itself, Orbax copies a whole tree to the host before it writes, and reads up to 96 GB ahead.
 """
 
+import contextlib
+import functools
+import logging
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -25,6 +29,31 @@ class _InBatches(types.DefaultSerializationStatusCallback):
     def key_priority(self, path: Any) -> Any:
         is_first = path[0].key == self._first
         return types.TransferPriority.SYNCHRONOUS if is_first else types.TransferPriority.ASYNCHRONOUS_DEPRIORITIZED
+
+
+@contextlib.contextmanager
+def without_tracebacks() -> Iterator[None]:
+    """When a write fails, each of Orbax's threads prints the error that the caller is given anyway."""
+    _ignore_late_writes()
+    logging.getLogger("absl").addFilter(_is_news)
+    yield
+    logging.getLogger("absl").removeFilter(_is_news)  # not after a failure, when other threads are still ending
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return "_SignalingThread.run() raised" not in str(record.msg)
+
+
+@functools.cache
+def _ignore_late_writes() -> None:
+    """Those that end after a failed one find Orbax's event loop closed, and TensorStore prints that."""
+    usual = sys.unraisablehook
+
+    def hook(raised: Any) -> None:
+        if raised.object is not None or str(raised.exc_value) != "Event loop is closed":
+            usual(raised)
+
+    sys.unraisablehook = hook
 
 
 def handler(arrays: Mapping[str, Any]) -> Any:

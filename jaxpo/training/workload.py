@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 
 # Independent streams of randomness under one seed.
 SLOTS, SAMPLING, EVALUATION, WEIGHTS = 1, 2, 3, 4
+TRAINED = "trained_"  # before `eval` or `test`, if all of its rows are trained on
 
 
 class Workload(abc.ABC):

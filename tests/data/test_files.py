@@ -149,6 +149,8 @@ def test_a_cell_is_retyped_only_where_nothing_is_lost(tmp_path, content, expecte
         ("prompt,answer\nЖизнь,1".encode("cp1251"), "is not UTF-8 text, near 'prompt,answer.*Save it as UTF-8"),
         (TEXTS["jsonl"].encode("cp1252"), "is not UTF-8 text"),
         ("a,1\nb,2\nprompt,answer\nc,3", "line 3 looks like the header, but there are rows above it"),
+        ("2+2?,\n3+3?,\nprompt,answer\ne,f", "line 3 looks like the header"),
+        ("a;b\nc;d\nprompt,completion\ne,f", "line 3 looks like the header"),
         ("My prompts\nprompt\nHi", "line 2 looks like the header"),
         ("Title\nq\ta\nx\ty", "line 2: more cells .* remove any title"),
         ("prompt,answer\na,1\nb\nc,3", "line 3: fewer cells than the header"),

@@ -65,6 +65,19 @@ SAME_AS = {
             "functions": [WEATHER],
         },
     ),
+    "Llama's": (
+        "tools",
+        {
+            "messages": [
+                ASKED,
+                CALLED[1]
+                | {"tool_calls": [{"type": "function", "function": {"name": "weather", "parameters": ARGUMENTS}}]},
+                *CALLED[2:],
+            ],
+            "functions": json.dumps([WEATHER]),
+        },
+    ),
+    "a system column": ("system", {"system": "Be brief.", "prompt": [ASKED], "completion": "It pours."}),
     "parts": ("plain", {"messages": [say("user", PARTS), ANSWERED]}),
     "TRL": ("plain", {"prompt": [ASKED], "completion": [ANSWERED]}),
     "ShareGPT": (

@@ -93,6 +93,17 @@ def test_what_only_the_template_shows_is_found_far_down(tmp_path, no_loading, te
         helpers.train("dpo", data, tmp_path / "run", model=model)
 
 
+def test_a_second_call_that_the_template_drops_is_found_far_down(tmp_path, no_loading):
+    def row(n, calls=1):
+        answer = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {}}] * calls}
+        return {"messages": [{"role": "user", "content": "q" * (1 + n)}, answer]}
+
+    data = helpers.write_rows(tmp_path / "rows.jsonl", [*map(row, range(250)), row(99, calls=2)])
+    model = model_with(tmp_path, TURNS.replace("m.content", "m.content or m.tool_calls[0]"))
+    with pytest.raises(InputError, match="line 251: the chat template has no place for the tool calls"):
+        helpers.train("sft", data, tmp_path / "run", model=model)
+
+
 def test_a_token_that_spans_a_prompts_end_is_found_far_down(tmp_path, no_loading, spiece):
     rows = [{"prompt": "good" + " day" * (n % 9), "completion": " to you"} for n in range(300)]
     rows[250] = {"prompt": "good day, good morn", "completion": "ing"}

@@ -54,6 +54,19 @@ def test_a_table_of_all_that_was_shown_earns_nothing(code):
     assert "== 4" not in code.reset({"text": "a", "test_list": ["assert f(2) == 4"]})[1]
 
 
+def test_asserts_in_a_helper_or_a_loop_are_hidden_tests(code):
+    test = (
+        "def same(a, b):\n    assert a == b\ndef check(candidate):\n    for x in [71]:\n        same(candidate(x), 142)"
+    )
+    row = HUMAN_EVAL | {"prompt": 'def f(x):\n    """f(x) is twice x."""\n', "test": test}
+    idle, right = (attempt(code, program, row) for program in ("    pass", RIGHT))
+    assert (idle.reward, right.reward) == (0, 1) and "71" not in idle.text
+
+
+def test_a_value_that_every_test_expects_is_not_shown(code):
+    assert "77" not in code.reset({"text": "a", "test_list": ["assert f(1) == 77", "assert f(2)==77"]})[1]
+
+
 def test_a_docstrings_example_earns_nothing(code):
     row = HUMAN_EVAL | {"prompt": 'def f(x):\n    """Double it: f(5) is 10."""\n'}
     row["test"] += "    assert candidate(5) == 10\n"
@@ -111,7 +124,8 @@ def test_a_program_is_contained(code, program, told):
 
 @pytest.mark.integration
 def test_a_program_that_ignores_its_time_limit_is_killed(code):
-    program = "import signal\nsignal.signal(signal.SIGALRM, signal.SIG_IGN)\ndef f(x):\n    while x > 2: pass\n    return 2 * x"
+    program = "import signal\nsignal.signal(signal.SIGALRM, signal.SIG_IGN)\n"
+    program += "def f(x):\n    while x > 2: pass\n    return 2 * x"
     feedback = attempt(code, program)
     assert feedback.reward == pytest.approx(1 / 2) and "out of time" in feedback.text
 

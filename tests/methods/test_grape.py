@@ -111,7 +111,7 @@ def test_the_weighting_follows_its_formula(seed):
         total = mass = 0.0
         for own, column, w in zip(row, score.T, weight, strict=True):
             if known := [value for value in column if not math.isnan(value)]:
-                total, mass = total + w * (sum(known) / len(known) if math.isnan(own) else own), mass + w
+                total, mass = total + w * (min(known) if math.isnan(own) else own), mass + w
         expected.append(NAN if np.isnan(row).all() else total / mass)
     np.testing.assert_allclose(weighted_reward(score, weight), expected, rtol=1e-13)
     np.testing.assert_allclose(weighted_reward(score, 1e-9 * weight), expected, rtol=1e-13)
@@ -120,15 +120,15 @@ def test_the_weighting_follows_its_formula(seed):
 @pytest.mark.parametrize(
     ("score", "weight", "expected"),
     [
-        ([[1, 1], [1, NAN], [0, 0]], [1, 1], [1, 0.75, 0]),
+        ([[1, 1], [1, NAN], [0, 0]], [1, 1], [1, 0.5, 0]),
         ([[1, NAN], [0, NAN]], [1, 9], [1, 0]),
         ([[1, 1], [NAN, NAN], [0, 0]], [1, 1], [1, NAN, 0]),
         ([[1, 1], [NAN, 1]], [1, 0], [1, NAN]),
         ([[1, 1], [0, 0]], [0, 0], [NAN, NAN]),
     ],
-    ids=["group mean", "item left out", "nothing left", "only a weightless item left", "no confidence at all"],
+    ids=["the lowest", "item left out", "nothing left", "only a weightless item left", "no confidence at all"],
 )
-def test_a_missing_score_is_never_zero(score, weight, expected):
+def test_a_missing_score_gains_nothing(score, weight, expected):
     np.testing.assert_array_equal(weighted_reward(np.array(score, float), np.array(weight, float)), expected)
 
 
@@ -185,9 +185,9 @@ def test_async_judgements_overlap_and_fail_one_by_one(scoring):
 
 
 @pytest.mark.parametrize("failure", ["not JSON", "null", "[NaN, 1]", "[1, NaN]", "[null, 1]"])
-def test_a_failed_judgement_takes_the_groups_mean_and_is_counted(scoring, caplog, failure):
+def test_a_failed_judgement_takes_the_groups_lowest_and_is_counted(scoring, caplog, failure):
     score = scoring(EXACT + CLEAR, judge=reads)
-    assert score(["[1, 1]", failure, "[0.5, 1]"], [failure]) == [0.5, 0.375, 0.25, 0]
+    assert score(["[1, 1]", failure, "[0.5, 1]"], [failure]) == [0.5, 0.25, 0.25, 0]
     assert score.metrics["failed_judgements"] == 2 and score.metrics["confidence/clear"] == 1
     assert score.episodes[1].rewards == {"exact": 0}
     assert re.search(r"2 of the judge's answers failed.*clear on .*line 2", caplog.text)

@@ -14,10 +14,10 @@ pytestmark = pytest.mark.integration
 SGD = {"optimizer": "sgd", "lr": 0.1, "max_grad_norm": 0}
 
 
-def test_sfts_loss_is_transformers_token_mean_over_completion_and_stop_token(tmp_path, rows_file, held_file):
+def test_sfts_loss_is_transformers_token_mean_over_completion_and_stop_token(tmp_path, rows_file):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     warm = helpers.train("sft", rows_file, tmp_path / "warm", steps=3)
-    run = helpers.train("sft", rows_file, tmp_path / "run", model=warm, eval_data=held_file, steps=1, batch_size=5)
+    run = helpers.train("sft", rows_file, tmp_path / "run", model=warm, eval_data=rows_file, steps=1, batch_size=5)
     model = transformers.AutoModelForCausalLM.from_pretrained(jaxpo.export(warm, out=tmp_path / "exported"))
     ids, labels = torch.zeros(5, 9, dtype=int), torch.full((5, 9), -100)
     for n, row in enumerate(helpers.ROWS):
@@ -26,7 +26,7 @@ def test_sfts_loss_is_transformers_token_mean_over_completion_and_stop_token(tmp
     loss = model(ids, labels=labels).loss
     loss.backward()
     norm = torch.stack([p.grad.norm() for p in model.parameters()]).norm().item()
-    assert run.curve("loss")[1] == pytest.approx(loss.item(), rel=1e-5) == run.curve("eval/loss")[0]
+    assert run.curve("loss")[1] == pytest.approx(loss.item(), rel=1e-5) == run.curve("trained_eval/loss")[0]
     assert run.curve("grad_norm")[1] == pytest.approx(norm, rel=1e-4)
     assert jaxpo.evaluate(model=warm, data=rows_file, mesh="data=1", dtype="float32")["loss"] == pytest.approx(
         loss.item(), rel=1e-5
@@ -90,11 +90,11 @@ def test_non_finite_gradients_never_reach_the_weights_and_finally_stop_the_run(t
     def loss(logp):
         return jnp.sqrt(0 * logp)
 
-    run = helpers.train("sft", rows_file, tmp_path / "run", steps=2, save_every=1, loss=loss)
-    assert run.curve("nonfinite_updates") == {1: 1, 2: 1} and run.curve("grad_norm") == {1: None, 2: None}
-    assert helpers.distance(helpers.weights_of(run, 1), helpers.weights_of(run, 2)) == 0
     with pytest.raises(jaxpo.InputError, match="not finite 10 times in a row"):
-        helpers.train("sft", rows_file, tmp_path / "run", steps=20, loss=loss)
+        helpers.train("sft", rows_file, tmp_path / "run", steps=20, save_every=1, loss=loss)
+    run = jaxpo.Run(tmp_path / "run")
+    assert set(run.curve("nonfinite_updates").values()) == {1} and set(run.curve("grad_norm").values()) == {None}
+    assert helpers.distance(helpers.weights_of(run, 8), helpers.weights_of(run, 9)) == 0
 
 
 def test_bfloat16_compute_keeps_every_state_in_float32(rows_file):

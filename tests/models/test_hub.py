@@ -162,9 +162,7 @@ def test_a_run_resumes_and_exports_at_its_commit_after_the_branch_has_moved(hub,
     hub.revisions["main"] = OLD
     helpers.train("sft", rows_file, tmp_path / "run", model="lab/model", steps=1, lora_rank=2)
     hub.revisions["main"] = NEW
-    with pytest.raises(InputError, match=f"--model lab/model@{OLD}"):
-        helpers.train("sft", rows_file, tmp_path / "run", model="lab/model", steps=2, lora_rank=2)
-    run = helpers.train("sft", rows_file, tmp_path / "run", model=f"lab/model@{OLD}", steps=2, lora_rank=2)
+    run = helpers.train("sft", rows_file, tmp_path / "run", model="lab/model", steps=2, lora_rank=2)
     exported = weights_of(open_origin(str(jaxpo.export(run, out=tmp_path / "exported"))))
     np.testing.assert_array_equal(exported["embedding"], commits[OLD][1]["embedding"])
 

@@ -7,7 +7,30 @@ import pytest
 from jaxpo import InputError, rewards
 from tests import helpers
 
-NOT_ONE_NUMBER = [r"2\sqrt{2}", r"3\pi", "x^2", "2x", "(1, 2)", "25 and 49", "5 million", "3:45", "2^{10}", "1 1/2"]
+DRESSED = [
+    r"18 \text{ km/h}",
+    r"\mathbf{18}",
+    "{18}",
+    r"\displaystyle 18",
+    r"18~\text{kg}",
+    r"18^\circ\text{C}",
+    "18°F",
+]
+DRESSED += [r"18 \quad \text{ T-shirts}", "₹18", r"\text{18 eggs}", "9 + 9 = 18"]
+NOT_ONE_NUMBER = [
+    "4ab",
+    r"\boxed{1} or \boxed{2}",
+    r"2\sqrt{2}",
+    r"3\pi",
+    "x^2",
+    "2x",
+    "(1, 2)",
+    "25 and 49",
+    "5 million",
+    "3:45",
+    "2^{10}",
+    "1 1/2",
+]
 
 
 @pytest.mark.parametrize(
@@ -42,6 +65,11 @@ NOT_ONE_NUMBER = [r"2\sqrt{2}", r"3\pi", "x^2", "2x", "(1, 2)", "25 and 49", "5 
         ("<think>It is 7", "7", 0),
         ("<think>8?</think><answer>7</answer>", "7", 1),
         ("<answer>8</answer><answer>7</answer>", "7", 0),
+        *((rf"\boxed{{{text}}}", "18", 1) for text in DRESSED),
+        (r"Put it in \boxed{}. It is __18__", "So 9 + 9. The answer is: 18", 1),
+        (r"\boxed{x>=4}", "4", 0),
+        (r"\boxed{4ab}", "4", 0),
+        ("\u201318", "18", 0),
         ("no idea", "0", 0),
         ("", "0", 0),
         pytest.param("9" * 5000, "9", 0, id="huge"),
@@ -70,6 +98,8 @@ def test_format_matches_the_whole_completion():
 def test_format_takes_each_of_its_tags_once():
     assert rewards.format("<think>a</think><answer>1</answer><answer>2</answer>") == 0
     assert rewards.format("<think>a</think>b<think>c</think><answer>1</answer>") == 0
+    r1 = r"^<think>([^<]*(?:<(?!/?think>)[^<]*)*)<\/think>\s*<answer>([\s\S]*?)<\/answer>$"
+    assert [rewards.format("<think>a</think>" + "<answer>1</answer>" * n, pattern=r1) for n in (1, 2)] == [1, 0]
     assert rewards.format("<step>a</step><step>b</step>", pattern="(<step>.*?</step>)+") == 1
 
 
@@ -103,6 +133,11 @@ def test_brevity():
         ("The answer is 1,000", "Work: 5 * 200\n#### 1000", 1),
         ("It is 12", "The answer is 12", 1),
         ("2+3", 5, 1),
+        (r"\boxed{2}", r"\boxed{1} and \boxed{2}", 0),
+        (r"\boxed{1, 2}", r"\boxed{1} and \boxed{2}", 1),
+        *((f"<answer>{text}</answer>", 14, 1) for text in ("Answer: 14", "14.", "**14**", "14 dollars", "$14$")),
+        (r"\boxed{0.3}", 0.1 + 0.2, 1),
+        (r"\boxed{10000}", r"10\,000", 1),
         (r"\boxed{36}", r"\$36", 1),
         ("<answer>14</answer>", 14, 1),
         (r"<think>x</think><answer>\frac{1}{2}</answer>", "0.5", 1),
@@ -124,7 +159,7 @@ def test_math_verify(completion, answer, expected):
     assert rewards.math_verify(completion, answer) == expected
 
 
-@pytest.mark.parametrize("answer", ["5 to 7", "1 2", "about half of 8"])
+@pytest.mark.parametrize("answer", ["5 to 7", "1 2", "about half of 8", r"5\text{ million}"])
 def test_math_verify_refuses_what_it_would_read_in_part(answer):
     pytest.importorskip("math_verify")
     with pytest.raises(InputError, match="cannot read all"):

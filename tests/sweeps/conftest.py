@@ -51,7 +51,7 @@ class Simulator:
         self.calls, self.completion = [], "text"
         self.result = lambda arguments, split: 0.5
 
-    def __call__(self, method, options, peers=()):
+    def __call__(self, method, options, peers=(), parts=None):
         (*_, arguments, identity), out = api.request(method, options), Path(options["out"])
         self.calls.append(arguments)
         splits = [split for split in ("eval", "test") if arguments[f"{split}_data"]]
@@ -65,7 +65,7 @@ class Simulator:
         sample = {"step": steps, "split": "eval", "prompt": self.completion, "completion": self.completion}
         helpers.write_rows(out / folder.SAMPLES, [sample])
         fingerprints = {split: arguments[f"{split}_data"] for split in splits}
-        facts = {"identity": identity.parts, "files": {}, "dependencies": {}}
+        facts = {"identity": identity.parts, "files": {}, "caches": [], "dependencies": {}}
         record = folder.new_record(
             arguments, fingerprints | {"model": "tiny"}, rows=dict.fromkeys(splits, 997), **facts
         )

@@ -81,19 +81,19 @@ def unrelated():
         ("helped.py", '"scale": 1', '"scale": 10', True),
         ("helped.py", "= 2", "= 20", True),
         ("neighbour.py", "0", "10", True),
-        ("held.jsonl", "1+2", "10+2", True),
+        ("held.jsonl", "1&2", "10&2", True),
         ("my.py", "127", "99", True),
         ("helped.py", "return 3", "return 30", False),
         ("my.py", "-scale", "scale", False),
     ],
 )
-def test_an_edit_repeats_the_runs_that_it_could_change(project, file, old, new, repeats):
+def test_an_edit_repeats_the_runs_that_it_could_change(project, simulator, file, old, new, repeats):
     (project / "helped.py").write_text(HELPED)
     (project / "neighbour.py").write_text("SHIFT = 0")
     table = spec({"loss": "helped.py:loss", "reward": "brevity,0.5*my.py:high"}, seeds=[0])
-    before = make_plan(read_spec(table), project).jobs.keys()
+    before = set(sweep(table).runs.run)
     (project / file).write_text((project / file).read_text().replace(old, new))
-    assert (make_plan(read_spec(table), project).jobs.keys() != before) == repeats
+    assert (make_plan(read_spec(table), project / "out").jobs.keys() != before) == repeats
 
 
 def test_an_edit_during_a_sweep_cannot_mix_two_versions_in_one_arm(project, simulator):
@@ -102,7 +102,9 @@ def test_an_edit_during_a_sweep_cannot_mix_two_versions_in_one_arm(project, simu
         return 0.5
 
     simulator.result = edit
-    assert list(sweep(spec()).failed.values()) == ["my.py:high has changed since this sweep began. Run it again."]
+    assert list(sweep(spec()).failed.values()) == [
+        "the source of high has changed since this sweep began. Run it again."
+    ]
 
 
 def test_functions_that_differ_only_in_the_values_they_hold_are_different_runs():

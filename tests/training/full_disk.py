@@ -5,6 +5,7 @@ With `SIZE@STEP`, another program takes all the space during that step.
 
 import contextlib
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -18,7 +19,7 @@ filler = Path(disk, "filler")
 
 
 def high_bytes(completion_ids, episode):
-    if str(episode.id[0]) == filled_at:
+    if str(episode.id[0]) == os.environ["FILLED_AT"]:
         with contextlib.suppress(OSError), filler.open("ab", buffering=0) as file:
             while file.write(bytes(2**20)):
                 pass
@@ -27,7 +28,7 @@ def high_bytes(completion_ids, episode):
 
 subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4k", "tmpfs", disk], check=True)
 for attempt in attempts.split(","):
-    size, _, filled_at = attempt.partition("@")
+    size, _, os.environ["FILLED_AT"] = attempt.partition("@")
     subprocess.run(["mount", "-o", f"remount,size={size}", "tmpfs", disk], check=True)
     try:
         helpers.train("grpo", out=f"{disk}/run", reward=high_bytes, **json.loads(options))

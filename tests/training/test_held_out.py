@@ -1,12 +1,13 @@
 """A held-out figure covers every row, none that is trained on, and has an interval even at 0."""
 
 import json
+import math
 
 import pytest
 from scipy import stats
 
 import jaxpo
-from jaxpo import Feedback, InputError
+from jaxpo import Feedback
 from jaxpo.training.evaluation import mean_and_error, summarise_held_out
 from tests import helpers
 
@@ -43,18 +44,18 @@ def test_a_prompt_that_many_rows_share_does_not_make_them_one(tmp_path):
     assert [task.row for task in kept] == poems[3:]
 
 
-def test_training_rows_are_never_the_held_out_set(tmp_path, rows_file, no_loading):
-    with pytest.raises(InputError, match=r"5 of 5 test rows.*nothing is held out.*--test-data"):
-        helpers.train("sft", rows_file, tmp_path / "run", test_data=rows_file)
-    assert set(helpers.setup(jaxpo.methods.sft(), "sums@test").resources.data) == {"train", "eval"}
+def test_training_rows_are_never_the_held_out_set(tmp_path, rows_file):
+    run = helpers.train("sft", rows_file, tmp_path / "run", test_data=rows_file, steps=1)
+    assert list(run.curve("trained_test/loss")) == [0, 1] and not run.curve("test/loss")
+    assert "Nothing was held out" in run.report.read_text()
+    assert set(helpers.setup(jaxpo.methods.sft(), "sums@test").resources.data) == {"train", "eval", "trained_test"}
 
 
 @pytest.mark.integration
 def test_what_a_model_trained_on_follows_it_to_later_runs_and_to_eval(tmp_path, rows_file, held_file):
     first = helpers.train("sft", rows_file, tmp_path / "first", steps=1)
-    with pytest.raises(InputError, match="in the run that --model names"):
-        helpers.train("sft", held_file, tmp_path / "second", model=first, eval_data=rows_file)
-    second = helpers.train("sft", held_file, tmp_path / "second", model=first, steps=1)
+    second = helpers.train("sft", held_file, tmp_path / "second", model=first, eval_data=rows_file, steps=1)
+    assert second.curve("trained_eval/loss") and not second.curve("eval/loss")
     assert jaxpo.evaluate(second, data=rows_file, mesh="data=1")["trained_rows"] == 5
     mixed = helpers.write_rows(tmp_path / "mixed", helpers.ROWS[:2] + helpers.HELD[:3])
     results = jaxpo.evaluate(first, data=mixed, mesh="data=1")
@@ -92,6 +93,10 @@ def test_a_wrong_answer_in_the_right_form_does_not_pass(rows_file, reward):
     assert (results["reward"], results["pass@1"]) == (1, 0) and 0.4 < results["pass@1_high"] < 0.5
 
 
+def test_a_penalty_is_no_test_of_being_right(rows_file):
+    assert jaxpo.evaluate(model="tiny", data=rows_file, reward=[well_formed, (-1, lambda: 0)], **QUICK)["pass@1"] == 1
+
+
 def longer_is_better(chosen_logp, rejected_logp, chosen_length, rejected_length):
     return 0 * (chosen_logp - rejected_logp) + rejected_length - chosen_length
 
@@ -108,5 +113,5 @@ def test_eval_gives_the_accuracy_that_the_run_logged(tmp_path, pairs_file, held_
 def test_dpos_first_step_is_a_tie_in_bfloat16(tmp_path):
     run = helpers.train("dpo", "sums:pairs", tmp_path / "run", dtype="bfloat16", steps=1, batch_size=8, eval_size=2)
     first = next(line for line in run.metrics if "loss" in line)
-    assert first["accuracy"] == 0.5 and [value for name, value in first.items() if "margin" in name] == [0]
+    assert first["accuracy"] == 0.5 and first["loss"] == pytest.approx(math.log(2), abs=1e-6)
     assert first["grad_norm"] > 0 and json.loads((run.path / "config.json").read_text())["trained_on"] == {}

@@ -17,7 +17,7 @@ from tests.sweeps.specs import wait_for
 pytestmark = pytest.mark.integration
 
 HANGS = """\
-import os, threading
+import os, re, threading
 
 def reward(completion_ids, episode):
     is_held_out = episode.id[0] == 0
@@ -25,7 +25,7 @@ def reward(completion_ids, episode):
         os.environ["REACHED"] = str(episode.id[0])
     if os.environ.get("HANG") == f"{is_held_out} {os.environ.get('REACHED')}":
         open("waiting", "w")
-        threading.Event().wait()
+        re.match("(a+)+$", "a" * 99 + "b") if not is_held_out else threading.Event().wait()
     return sum(i > 127 for i in completion_ids) / len(completion_ids)
 """
 
