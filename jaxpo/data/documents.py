@@ -11,6 +11,7 @@ from jaxpo.errors import InputError, require
 DEEPEST = 64
 _LONGEST_DOCUMENT = 2**31  # characters
 _NEXT = re.compile(r"\S|\Z")
+_COMMA = re.compile(r"\s*,\s*")
 _CONTAINERS = frozenset({dict, list})
 _decode = json.JSONDecoder().raw_decode
 
@@ -69,10 +70,11 @@ def values(text: IO[str], source: str) -> Iterator[Any]:
             while not content.startswith("]", at):
                 value, end = _decode(content, at)
                 yield value
+                if comma := _COMMA.match(content, end):
+                    at = comma.end()
+                    continue
                 at = skip_space(end)
-                if content.startswith(",", at):
-                    at = skip_space(at + 1)
-                elif not content.startswith("]", at):
+                if not content.startswith("]", at):
                     raise json.JSONDecodeError("Expecting ',' delimiter", content, at)
             at = skip_space(at + 1)
     except InputError:

@@ -74,4 +74,6 @@ def digests(given: Iterable[Row], is_played: bool) -> Digests:
 def _words(value: object) -> bytes:
     """The same whether it is text or a message, and however it is spaced."""
     text = value if type(value) is str else " ".join(rows.contents(value))
+    if text.isprintable() and "  " not in text:  # the usual case, in half the time
+        return text.strip(" ").encode()
     return b" ".join(text.encode(errors="replace").split())

@@ -55,6 +55,7 @@ class _Screen:
         sought = sorted(templates.sought(tokenizer.template))
         self._sought = re.compile("|".join([*map(re.escape, sought), r"</?think>", r"\A\s*\Z"]))
         self._is_exact = _is_exact(tokenizer)
+        self._may_span = functools.lru_cache(2**16)(self._token_may_span)
 
     def shape(self, row: Row) -> Hashable:
         """All that a template can tell about a row."""
@@ -100,7 +101,7 @@ class _Screen:
         text = _TAG.sub("", unicodedata.normalize("NFKC", " ".join(rows.contents(side))).casefold())
         return "".join((_WORD if self._is_exact else _ASCII_WORD).findall(text))
 
-    def _may_span(self, last: str, first: str) -> bool:
+    def _token_may_span(self, last: str, first: str) -> bool:
         """Whether one token may hold both characters, in a tokenizer that cannot then encode them apart."""
         if not first.isascii() and unicodedata.category(first).startswith("M"):
             return True
