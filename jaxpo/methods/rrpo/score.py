@@ -73,7 +73,7 @@ def anchored(strata: Strata, how: Projection, *, fitted: bool = True, shuffled: 
                 hidden[part][side[part] != 0] = embed(answers, how.encoder, ctx)
         return hidden[: len(tasks)], side[: len(tasks)]
 
-    def init(ctx: Context) -> AnchorSpace:
+    def init(ctx: Context, must_beat_chance: bool = fitted and not shuffled) -> AnchorSpace:
         everything = list(itertools.chain(*ctx.resources.data.values()))
         chosen = _first_prompts(strata, how.projection_prompts, fitted, ctx)
         has_use = strata == Strata() or not all(brings_anchors(task.row) for task in everything)
@@ -100,7 +100,7 @@ def anchored(strata: Strata, how: Projection, *, fitted: bool = True, shuffled: 
         )
         centre = hidden[side != 0].mean(axis=0)  # the direction that all states share would swamp their differences
         head, metrics = fit(head, hidden[usable] - centre, side[usable], how) if fitted else (head, {})
-        if fitted and not shuffled:
+        if must_beat_chance:
             require_better_than_chance(metrics)
         ctx.record_set_up({f"projection/{name}": value for name, value in metrics.items()})
         return space._replace(head=head, centre=centre).adding([identity(task.row) for task in chosen], hidden, side)
