@@ -83,7 +83,7 @@ test-accelerator:
 
 # The small packages that a GPU image tends to lack, to carry to a machine without a network.
 wheels:
-	$(PYTHON) -m pip download --quiet --no-deps -c constraints.txt -d .wheels docstring-parser tensorboardX
+	$(PYTHON) -m pip download --quiet --no-deps -c constraints.txt -d .wheels docstring-parser lazy-loader tensorboardX
 
 # Tunix has a venv of its own, so that its dependencies stay out of the pins.
 .venv-tunix/.installed:

@@ -11,7 +11,7 @@ from runs import print_table
 
 from jaxpo.control.stored import Interface, Policy
 from jaxpo.control.trajectories import Scale
-from jaxpo.mesh import make_mesh
+from jaxpo.devices.mesh import make_mesh
 from jaxpo.models.diffusion import SIZES, PolicyNetwork, PolicyShape
 
 ENVIRONMENTS, OBSERVATION, ACTION = 64, 39, 4  # Meta-World's sizes

@@ -31,8 +31,8 @@ def main() -> None:
     method = jaxpo.methods.tapr(sampling=sampling)
     data = {"data": "sums:below=9", "eval_data": "none", "test_data": "none", "chat": False}
     ctx = jaxpo.setup(method, model=workload.MODEL, env=wordy, **data)
-    resources, seconds = ctx.resources, {True: list[float](), False: list[float]()}
-    opening = resources.opening(resources.rows["train"][0])
+    setup, seconds = ctx.setup, {True: list[float](), False: list[float]()}
+    opening = setup.opening(setup.rows["train"][0])
     starts = [opening._replace(episode=jaxpo.Episode((1, n), opening.episode.task, ())) for n in range(EPISODES)]
     for _ in range(repeats + 1):
         for keeps, taken in seconds.items():
@@ -41,7 +41,7 @@ def main() -> None:
                 PolicyActor(ctx.models["policy"], ctx.tokenizer, *settings, keeps_history=keeps),
                 time.perf_counter(),
             )
-            episodes = play(resources.environment, starts, actor, resources.encoder, resources.max_length)
+            episodes = play(setup.environment, starts, actor, setup.encoder, setup.max_length)
             taken.append(time.perf_counter() - started)
             assert {episode.length for episode in episodes} == {TURNS * ACTION_TOKENS}
 

@@ -5,7 +5,6 @@ import logging
 import os
 import re
 import sys
-import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,7 @@ import jaxpo
 from jaxpo.errors import InputError, did_you_mean, flag, require
 
 if TYPE_CHECKING:
-    from jaxpo.options import Option
+    from jaxpo.commands.options import Option
 
 _USAGE = """\
 usage: jaxpo COMMAND [--help]
@@ -34,7 +33,7 @@ _RESUMABLE = ("train", "robustness", "sweep")
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    if not words or words[0] in ("-h", "--help", "--version"):
+    if not words or words[0] in ("-h", "--help", "--help-all", "--version"):
         print(f"jaxpo {jaxpo.__version__}" if words == ["--version"] else _USAGE)
         return 0 if words else 2
     logger, handler = logging.getLogger("jaxpo"), _Warnings()
@@ -75,13 +74,14 @@ class _Warnings(logging.Handler):
 
 
 def _train(words: list[str]) -> None:
-    from jaxpo import api, methods
+    from jaxpo.commands import train
+    from jaxpo.methods.recipes import RECIPES
 
     method, words = _subject(words)
     if method is None:
         usage = "usage: jaxpo train METHOD|file.py:recipe [--help]"
         require(_wants_help(words), f"Name a method first.\n{usage}")
-        print(usage, "", *(f"  {name:10} {_summary(recipe)}" for name, recipe in methods.RECIPES.items()), sep="\n")
+        print(usage, "", *(f"  {name:10} {_summary(recipe)}" for name, recipe in RECIPES.items()), sep="\n")
         return
     # A first, lenient reading: a flag that names another recipe brings in that recipe's flags.
     named = re.findall(r"(?:^|\0)--([\w-]+)[=\0](?!--)([^\0]*)", "\0".join(words))
@@ -89,15 +89,15 @@ def _train(words: list[str]) -> None:
     if "--deterministic" in words:
         early.setdefault("deterministic", "true")
     if not _wants_help(words):
-        api.connect(early)
-    recipe = api.as_recipe(method)
-    known = api.train_options(recipe, early)
+        train.connect(early)
+    recipe = train.as_recipe(method)
+    known = train.train_options(recipe, early)
     if (given := _parse(words, known, f"train {method}", _summary(recipe))) is not None:
-        api.train(method, **given)
+        train.train(method, **given)
 
 
 def _data(words: list[str]) -> int:
-    from jaxpo import preview
+    from jaxpo.commands import preview
 
     source, words = _subject(words)
     if (given := _parse(words, preview.preview_options(), "data FILE", _summary(preview.Preview))) is None:
@@ -109,48 +109,50 @@ def _data(words: list[str]) -> int:
 
 
 def _eval(words: list[str]) -> None:
-    from jaxpo import measure, options
-    from jaxpo.training import folder
+    from jaxpo.commands import evaluate, options
+    from jaxpo.runs import folder
 
     run, words = _subject(words)
-    about = f"{_summary(measure.evaluate)}\nWith RUN, the model, data, reward and lengths default to the run's."
-    known = options.options_of(measure.Inputs, measure.Evaluation)
+    about = f"{_summary(evaluate.evaluate)}\nWith RUN, the model, data, reward and lengths default to the run's."
+    known = options.options_of(evaluate.Inputs, evaluate.Evaluation)
     if run is not None and folder.holds_policy(folder.locate(run)):
-        known = measure.policy_options()
+        known = evaluate.policy_options()
         about = "How often the run's policy succeeds without guidance. All else defaults to the run's."
     if (given := _parse(words, known, "eval [RUN]", about)) is not None:
-        print(json.dumps(measure.evaluate(run, **given), indent=2))
+        print(json.dumps(evaluate.evaluate(run, **given), indent=2))
 
 
 def _robustness(words: list[str]) -> None:
     import dataclasses
 
-    from jaxpo import api, methods, options
-    from jaxpo.methods.robustness.evaluation import summary
+    from jaxpo import methods
+    from jaxpo.commands import options, train
+    from jaxpo.methods.papers.robustness.evaluation import summary
 
     defaults: dict[str, Any] = {"data": "notes", "env": "notes"}
     if not any(word.partition("=")[0] == "--harden" for word in words):
         defaults["steps"] = 0
-    known = api.train_options(methods.robustness)
+    known = train.train_options(methods.robustness)
     known |= {name: dataclasses.replace(known[name], default=value) for name, value in defaults.items()}
     if (given := _parse(words, known, "robustness", _summary(methods.robustness))) is not None:
-        for name in given.keys() & options.options_of(api.Training).keys() - {"steps", "eval_data", "test_data"}:
+        for name in given.keys() & options.options_of(train.Training).keys() - {"steps", "eval_data", "test_data"}:
             require("harden" in given, f"{flag(name)} needs --harden.")
-        print(summary(api.train("robustness", **defaults | given).metrics))
+        print(summary(train.train("robustness", **defaults | given).metrics))
 
 
 def _export(words: list[str]) -> None:
-    from jaxpo import api, options
+    from jaxpo.commands import options
+    from jaxpo.commands.export import export
 
     run, words = _subject(words)
-    known = {name: option for name, option in options.options_of(api.export).items() if name != "run"}
-    if (given := _parse(words, known, "export RUN", _summary(api.export))) is not None:
+    known = {name: option for name, option in options.options_of(export).items() if name != "run"}
+    if (given := _parse(words, known, "export RUN", _summary(export))) is not None:
         require(run, "Name the run folder first: jaxpo export RUN --out DIR.")
-        print(api.export(str(run), **options.resolve(known, given, "export").values))
+        print(export(str(run), **options.resolve(known, given, "export").values))
 
 
 def _sweep(words: list[str]) -> int:
-    from jaxpo import options
+    from jaxpo.commands import options
     from jaxpo.sweeps import runner
 
     file, words = _subject(words)
@@ -167,9 +169,9 @@ def _sweep(words: list[str]) -> int:
 
 
 def _report(words: list[str]) -> None:
+    from jaxpo.runs import folder
+    from jaxpo.runs.report import write_report
     from jaxpo.sweeps import record, report
-    from jaxpo.training import folder
-    from jaxpo.training.report import write_report
 
     name, words = _subject(words)
     about = "Write a run's report.html, or a sweep's with its tables and results.csv, from the logs so far."
@@ -188,7 +190,7 @@ def _report(words: list[str]) -> None:
 def _plan(words: list[str]) -> int:
     import jax
 
-    from jaxpo import options
+    from jaxpo.commands import options
     from jaxpo.planning.plan import Question, answer
 
     jax.config.update("jax_platforms", "cpu")  # an accelerator that is present may be training
@@ -205,7 +207,7 @@ def _subject(words: list[str]) -> tuple[str | None, list[str]]:
 
 
 def _wants_help(words: Sequence[str]) -> bool:
-    return "-h" in words or "--help" in words
+    return any(word in ("-h", "--help", "--help-all") for word in words)
 
 
 def _summary(function: Any) -> str:
@@ -219,7 +221,9 @@ def _parse(words: list[str], options: Mapping[str, "Option"], usage: str, about:
     declared to a parser beforehand.
     """
     if _wants_help(words):
-        print(f"usage: jaxpo {usage} [OPTIONS]\n\n{about}\n", *map(_help, options.values()), sep="\n")
+        from jaxpo.commands.help import help_text
+
+        print(help_text(usage, about, options, show_all="--help-all" in words))
         return None
     given: dict[str, str] = {}
     remaining = list(words)
@@ -238,40 +242,11 @@ def _parse(words: list[str], options: Mapping[str, "Option"], usage: str, about:
             else:
                 require(name not in options or _is_switch(options[name]), f"{flag(name)} needs a value.")
                 value = "true"
-        require(
-            name not in given, f"{flag(name)} is given twice." + (" Join rewards with commas." * (name == "reward"))
-        )
+        advice = " Join rewards with commas." if name == "reward" else ""
+        require(name not in given, f"{flag(name)} is given twice.{advice}")
         given[name] = value
     return given
 
 
 def _is_switch(option: "Option") -> bool:
     return option.type in (bool, bool | None)
-
-
-def _help(option: "Option") -> str:
-    import typing
-
-    from jaxpo.options import BUILT_IN, REQUIRED, alternatives
-    from jaxpo.usercode import name_of, unwrap
-
-    kind, text, default = alternatives(option.type)[0], option.help, option.default
-    if option.is_recipe:
-        value, default = " METHOD|file.py:recipe", default if default is REQUIRED else name_of(default)
-    elif option.is_function:
-        value = " NAME|file.py:function" if option.name in BUILT_IN else " file.py:function"
-        text += f" Built in: {', '.join(BUILT_IN[option.name])}." if option.name in BUILT_IN else ""
-        text += f" Set a keyword-only parameter with {flag(option.name)}.NAME VALUE."
-        if callable(default) and default is not REQUIRED:
-            default = " ".join([name_of(default), *(f"with {k} {v}" for k, v in unwrap(default)[1].items())])
-    elif kind is bool:
-        value = f", {flag('no_' + option.name)}"
-    elif typing.get_origin(kind) is typing.Literal:
-        value = " " + "|".join(map(str, typing.get_args(kind)))
-    else:
-        value = " " + {int: "N", float: "X"}.get(kind, "TEXT")
-    default = ",".join(map(str, default)) or None if isinstance(default, tuple) else default
-    text += " Required." if default is REQUIRED else "" if default is None else f" Default: {default}."
-    return f"  {flag(option.name)}{value}\n" + textwrap.fill(
-        text.strip(), 100, initial_indent=" " * 6, subsequent_indent=" " * 6
-    )

@@ -7,6 +7,7 @@ import base64
 import collections
 import dataclasses
 import json
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ Record = TypeVar("Record", bound=type)
 
 # Stored under these names, not their modules', so that moving a class does not strand a checkpoint.
 _OWN: dict[str, type] = {}
+_METHODS = "jaxpo.methods."  # the classes there need no mark, so that a copy of a method works as it is
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": collections.OrderedDict, "Counter": collections.Counter}
 
@@ -140,7 +142,7 @@ def _fields(cls: Any) -> list[str]:
 
 
 def _class_name(cls: type, path: str) -> str:
-    if cls in _OWN.values():
+    if cls in _OWN.values() or cls.__module__.startswith(_METHODS):
         return f"jaxpo:{cls.__name__}"
     name = f"{cls.__module__}:{cls.__qualname__}"
     require(
@@ -152,8 +154,17 @@ def _class_name(cls: type, path: str) -> str:
 
 def _find_class(name: str) -> Any:
     """Only among modules that are already imported: reading a checkpoint never runs code."""
-    found = find_imported(name)
-    return _OWN.get(name) or (found if isinstance(found, type) else None)
+    found = _find_own_class(name) or find_imported(name)
+    return found if isinstance(found, type) else None
+
+
+def _find_own_class(name: str) -> type | None:
+    if name not in _OWN and name.startswith("jaxpo:"):
+        for module in [module for module in sys.modules if module.startswith(_METHODS)]:
+            found = vars(sys.modules[module]).get(name.removeprefix("jaxpo:"))
+            if isinstance(found, type) and found.__module__ == module:
+                _OWN[name] = found
+    return _OWN.get(name)
 
 
 def _build(name: str, fields: dict[str, Any]) -> Any:

@@ -1,10 +1,12 @@
-"""The one exception that the command line prints without a traceback."""
+"""Refuse bad input with `InputError`, the one exception that the command line prints without a traceback."""
 
 import contextlib
 import difflib
 import errno
 import os
 from collections.abc import Iterable, Iterator
+
+__all__ = ["did_you_mean", "flag", "require", "require_at_least"]
 
 FREE_SOME_SPACE = "Free some space and repeat the command, which carries on from what was saved."
 
@@ -40,6 +42,7 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 
 def require(condition: object, message: str) -> None:
+    """Raise an `InputError` with this message, unless the condition holds."""
     if not condition:
         raise InputError(message)
 
@@ -54,5 +57,6 @@ def flag(name: str) -> str:
 
 
 def require_at_least(minimum: float, **options: float | None) -> None:
+    """Refuse, by its flag, any of these options that is below the minimum. None passes."""
     for name, value in options.items():
         require(value is None or value >= minimum, f"{flag(name)} must be at least {minimum}, not {value}.")

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpo.context.context import Context
 from jaxpo.errors import require, require_at_least
-from jaxpo.training import language
+from jaxpo.training import forward
 from jaxpo.training.batch import Batch
-from jaxpo.training.context import Context
 from jaxpo.training.objective import Term
-from jaxpo.training.pairs import needs
+from jaxpo.training.pairs import inputs_needed
 from jaxpo.training.step import LossFunction, PyTree, Stack, init_learner, optimizer_step
 
 __all__ = ["batch_work", "custom_work", "init", "step"]
@@ -39,24 +39,26 @@ class Work:
 def init(ctx: Context, params: PyTree = None) -> tuple[PyTree, PyTree]:
     """The state to step: weights in float32, by default those of the context's model, and the optimizer's state."""
     if params is None:
-        return ctx.resources.new_learner()[:2]
+        return ctx.setup.new_learner()[:2]
     masters = jax.tree.map(lambda weight: jnp.asarray(weight, jnp.float32), params)
-    return init_learner(masters, ctx.resources.training.optimizer)[:2]
+    return init_learner(masters, ctx.setup.training.optimizer)[:2]
 
 
 def batch_work(ctx: Context, batch: Batch, *terms: Term, shards: int = 1) -> Work:
     """A step of the context's model on this objective, with the batch packed for `shards` devices."""
-    resources = ctx.resources
-    architecture, size = resources.architecture, resources.training.micro_batch_size
+    setup = ctx.setup
+    architecture, size = setup.architecture, setup.training.micro_batch_size
     require_at_least(1, shards=shards)
     require(terms, "batch_work needs at least one Term.")
     require(architecture.mesh.size == 1, "Each device runs the whole model here, so set it up with mesh='data=1'.")
     require(architecture.lora is None, "batch_work trains every weight, so leave out lora_rank.")
-    if "old_logp" in needs(terms) and "old_logp" not in batch.columns:  # or a second step would never be clipped
+    if (
+        "old_logp" in inputs_needed(terms) and "old_logp" not in batch.columns
+    ):  # or a second step would never be clipped
         batch = batch.with_columns(old_logp=_old_logp(ctx, batch))
-    function, stack, numbers = language.pack_loss(architecture, batch, terms, ctx.step, size, shards)
+    function, stack, numbers = forward.pack_loss(architecture, batch, terms, ctx.step, size, shards)
     micro_batches = jax.tree.map(lambda array: np.moveaxis(array[:, :, None], 1, 0), stack.micro_batches)
-    work = _work(ctx, function, micro_batches, (numbers, {}), bool(batch.mask.any()), "value" in needs(terms))
+    work = _work(ctx, function, micro_batches, (numbers, {}), bool(batch.mask.any()), "value" in inputs_needed(terms))
     return dataclasses.replace(work, micro_batches=Stack(micro_batches, np.full(shards, stack.used)))
 
 
@@ -87,7 +89,7 @@ def _work(
     ctx: Context, function: LossFunction, micro_batches: PyTree, given: PyTree, has_signal: bool, trains_head: bool
 ) -> Work:
     require(ctx.step >= 1, "Steps count from 1: use ctx.at(step).")
-    training, shards = ctx.resources.training, len(jax.tree.leaves(micro_batches)[0])
+    training, shards = ctx.setup.training, len(jax.tree.leaves(micro_batches)[0])
     numbers = training.optimizer.numbers(ctx.step, training.steps, trains_head)
     same = jax.tree.map(lambda value: np.broadcast_to(value, (shards, *np.shape(value))), (given, numbers, has_signal))
     return Work(function, training.optimizer.optimizer, shards, micro_batches, *same)

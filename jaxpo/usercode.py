@@ -19,6 +19,8 @@ from jaxpo.errors import InputError, did_you_mean, first_line, flag, require
 from jaxpo.identity import files
 from jaxpo.identity.source import is_users
 
+__all__ = ["Function", "describe_failure", "hyperparameters_of", "inputs_of", "load_function", "name_of"]
+
 Function = Callable[..., Any]
 
 _MODULE_PREFIX = "jaxpo_user_"
@@ -94,6 +96,7 @@ def unwrap(function: Function) -> tuple[Function, dict[str, Any]]:
 
 
 def name_of(function: Function) -> str:
+    """Its name for messages, also under a `functools.partial`."""
     function = unwrap(function)[0]
     return getattr(function, "__name__", type(function).__name__).strip("<>")
 

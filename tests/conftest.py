@@ -56,7 +56,7 @@ def gsm8k():
 @pytest.fixture(autouse=True)
 def own_cache(monkeypatch, tmp_path_factory):
     """Reference log-probabilities and trusted code go to folders of the test's own, not the user's."""
-    from jaxpo import platform
+    from jaxpo.devices import platform
 
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
     monkeypatch.setattr(platform, "default_reference_cache", functools.cache(lambda: tmp_path_factory.mktemp("cache")))
@@ -93,12 +93,12 @@ def held_pairs(tmp_path):
 @pytest.fixture
 def no_loading(monkeypatch):
     """Fails the test if any weights are loaded."""
-    from jaxpo.training.resources import Resources
+    from jaxpo.context.setup import Setup
 
-    original = Resources.load_params
+    original = Setup.load_params
 
     def load_params(self, for_inference=False):
         self.architecture, self.data  # noqa: B018
         pytest.fail(f"{original.__name__} was reached")
 
-    monkeypatch.setattr(Resources, "load_params", load_params)
+    monkeypatch.setattr(Setup, "load_params", load_params)

@@ -15,13 +15,14 @@ import numpy as np
 import pytest
 
 import jaxpo
+from jaxpo.context.pretrained import open_origin, trained_params
 from jaxpo.data.sources import Task
-from jaxpo.mesh import make_mesh
+from jaxpo.devices.mesh import make_mesh
 from jaxpo.models.config import DecoderConfig
 from jaxpo.models.decoder import Architecture, Model
 from jaxpo.rollout.episodes import Episode, Turn
-from jaxpo.training import checkpoint, language, step
-from jaxpo.training.origin import open_origin, trained_params
+from jaxpo.runs import checkpoint
+from jaxpo.training import forward, step
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CUBE = {"data": 2, "fsdp": 2, "tensor": 2}
@@ -182,13 +183,13 @@ _accumulate = jax.jit(step.accumulate_gradients, static_argnums=0)
 
 
 def loss_and_gradient(model, batch, terms, micro_batch_size=None):
-    function, micro_batches, numbers = language.prepare_loss(model.architecture, batch, terms, 1, micro_batch_size)
+    function, micro_batches, numbers = forward.prepare_loss(model.architecture, batch, terms, 1, micro_batch_size)
     (loss, metrics), gradients = _accumulate(function, model.params, micro_batches, numbers)
     return jax.device_get(({"loss": loss, **metrics}, gradients))
 
 
 def logp(model, batch, name="logp"):
-    return language.inspect_batch(model, batch, [name], None)[name]
+    return forward.inspect_batch(model, batch, [name], None)[name]
 
 
 def weights_of(run, at=None):

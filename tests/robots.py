@@ -9,9 +9,9 @@ import numpy as np
 import jaxpo
 from jaxpo import codec
 from jaxpo.control import reach
-from jaxpo.mesh import make_mesh
-from jaxpo.training import checkpoint
-from jaxpo.training.logs import read_lines
+from jaxpo.devices.mesh import make_mesh
+from jaxpo.runs import checkpoint
+from jaxpo.runs.logs import read_lines
 from tests import helpers
 
 SMALL = {"model": "tiny", "data": "reach", "demonstrations": 4, "mesh": "data=1", "quiet": True}

@@ -1,7 +1,7 @@
 """A function in place of the sampler, so that a method meets a policy whose every answer is known."""
 
+from jaxpo.context import context
 from jaxpo.rollout.episodes import Turn
-from jaxpo.training import context
 
 
 def script(monkeypatch, policy):

@@ -11,7 +11,7 @@ import pytest
 from benchmarks.accelerator import __main__ as command
 from benchmarks.accelerator import workload
 from benchmarks.accelerator.job import Job, read_figures
-from jaxpo.mesh import make_mesh
+from jaxpo.devices.mesh import make_mesh
 from jaxpo.models.decoder import Architecture
 from jaxpo.models.families import read_config
 

@@ -2,15 +2,17 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
 import jaxpo
-from jaxpo import api
 from jaxpo.cli import main
+from jaxpo.commands import train
 from jaxpo.errors import flag
+from jaxpo.methods.recipes import RECIPES
 from tests import helpers
 
 USER_CODE = """
@@ -225,10 +227,16 @@ def test_train_eval_export_and_report_with_a_users_loss(tmp_path, capsys):
     assert results[0] == results[1] | {"trained_rows": 5} and "pass@3" in results[0]
 
 
-@pytest.mark.parametrize("method", jaxpo.methods.RECIPES)
+@pytest.mark.parametrize("method", RECIPES)
 def test_help_describes_every_option(method, capsys):
-    assert main(["train", method, "--help"]) == 0
+    assert main(["train", method, "--help-all"]) == 0
     text = capsys.readouterr().out
-    assert all(
-        option.help and flag(name) in text for name, option in api.train_options(jaxpo.methods.RECIPES[method]).items()
-    )
+    assert all(option.help and flag(name) in text for name, option in train.train_options(RECIPES[method]).items())
+
+
+def test_help_lists_the_usual_options_with_the_required_ones_first(capsys):
+    assert main(["train", "pipo", "--help"]) == main(["train", "grpo", "--help"]) == 0
+    _, wrapped, plain = (re.findall(r"^  (--[\w-]+)", t, re.MULTILINE) for t in capsys.readouterr().out.split("usage:"))
+    assert plain[:4] == ["--model", "--data", "--out", "--reward"] and len(plain) < 25
+    assert {"--lr", "--loss", "--group-size"} <= set(plain) and "--decode-slots" not in plain
+    assert set(wrapped) - set(plain) == {"--base", "--window", "--damping", "--signal-cap", "--constant-weight"}

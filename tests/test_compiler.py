@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from jaxpo import InputError, compiler
+from jaxpo import InputError
+from jaxpo.devices import compiler
 from tests import helpers
 
 

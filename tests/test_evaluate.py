@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxpo
-from jaxpo.training.evaluation import pass_at
+from jaxpo.metrics.statistics import pass_at
 from tests import helpers
 
 

@@ -8,8 +8,9 @@ import pytest
 
 import jaxpo
 from jaxpo import InputError
-from jaxpo.hosts import Cluster
-from jaxpo.training import checkpoint, folder
+from jaxpo.devices.hosts import Cluster
+from jaxpo.methods.recipes import RECIPES
+from jaxpo.runs import checkpoint, folder
 from tests import cluster, helpers
 
 ROWS = [row | pair | {"note": "A note."} for row, pair in zip(helpers.ROWS, helpers.PAIRS, strict=True)]
@@ -214,4 +215,4 @@ def test_a_pod_or_slurm_is_found_from_the_environment_alone(monkeypatch, environ
 
 def test_every_method_is_tried_on_two_hosts():
     # The first three are grpo's slots, and the last has a test of its own.
-    assert set(jaxpo.methods.RECIPES) - set(METHODS) == {"rloo", "drgrpo", "gspo", "reguide"}
+    assert set(RECIPES) - set(METHODS) == {"rloo", "drgrpo", "gspo", "reguide"}

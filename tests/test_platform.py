@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from jaxpo import platform
+from jaxpo.devices import platform
 from tests import helpers
 
 

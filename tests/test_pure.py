@@ -33,7 +33,7 @@ pmapped = jax.pmap(functools.partial(pure.step, axis_name="i"), "i", in_axes=(No
 @pytest.mark.integration
 def test_every_way_to_run_the_step_equals_the_mesh(rows_file):
     batch, on_mesh = helpers.random_batch(), context(rows_file, mesh="data=2,fsdp=2,tensor=2")
-    update, on_mesh = jaxpo.methods.minimize(*TERMS), on_mesh.replace(learner=on_mesh.resources.new_learner())
+    update, on_mesh = jaxpo.methods.minimize(*TERMS), on_mesh.replace(learner=on_mesh.setup.new_learner())
     batch = batch.with_columns(old_logp=on_mesh.inspect(batch) + 0.1)
     _, learner, expected = update.step(None, batch, on_mesh)
 

@@ -15,7 +15,7 @@ from safetensors import safe_open
 import jaxpo
 from benchmarks.accelerator import workload
 from benchmarks.accelerator.models import write_random_model
-from jaxpo.training import checkpoint
+from jaxpo.runs import checkpoint
 from tests import helpers
 
 pytestmark = pytest.mark.slow

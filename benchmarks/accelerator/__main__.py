@@ -102,7 +102,7 @@ def _environment(xla_flags: str = "") -> dict[str, str]:
 
 
 def _what_is_missing(is_toy: bool) -> str | None:
-    probe = "import jax, jaxpo.api, tensorboardX; print(jax.default_backend())"
+    probe = "import jax, jaxpo.commands.train, tensorboardX; print(jax.default_backend())"
     answer = subprocess.run([sys.executable, "-c", probe], env=_environment(), capture_output=True, text=True)
     if answer.returncode:
         reason = answer.stderr.strip().rpartition("\n")[2]

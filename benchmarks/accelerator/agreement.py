@@ -9,7 +9,7 @@ import jaxpo
 from benchmarks.accelerator import workload
 from benchmarks.accelerator.job import Job
 from jaxpo import Episode, Task, Term, Turn, losses
-from jaxpo.compiler import Program
+from jaxpo.devices.compiler import Program
 from jaxpo.errors import first_line
 from jaxpo.models import attention
 from jaxpo.models.attention import trial
@@ -17,7 +17,7 @@ from jaxpo.models.config import meshes_for
 from jaxpo.models.decoder import Model
 from jaxpo.models.families import read_config
 from jaxpo.models.weights import read_weights
-from jaxpo.training import language
+from jaxpo.training import forward
 from jaxpo.training.step import accumulate_gradients
 
 _FLOAT32_LIMIT = 1e-3
@@ -61,13 +61,13 @@ def gradients(job: Job) -> None:
 
 def _errors(job: Job, batch: jaxpo.Batch, dtype: str, mesh: str) -> tuple[float, float]:
     method, folder = jaxpo.methods.grpo(reward=workload.odd_share), job.scratch / job.sizes.small
-    resources = jaxpo.setup(method, model=str(folder), data=job.rows_file(), dtype=dtype, mesh=mesh).resources
-    params, reference = resources.load_params(), job.scratch / "reference"
-    logp = language.inspect_batch(Model(resources.architecture, params), batch, ["logp"], None)
+    setup = jaxpo.setup(method, model=str(folder), data=job.rows_file(), dtype=dtype, mesh=mesh).setup
+    params, reference = setup.load_params(), job.scratch / "reference"
+    logp = forward.inspect_batch(Model(setup.architecture, params), batch, ["logp"], None)
     logp_error = np.abs(logp["logp"][batch.mask] - np.load(reference / "logp.npy")).mean()
 
-    function, micro_batches, given = language.prepare_loss(
-        resources.architecture, batch, [Term("policy", losses.grpo)], 1, None
+    function, micro_batches, given = forward.prepare_loss(
+        setup.architecture, batch, [Term("policy", losses.grpo)], 1, None
     )
     _, found = Program(accumulate_gradients, static_argnums=0)(function, params, micro_batches, given)
     errors = []

@@ -14,7 +14,7 @@ from jax.sharding import AbstractMesh
 from benchmarks.accelerator.job import Job
 from benchmarks.accelerator.workload import MODELS
 from jaxpo.data.tokenizers import ByteTokenizer
-from jaxpo.mesh import AXES
+from jaxpo.devices.mesh import AXES
 from jaxpo.models.decoder import Architecture
 from jaxpo.models.families import read_config
 from jaxpo.models.pieces import Pieces, is_stacked

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import jaxpo
 from benchmarks.accelerator import workload
 from benchmarks.accelerator.job import Job
-from jaxpo import meter, platform
+from jaxpo.devices import meter, platform
 from jaxpo.models import attention, cost
 from jaxpo.models.decoder import Architecture
 from jaxpo.planning.programs import Programs, Workload
@@ -48,7 +48,7 @@ def step(job: Job, role: str = "main", has_targets: bool = False, **options: Any
     method = jaxpo.methods.grpo(reward=workload.odd_share, group_size=sizes.group_size, sampling=sampling)
     options |= {"batch_size": sizes.prompts, "lr": workload.LEARNING_RATE, "dtype": "bfloat16", "mesh": "data=1"}
     ctx = jaxpo.setup(method, model=str(job.scratch / name), data=job.rows_file(), **options)
-    architecture, device = ctx.resources.architecture, jax.devices()[0]
+    architecture, device = ctx.setup.architecture, jax.devices()[0]
     job.record("model", name + (" with LoRA" if architecture.lora else ""))
     if "attention" not in options:
         job.equals(

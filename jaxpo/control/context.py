@@ -10,16 +10,16 @@ import jax
 import numpy as np
 
 from jaxpo.control import rollouts
-from jaxpo.control.resources import ControlResources, Stage
 from jaxpo.control.rollouts import Actor, Rollouts
 from jaxpo.control.settings import ControlInputs, ControlTraining
+from jaxpo.control.setup import ControlSetup, Stage
 from jaxpo.control.stored import Policy
 from jaxpo.control.trajectories import Trajectories
 from jaxpo.errors import require
+from jaxpo.metrics.statistics import mean_and_error
 from jaxpo.models.residual import Params
-from jaxpo.training.evaluation import mean_and_error
-from jaxpo.training.method import Metrics, Procedure
-from jaxpo.training.workload import EVALUATION, SAMPLING, StepContext
+from jaxpo.runs.procedure import Metrics, Procedure
+from jaxpo.runs.workload import EVALUATION, SAMPLING, StepContext
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Int
@@ -41,37 +41,37 @@ class ControlMethod(Procedure):
         return dataclasses.replace(training, steps=total if training.steps is None else training.steps)
 
     def context(self, inputs: ControlInputs, training: ControlTraining) -> ControlContext:
-        resources = ControlResources(inputs, training, self.plan(inputs, training))
-        resources.demonstrations  # noqa: B018  # read now, so that a sweep's rehearsal finds a bad file
-        return ControlContext(resources)
+        setup = ControlSetup(inputs, training, self.plan(inputs, training))
+        setup.demonstrations  # noqa: B018  # read now, so that a sweep's rehearsal finds a bad file
+        return ControlContext(setup)
 
 
 @dataclasses.dataclass(frozen=True)
 class ControlContext(StepContext):
-    resources: ControlResources
+    setup: ControlSetup
 
     @property
     def stage(self) -> Stage:
-        return self.resources.schedule[self.step - 1][0]
+        return self.setup.schedule[self.step - 1][0]
 
     @property
     def stage_step(self) -> int:
         """The first is 1."""
-        return self.resources.schedule[self.step - 1][1]
+        return self.setup.schedule[self.step - 1][1]
 
     @property
     def tasks(self) -> list[int]:
         """Seeds for this step's episodes."""
-        count = self.resources.training.episodes_per_step
+        count = self.setup.training.episodes_per_step
         return self.rng().integers(rollouts.FIRST_SEED["train"], 2**31, count).tolist()
 
     @property
     def sampling_key(self) -> jax.Array:
         """The same at every evaluation, so that two of them are paired."""
-        return self.resources.key(EVALUATION if self.evaluating else SAMPLING)
+        return self.setup.key(EVALUATION if self.evaluating else SAMPLING)
 
     def policy(self, params: Params) -> Policy:
-        own = self.resources
+        own = self.setup
         return Policy(own.network, own.interface, params, **own.sampler)
 
     def unguided(self, params: Params) -> Actor:
@@ -79,7 +79,7 @@ class ControlContext(StepContext):
         return Actor(lambda observations, ids, notes: (policy.act(observations, key, ids), notes), policy.history)
 
     def play(self, actor: Actor, seeds: Sequence[int]) -> Rollouts:
-        return rollouts.play(self.resources.world, actor, seeds, self.resources.inputs.parallel_envs)
+        return rollouts.play(self.setup.world, actor, seeds, self.setup.inputs.parallel_envs)
 
     def draw(
         self,
@@ -102,10 +102,10 @@ class ControlContext(StepContext):
 
     def _view(self, observations: np.ndarray) -> tuple[list[str], np.ndarray]:
         """The simulator's own two numbers, or else the two directions in which the demonstrations vary most."""
-        if view := self.resources.world.simulator.view:
+        if view := self.setup.world.simulator.view:
             return list(view), observations[:, list(view.values())]
-        interface = self.resources.interface
-        seen = interface.seen(self.resources.demonstrations.observations)
+        interface = self.setup.interface
+        seen = interface.seen(self.setup.demonstrations.observations)
         directions = np.linalg.eigh(np.atleast_2d(np.cov(seen.T)))[1].T[::-1][:2]
         points = (interface.seen(observations) - seen.mean(0)) @ directions.T
         return ["first principal component", "second"], np.pad(points, ((0, 0), (0, 2 - len(directions))))

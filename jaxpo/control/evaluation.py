@@ -4,8 +4,8 @@ import dataclasses
 from typing import Literal
 
 from jaxpo.control.context import ControlContext, summarise
-from jaxpo.control.resources import ControlResources
 from jaxpo.control.settings import ControlInputs, ControlTraining
+from jaxpo.control.setup import ControlSetup
 from jaxpo.errors import require_at_least
 
 
@@ -26,10 +26,8 @@ class PolicyEvaluation:
 
 
 def success_rate(inputs: ControlInputs, settings: PolicyEvaluation) -> dict[str, float]:
-    resources = ControlResources(
-        inputs, ControlTraining(eval_episodes=settings.episodes, test_episodes=settings.episodes)
-    )
-    assert resources.start is not None
-    ctx = ControlContext(resources, evaluating=True)
-    played = ctx.play(ctx.unguided(resources.start.weights(resources.network)), resources.held_out()[settings.split])
+    setup = ControlSetup(inputs, ControlTraining(eval_episodes=settings.episodes, test_episodes=settings.episodes))
+    assert setup.start is not None
+    ctx = ControlContext(setup, evaluating=True)
+    played = ctx.play(ctx.unguided(setup.start.weights(setup.network)), setup.held_out()[settings.split])
     return {"episodes": settings.episodes} | summarise(played.trajectories)

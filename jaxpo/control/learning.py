@@ -10,16 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpo import meter
+from jaxpo.context.nonfinite import require_finite
 from jaxpo.control.context import ControlContext
 from jaxpo.control.trajectories import Trajectories
+from jaxpo.devices import meter
+from jaxpo.devices.mesh import batch_shards, place
 from jaxpo.errors import InputError, did_you_mean, require
-from jaxpo.mesh import batch_shards, place
 from jaxpo.models import diffusion
 from jaxpo.models.diffusion import PolicyNetwork
 from jaxpo.models.residual import Params
-from jaxpo.training.method import Metrics
-from jaxpo.training.nonfinite import require_finite
+from jaxpo.runs.procedure import Metrics
 from jaxpo.training.step import Learner, LossFunction, train_step
 from jaxpo.usercode import Function, describe_failure, inputs_of, name_of, split_hyperparameters, unwrap
 
@@ -41,7 +41,7 @@ def update(
     after_each: Callable[[Learner], None] = lambda learner: None,
 ) -> tuple[Learner, Metrics]:
     """An update on each batch of the examples, in order. The loss also gets a `weight` for each row."""
-    training, mesh = ctx.resources.training, ctx.resources.mesh
+    training, mesh = ctx.setup.training, ctx.setup.mesh
     optimizer = training.optimizer if lr is None else dataclasses.replace(training.optimizer, lr=lr)
     numbers, size, shards = optimizer.numbers(ctx.stage_step, ctx.stage.steps), training.batch_size, batch_shards(mesh)
     rows = min(training.micro_batch_size or size, -(-size // shards)) * shards
@@ -51,7 +51,7 @@ def update(
         batch = {name: values[first + order % size] for name, values in examples.items()} | {"weight": weight}
         placed = place(batch, mesh, None, "batch")
         learner, metrics = train_step(learner, loss_function, placed, hyperparameters, optimizer.optimizer, numbers)
-        require_finite(learner, ctx.step, ctx.step == ctx.resources.steps)
+        require_finite(learner, ctx.step, ctx.step == ctx.setup.steps)
         after_each(learner)
         history.append(metrics)
     means = {name: float(np.mean([metrics[name] for metrics in history])) for name in history[0]}
@@ -68,7 +68,7 @@ def clone(
     lr: float | None = None,
 ) -> tuple[Learner, Params, Metrics]:
     """Train on chunks from each source, which makes up its share of every batch. Returns the new average too."""
-    training, rng = ctx.resources.training, ctx.rng()
+    training, rng = ctx.setup.training, ctx.rng()
     ends = np.round(np.cumsum([share for _, share in sources]) * training.batch_size).astype(int)
     parts = [
         _chunks(episodes, (training.updates_per_step, count), rng, ctx)
@@ -93,7 +93,7 @@ def clone(
 def _chunks(
     episodes: Trajectories, shape: tuple[int, int], rng: np.random.Generator, ctx: ControlContext
 ) -> tuple[np.ndarray, np.ndarray]:
-    interface, states = ctx.resources.interface, rng.choice(np.flatnonzero(episodes.left), shape[0] * shape[1])
+    interface, states = ctx.setup.interface, rng.choice(np.flatnonzero(episodes.left), shape[0] * shape[1])
     observations = interface.seen(episodes.histories(states, interface.shape.history))
     actions = interface.actions.into(episodes.chunks(states, interface.shape.chunk))
     return observations.reshape(*shape, *observations.shape[1:]), actions.reshape(*shape, *actions.shape[1:])
@@ -131,19 +131,19 @@ class Cloning:
 
 def _prepared(loss: Function, ctx: ControlContext) -> tuple[Cloning, dict[str, np.float32]]:
     floats, constants = split_hyperparameters(loss, max(ctx.step, 1))
-    return Cloning(ctx.resources.network, unwrap(loss)[0], tuple(constants.items())), floats
+    return Cloning(ctx.setup.network, unwrap(loss)[0], tuple(constants.items())), floats
 
 
 def check_loss(loss: Function, ctx: ControlContext) -> None:
     for name in inputs_of(loss):
         known = f"Known names: {', '.join(LOSS_INPUTS)}.{did_you_mean(name, LOSS_INPUTS)}"
         require(name in LOSS_INPUTS, f"The loss {name_of(loss)} asks for {name!r}, which is not provided. {known}")
-    shape, (cloning, floats) = ctx.resources.interface.shape, _prepared(loss, ctx)
+    shape, (cloning, floats) = ctx.setup.interface.shape, _prepared(loss, ctx)
     chunks = np.zeros((3, shape.chunk, shape.action_size), np.float32)
     batch: dict[str, Any] = {"observations": np.zeros((3, shape.history, shape.observation_size), np.float32)}
     batch |= {"action": chunks, "noise": chunks, "level": np.zeros(3, np.int32), "weight": np.ones(3, np.float32)}
     try:
-        jax.eval_shape(cloning, ctx.resources.network.abstract_params(), batch, floats)
+        jax.eval_shape(cloning, ctx.setup.network.abstract_params(), batch, floats)
     except InputError:
         raise
     except Exception as error:

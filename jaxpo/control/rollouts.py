@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import numpy as np
 
-from jaxpo import hosts, meter
 from jaxpo.control.trajectories import Trajectories, joined
 from jaxpo.control.worlds import Segment, World
+from jaxpo.devices import hosts, meter
 from jaxpo.errors import require
 
 if TYPE_CHECKING:

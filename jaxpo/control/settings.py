@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Literal
 
+from jaxpo.context.settings import require_few_enough
 from jaxpo.control.rollouts import FIRST_SEED
 from jaxpo.errors import require, require_at_least
 from jaxpo.models.diffusion import NOISE_LEVELS
 from jaxpo.training.optimizer import Optimizer
-from jaxpo.training.settings import require_few_enough
 from jaxpo.usercode import Function
 
 

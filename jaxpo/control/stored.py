@@ -13,14 +13,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxpo import hosts
 from jaxpo.control.trajectories import Scale, Trajectories
+from jaxpo.devices import hosts
+from jaxpo.devices.mesh import make_mesh, place
 from jaxpo.errors import require
-from jaxpo.mesh import make_mesh, place
 from jaxpo.models.diffusion import PolicyNetwork, PolicyShape, sample_chunks
 from jaxpo.models.hub import read_json
 from jaxpo.models.residual import Params
-from jaxpo.training import checkpoint, folder
+from jaxpo.runs import checkpoint, folder
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int

@@ -75,11 +75,13 @@ def read_whole(text: IO[str], name: str, longest: int) -> str:
 
 
 def read_text(path: Path, name: str) -> str:
+    """A small text file, such as one of settings, however it was saved. Messages call it `name`."""
     with opened(path, name) as file:
         return read_whole(as_text(file, name), name, LONGEST_SETTINGS)
 
 
 def parse_toml(text: str, name: str) -> dict[str, Any]:
+    """The text as TOML, or an error that names the likely mistake."""
     try:
         return tomllib.loads(text)
     except RecursionError:

@@ -7,8 +7,8 @@ import re
 from collections.abc import Sequence
 
 from jaxpo.data import rows
-from jaxpo.data.encoding import Encoder, RowFormat
 from jaxpo.data.sources import Row, Task
+from jaxpo.data.tokenize import Encoder, RowFormat
 from jaxpo.errors import InputError, require
 
 SIDES = ("chosen", "rejected")
@@ -75,7 +75,8 @@ def _pair_length(row: Row, encoder: Encoder) -> int:
     return max(len(context) + len(ids) for context, ids in chosen + rejected)
 
 
-def pairs() -> RowFormat:
+def pair_rows() -> RowFormat:
+    """Rows with a `chosen` and a `rejected` response."""
     return RowFormat(_check_pair, _pair_length, "the prompt with its longer response", with_own_prompt)
 
 
@@ -107,7 +108,9 @@ def _with_plain_label(row: Row) -> Row:
     return with_own_prompt(row if label is None else {**row, "label": label})
 
 
-def labelled() -> RowFormat:
+def labelled_rows() -> RowFormat:
+    """Rows with a completion and a true or false `label`. A pair counts as one of each."""
+
     def length(row: Row, encoder: Encoder) -> int:
         return max(len(context) + len(ids) for part in _unpaired(row) for context, ids in encoder.demonstration(part))
 

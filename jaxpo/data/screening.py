@@ -14,8 +14,8 @@ from collections.abc import Callable, Hashable, Iterable
 import numpy as np
 
 from jaxpo.data import conventions, rows, templates
-from jaxpo.data.encoding import Encoder
 from jaxpo.data.sources import Row
+from jaxpo.data.tokenize import Encoder
 from jaxpo.data.tokenizers import Tokenizer
 
 _READ = frozenset({*conventions.CONVERSATIONS, "text"})

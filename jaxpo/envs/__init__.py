@@ -1,11 +1,11 @@
 """Built-in environments. Each is a function that returns an `Environment`; its keywords are `--env.NAME` flags."""
 
-from jaxpo.envs.alfred import alfworld
-from jaxpo.envs.calling import tools
-from jaxpo.envs.corpus import search
-from jaxpo.envs.database import sql
-from jaxpo.envs.desk import notes
-from jaxpo.envs.programs import code
+from jaxpo.envs.alfworld import alfworld
+from jaxpo.envs.code import code
+from jaxpo.envs.notes import notes
+from jaxpo.envs.search import search
+from jaxpo.envs.sql import sql
+from jaxpo.envs.tools import tools
 from jaxpo.envs.toys import household, repair
 from jaxpo.usercode import Function
 

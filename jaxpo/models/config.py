@@ -8,8 +8,8 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from jaxpo.devices.mesh import make_mesh, parse_mesh
 from jaxpo.errors import require
-from jaxpo.mesh import make_mesh, parse_mesh
 from jaxpo.models.rotary import Rotary
 
 

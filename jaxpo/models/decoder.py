@@ -21,16 +21,16 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
-from jaxpo.mesh import batch_shards, constrain, sharding_for
+from jaxpo.devices.mesh import batch_shards, constrain, sharding_for
+from jaxpo.devices.platform import CPU_MEMORY
 from jaxpo.models import attention, cost
 from jaxpo.models.attention.cached import Progress, attend_after
-from jaxpo.models.attention.sight import NO_WINDOW, KeyValue, Reach, Scoring
+from jaxpo.models.attention.masks import NO_WINDOW, AttentionSpans, KeyValue, Scoring
 from jaxpo.models.config import DecoderConfig
 from jaxpo.models.embedding import summed_in_order
 from jaxpo.models.lora import Lora, factor_names, is_factor, new_factors
 from jaxpo.models.precision import KEPT, linear, rounded
 from jaxpo.models.rotary import rotate
-from jaxpo.platform import CPU_MEMORY
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Bool, Float, Int
@@ -276,13 +276,15 @@ class Decoder(nnx.Module):
     def head(self) -> Float[Array, "V D"]:
         return (self.embedding if self.architecture.config.tie_word_embeddings else self.unembedding)[...]
 
-    def __call__(self, tokens: Int[Array, "B S"], reach: Reach, longest: int | None = None) -> Float[Array, "B S D"]:
+    def __call__(
+        self, tokens: Int[Array, "B S"], spans: AttentionSpans, longest: int | None = None
+    ) -> Float[Array, "B S D"]:
         """The final hidden states of packed rows, in which no sequence has more than `longest` tokens."""
         architecture = self.architecture
         keeps = cost.keeps_products(architecture, tokens.size // batch_shards(architecture.mesh))
         policy = jax.checkpoint_policies.save_only_these_names(*[KEPT] * keeps)
         recomputed = functools.partial(jax.checkpoint, policy=policy, prevent_cse=False)
-        x, _ = self._through_layers(tokens, reach, longest, recomputed)
+        x, _ = self._through_layers(tokens, spans, longest, recomputed)
         return self._finish(x)
 
     def with_attention(
@@ -307,7 +309,7 @@ class Decoder(nnx.Module):
 
         def of_part(tokens: Int[Array, "rows P"]) -> KeyValue:
             position = jnp.broadcast_to(jnp.arange(length), tokens.shape)
-            return self._through_layers(tokens, Reach(position, jnp.full_like(position, length)))[1]
+            return self._through_layers(tokens, AttentionSpans(position, jnp.full_like(position, length)))[1]
 
         parts = math.ceil(count / cost.prefill_rows(architecture, length))
         if parts == 1:
@@ -342,10 +344,10 @@ class Decoder(nnx.Module):
         stacked = jax.tree.map(lambda part: part.view(self.architecture.dtype).swapaxes(2, 3), held)
         return jax.lax.optimization_barrier(_unstacked(stacked, self.architecture.config))
 
-    def empty_cache(self, blocks: int, width: int, room: int) -> list[KeyValue]:
+    def empty_cache(self, blocks: int, width: int, cache_length: int) -> list[KeyValue]:
         architecture, config = self.architecture, self.architecture.config
         cache = attention.empty_cache(
-            architecture.kernel, config, architecture.dtype, architecture.mesh, blocks, width, room
+            architecture.kernel, config, architecture.dtype, architecture.mesh, blocks, width, cache_length
         )
         return [cache] * config.num_hidden_layers
 
@@ -376,15 +378,15 @@ class Decoder(nnx.Module):
     def _through_layers(
         self,
         tokens: Int[Array, "B S"],
-        reach: Reach,
+        spans: AttentionSpans,
         longest: int | None = None,
         wrap: Callable[[Any], Any] = lambda function: function,
     ) -> tuple[Float[Array, "B S D"], KeyValue]:
-        architecture, (x, rotaries) = self.architecture, self._embed(tokens, reach.position)
+        architecture, (x, rotaries) = self.architecture, self._embed(tokens, spans.position)
 
         def attend(query: Float[Array, "B K S R H"], new: KeyValue, window: Array) -> tuple[Array, KeyValue]:
             found = attention.attend(
-                architecture.kernel, architecture.scoring, architecture.mesh, reach, query, new, window, longest
+                architecture.kernel, architecture.scoring, architecture.mesh, spans, query, new, window, longest
             )
             return found, jax.tree.map(lambda part: part.astype(architecture.dtype), new)
 

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxpo.mesh import constrain, on_each_device, spec_for
+from jaxpo.devices.mesh import constrain, on_each_device, spec_for
 from jaxpo.models import cost
-from jaxpo.models.attention.sight import soft_cap
+from jaxpo.models.attention.masks import soft_cap
 from jaxpo.models.decoder import Architecture, Decoder
 from jaxpo.models.precision import einsum, linear, summed_over_rows
 

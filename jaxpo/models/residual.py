@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxpo.mesh import sharding_for
+from jaxpo.devices.mesh import sharding_for
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float

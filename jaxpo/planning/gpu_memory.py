@@ -17,7 +17,7 @@ _BESIDE_KEPT, _WHEN_RECOMPUTED = 1.5, 2.6
 _SCORE_BYTES = 12  # in plain XLA: a score, its weight and its gradient
 
 
-def sampling_bytes(architecture: Architecture, layout: Layout, room: int) -> float:
+def sampling_bytes(architecture: Architecture, layout: Layout, cache_length: int) -> float:
     """The sampler's own copy of the weights, its cache, and the prompts' keys and values with a copy of them."""
     config, (prompts, length) = architecture.config, layout.prompts.tokens.shape[1:]
     itemsize, (queue, width) = jnp.dtype(architecture.dtype).itemsize, layout.rows.shape[1:]
@@ -33,7 +33,7 @@ def sampling_bytes(architecture: Architecture, layout: Layout, room: int) -> flo
     reading = rows * length * cost.layer_bytes(architecture) + _scores_bytes(architecture, rows, length, length)
     copied = max(prompts, layout.at_once if layout.at_once < queue else 0)
     slots = layout.at_once * width
-    cache = cost.decoding_bytes(architecture, prompts * length + slots * room, slots)
+    cache = cost.decoding_bytes(architecture, prompts * length + slots * cache_length, slots)
     return _with_gaps(weights + cache + max(reading, cost.decoding_bytes(architecture, copied * length, 0)))
 
 

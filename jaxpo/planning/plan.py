@@ -8,9 +8,10 @@ from typing import Literal, NamedTuple
 
 import jax
 
+from jaxpo.context.settings import Training
 from jaxpo.data.tokenizers import ByteTokenizer
+from jaxpo.devices.mesh import read_sizes
 from jaxpo.errors import require, require_at_least
-from jaxpo.mesh import read_sizes
 from jaxpo.models import attention, hub
 from jaxpo.models.config import DecoderConfig, meshes_for, require_divides, tiny_settings
 from jaxpo.models.decoder import Architecture
@@ -18,8 +19,7 @@ from jaxpo.models.families import read_config, text_settings
 from jaxpo.planning.programs import Memory, Programs, Workload
 from jaxpo.planning.topology import Topology
 from jaxpo.rollout.layout import bucket
-from jaxpo.training import folder
-from jaxpo.training.settings import Training
+from jaxpo.runs import folder
 
 _ESTIMATE_MARGIN = 0.9
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxpo import losses
 from jaxpo.data.sources import Task
-from jaxpo.mesh import batch_shards, sharding_for
+from jaxpo.devices.mesh import batch_shards, sharding_for
 from jaxpo.models import attention, cost
 from jaxpo.models.decoder import Architecture, Params, join_params, split_params
 from jaxpo.planning import gpu_memory
@@ -20,7 +20,7 @@ from jaxpo.rollout.episodes import Episode, Turn
 from jaxpo.rollout.generate import Sampling, sampler_inputs, waves
 from jaxpo.rollout.layout import Layout
 from jaxpo.rollout.sampler import sample_blocks
-from jaxpo.training import language
+from jaxpo.training import forward
 from jaxpo.training.batch import to_batch
 from jaxpo.training.memory import is_out_of_memory
 from jaxpo.training.objective import Term
@@ -73,11 +73,11 @@ class Programs:
         return int(stack.used), stack.micro_batches.place.shape[-1]
 
     def lowered_sampler(self, platform: str) -> Any:
-        room, layout = self.workload.max_new_tokens, self.layout
+        cache_length, layout = self.workload.max_new_tokens, self.layout
         ids = [(0, 0)] * int((layout.rows >= 0).sum())
-        arrays = self._abstract(sampler_inputs(layout, ids, [Sampling(room)] * len(ids)), "batch")
+        arrays = self._abstract(sampler_inputs(layout, ids, [Sampling(cache_length)] * len(ids)), "batch")
         key = jax.eval_shape(jax.random.key, 0)
-        traced = sample_blocks.jitted.trace(self.architecture, self._policy, *arrays, key, room, layout.at_once)
+        traced = sample_blocks.jitted.trace(self.architecture, self._policy, *arrays, key, cache_length, layout.at_once)
         return traced.lower(lowering_platforms=(platform,))
 
     def lowered_step(self, platform: str) -> Any:
@@ -130,9 +130,11 @@ class Programs:
             (head - config.vocab_size * config.hidden_size // parts) * itemsize * (2 - config.tie_word_embeddings)
         )
 
-        (prompts, prompt), room = self.layout.prompts.tokens.shape[1:], self.workload.max_new_tokens
+        (prompts, prompt), cache_length = self.layout.prompts.tokens.shape[1:], self.workload.max_new_tokens
         copies = self.layout.at_once if self.layout.at_once < self.layout.rows.shape[1] else 0
-        cache = cost.decoding_bytes(architecture, (2 * prompts + copies) * prompt + self.slots * room, self.slots)
+        cache = cost.decoding_bytes(
+            architecture, (2 * prompts + copies) * prompt + self.slots * cache_length, self.slots
+        )
 
         count, tokens = self.micro_batches
         gradients = _bytes(self._state[0]) * (1 + (count > 1))
@@ -156,7 +158,7 @@ class Programs:
         batch = batch.with_columns(advantage=np.ones(len(self._groups)), ref_logp=np.zeros(batch.mask.shape))
         terms = [Term("policy", losses.grpo), *[Term("kl", losses.kl_k3)] * self.workload.has_reference]
         shards = batch_shards(self.architecture.mesh)
-        return language.pack_loss(self.architecture, batch, terms, 1, self.micro_batch_size, shards)
+        return forward.pack_loss(self.architecture, batch, terms, 1, self.micro_batch_size, shards)
 
     @functools.cached_property
     def _reference(self) -> Params:

@@ -12,9 +12,9 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, AxisType
 
+from jaxpo.devices.mesh import AXES, make_mesh
+from jaxpo.devices.platform import CHIPS, GPU_SHARE
 from jaxpo.errors import InputError, did_you_mean, first_line, require
-from jaxpo.mesh import AXES, make_mesh
-from jaxpo.platform import CHIPS, GPU_SHARE
 
 # Without these, libtpu would ask a cloud's metadata service what it is running on.
 _NO_CLOUD = {

@@ -1,5 +1,5 @@
-"""Built-in rewards. A reward is a plain function whose parameters name what it needs."""
+"""Built-in rewards, and ways to call any. A reward is a plain function whose parameters name what it needs."""
 
-from jaxpo.rewards.builtin import brevity, env, exact_match, final_number, format, math_verify
+import lazy_loader
 
-__all__ = ["brevity", "env", "exact_match", "final_number", "format", "math_verify"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -107,3 +107,8 @@ REFERENCE_CHECKS: dict[Callable[..., float], Callable[[Any], object]] = {
     final_number: _unless_plain(_number_of),
     math_verify: _unless_plain(expressions.reference),
 }
+
+
+BUILT_IN: dict[str, Callable[..., Any]] = {
+    function.__name__: function for function in (brevity, env, exact_match, final_number, format, math_verify)
+}

@@ -15,17 +15,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from jaxpo import hosts
-from jaxpo import rewards as built_in
 from jaxpo.data import conventions, rows
 from jaxpo.data.sources import Task
+from jaxpo.devices import hosts
 from jaxpo.errors import InputError, require
-from jaxpo.rewards.builtin import REFERENCE_CHECKS
+from jaxpo.rewards.builtin import BUILT_IN, REFERENCE_CHECKS
 from jaxpo.rewards.watch import watching
 from jaxpo.rollout.episodes import Episode, Turn
 from jaxpo.usercode import Function, describe_failure, is_built_in, load_function, name_of, unwrap
-
-BUILT_IN: dict[str, Function] = {name: getattr(built_in, name) for name in built_in.__all__}
 
 _SINGLE_NAMES = ("prompt", "completion", "completion_ids", "episode")
 _BATCH_NAMES = ("prompts", "completions", "completion_ids", "trainer_state", "episodes", "log_metric", "log_extra")
@@ -97,11 +94,16 @@ def resolve_rewards(spec: RewardSpec) -> tuple[Reward, ...]:
         if isinstance(function, str | os.PathLike):
             factor, name = split_weight(os.fspath(function))
             weight *= factor
-            function = RewardModel(name) if names_a_model(name) else load_function(name, BUILT_IN, "reward")
+            function = RewardModel(name) if names_a_model(name) else load_reward(name)
         require(callable(function), f"--reward must be a name or a function, not {function!r}.")
         resolved.append(Reward(function, float(weight), name))
     require(resolved, "--reward names no reward.")
     return tuple(resolved)
+
+
+def load_reward(name: str) -> Function:
+    """A built-in reward by its name, or your own as `file.py:function`."""
+    return load_function(name, BUILT_IN, "reward")
 
 
 def names_a_model(name: str) -> bool:
@@ -243,6 +245,27 @@ def _run(calls: Sequence[tuple[Reward, str, dict[str, Any]]], threads: int) -> l
         raise InputError(f"The reward {reward.name} failed on {place}: {describe_failure(error)}") from error
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def call_each(
+    function: Function, episodes: Sequence[Episode], more: Sequence[Mapping[str, Any]], about: str
+) -> list[Any]:
+    """What a function gives for each episode, or the exception that it raised. Async calls overlap.
+
+    Like a reward, it names what it needs. It is also offered that episode's `more`. Messages call it `about`.
+    """
+    reward, started, finished = Reward(function), list[Any](), list[Any]()
+    with watching(lambda: (len(started) + len(finished), about)):
+        for episode, offered in zip(episodes, more, strict=True):
+            try:
+                result = function(**single_arguments(reward, episode) | asked_for(reward, dict(offered)))
+            except Exception as error:
+                result = error
+            is_async = inspect.iscoroutine(result)
+            started.append(asyncio.run_coroutine_threadsafe(result, event_loop()) if is_async else result)
+        for call in started:
+            finished.append(call.exception() or call.result() if isinstance(call, Future) else call)
+    return finished
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import jax
 
 from jaxpo.data.tokenizers import Tokenizer
-from jaxpo.mesh import batch_shards
+from jaxpo.devices.mesh import batch_shards
 from jaxpo.models.decoder import Model
 from jaxpo.rollout.episodes import Turn
 from jaxpo.rollout.generate import Sampling, generate, generate_from
@@ -25,7 +25,7 @@ class PolicyActor:
     tokenizer: Tokenizer
     sampling: Sampling | Sequence[Sampling]  # for all episodes, or for each
     key: jax.Array
-    room: int
+    cache_length: int
     slots: int | None = None
     usual_prompt: int = 0
     pads: bool = False  # repeats fill the first turn's batch to a power of two
@@ -50,20 +50,22 @@ class PolicyActor:
             self._history = History(self.model, contexts, rows)
         ids = [starts[row].episode.id for row in padded]
         samplings = [self._sampling(row).after(starts[row].written) for row in padded]
-        settings = self.key, self.room, self.slots, self.usual_prompt, ragged
+        settings = self.key, self.cache_length, self.slots, self.usual_prompt, ragged
         return generate(self.model, self.tokenizer, contexts, groups, ids, samplings, *settings)[: len(real)]
 
     def _later(self, number: int, playing: Mapping[int, Position]) -> list[Turn]:
         key, contexts = jax.random.fold_in(self.key, number), {row: at.context for row, at in playing.items()}
         ids, samplings = [at.episode.id for at in playing.values()], list(map(self._sampling, playing))
-        if self._history is not None and self._history.fits(contexts, self.room):
-            return generate_from(self._history, self.tokenizer, contexts, ids, samplings, key, self.room)
+        if self._history is not None and self._history.fits(contexts, self.cache_length):
+            return generate_from(self._history, self.tokenizer, contexts, ids, samplings, key, self.cache_length)
         self._history = None
         # Repeats fill the batch to a power of two, or each count of unfinished episodes would be compiled.
         spare = power_of_two(len(ids)) - len(ids)
         whole, ids = [*contexts.values(), *list(contexts.values())[:spare]], ids + ids[:spare]
         samplings += samplings[:spare]
-        turns = generate(self.model, self.tokenizer, whole, range(len(ids)), ids, samplings, key, self.room, self.slots)
+        turns = generate(
+            self.model, self.tokenizer, whole, range(len(ids)), ids, samplings, key, self.cache_length, self.slots
+        )
         return turns[: len(contexts)]
 
     def _sampling(self, row: int) -> Sampling:

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxpo import hosts, meter
 from jaxpo.codec import stored_by_name
 from jaxpo.data.tokenizers import Ids, Tokenizer
+from jaxpo.devices import hosts, meter
+from jaxpo.devices.mesh import batch_shards, place
 from jaxpo.errors import require, require_at_least
-from jaxpo.mesh import batch_shards, place
 from jaxpo.models import cost
 from jaxpo.models.decoder import Architecture, Model
 from jaxpo.rollout.episodes import Turn
@@ -60,25 +60,27 @@ def generate(
     episode_ids: Sequence[tuple[int, int]],
     sampling: Sampling | Sequence[Sampling],
     key: jax.Array,
-    room: int,
+    cache_length: int,
     slots: int | None = None,
     usual_prompt: int = 0,
     ragged: bool = False,
 ) -> list[Turn]:
     """One turn for each context. Equal contexts within a group are computed once.
 
-    The cache holds `room` tokens a sequence, so any smaller `max_new_tokens` shares its compilation. A device decodes
-    `slots` sequences at a time; by default all that fit, because decoding is bound by reading the weights.
+    The cache holds `cache_length` tokens a sequence, so any smaller `max_new_tokens` shares its compilation.
+    A device decodes `slots` sequences at a time; by default all that fit, because reading the weights takes the time.
     """
     architecture, turns = model.architecture, list[Turn]()
     samplings = [sampling] * len(contexts) if isinstance(sampling, Sampling) else sampling
 
     def start(part: slice, layout: Layout) -> tuple[slice, Layout, Any]:
         arrays = place(sampler_inputs(layout, episode_ids[part], samplings[part]), architecture.mesh, "batch")
-        return part, layout, sample_blocks(*model, *arrays, key, room, layout.at_once)[0]
+        return part, layout, sample_blocks(*model, *arrays, key, cache_length, layout.at_once)[0]
 
     # All are started before any is read, so the host turns one's tokens into text while the device samples the next.
-    started = [start(*wave) for wave in waves(architecture, contexts, groups, room, slots, usual_prompt, ragged)]
+    started = [
+        start(*wave) for wave in waves(architecture, contexts, groups, cache_length, slots, usual_prompt, ragged)
+    ]
     for part, layout, samples in started:
         turns += _turns(architecture, tokenizer, contexts[part], layout, samples, samplings[part])
     lengths = collections.defaultdict(list)
@@ -95,14 +97,14 @@ def generate_from(
     episode_ids: Sequence[tuple[int, int]],
     samplings: Sequence[Sampling],
     key: jax.Array,
-    room: int,
+    cache_length: int,
 ) -> list[Turn]:
     """One turn for each of the history's conversations that has a context here. Only its new tokens are read."""
     architecture, config = history.model.architecture, history.model.architecture.config
     known = cost.forward_flops(config, ((history.length(row), []) for row in contexts))
     layout = history.advance(contexts)
     arrays = place(sampler_inputs(layout, episode_ids, samplings), architecture.mesh, "batch")
-    samples, _ = sample_blocks(*history.model, *arrays, key, room, layout.at_once, history.held)
+    samples, _ = sample_blocks(*history.model, *arrays, key, cache_length, layout.at_once, history.held)
     turns = list(_turns(architecture, tokenizer, list(contexts.values()), layout, samples, samplings))
     meter.add_flops(cost.forward_flops(config, ((len(turn.context) - 1, [len(turn.ids)]) for turn in turns)) - known)
     return turns
@@ -136,7 +138,7 @@ def waves(
     architecture: Architecture,
     contexts: Sequence[Ids],
     groups: Sequence[int],
-    room: int,
+    cache_length: int,
     slots: int | None,
     usual: int = 0,
     ragged: bool = False,
@@ -147,17 +149,19 @@ def waves(
     shards, prompt = batch_shards(architecture.mesh), prompt_room(contexts, usual)
     sharing = min(max(collections.Counter(zip(groups, contexts, strict=True)).values()), _LONGEST_QUEUE)
     if slots is None:
-        whole = plan_layout(contexts, groups, room, shards, None, usual, ragged)
+        whole = plan_layout(contexts, groups, cache_length, shards, None, usual, ragged)
         spare = cost.working_bytes(architecture)
         _, blocks, width = whole.rows.shape
-        if cost.decoding_bytes(architecture, blocks * (prompt + width * room), blocks * width) <= spare:
+        if cost.decoding_bytes(architecture, blocks * (prompt + width * cache_length), blocks * width) <= spare:
             return [(slice(None), whole)]
-        fitting = max(spare // cost.decoding_bytes(architecture, 2 * prompt + room, 1), 1)
+        fitting = max(spare // cost.decoding_bytes(architecture, 2 * prompt + cache_length, 1), 1)
         slots = fitting // 8 * 8 or fitting
     count = divide_up(len(contexts), shards * slots * max(sharing, 2))
     size = divide_up(divide_up(len(contexts), count), sharing) * sharing
     parts = [slice(start, start + size) for start in range(0, len(contexts), size)]
-    return [(part, plan_layout(contexts[part], groups[part], room, shards, slots, usual, ragged)) for part in parts]
+    return [
+        (part, plan_layout(contexts[part], groups[part], cache_length, shards, slots, usual, ragged)) for part in parts
+    ]
 
 
 def sampler_inputs(

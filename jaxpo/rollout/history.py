@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpo.compiler import Program
 from jaxpo.data.tokenizers import Ids
-from jaxpo.mesh import batch_shards, constrain, place
+from jaxpo.devices.compiler import Program
+from jaxpo.devices.mesh import batch_shards, constrain, place
 from jaxpo.models import cost
-from jaxpo.models.attention.sight import KeyValue
+from jaxpo.models.attention.masks import KeyValue
 from jaxpo.models.decoder import Architecture, Model, Params
 from jaxpo.rollout.layout import Layout, Prompts, bucket, divide_up, power_of_two
 
@@ -41,24 +41,26 @@ class History:
     def length(self, row: int) -> int:
         return int(self._lengths[row])
 
-    def fits(self, contexts: Mapping[int, Ids], room: int) -> bool:
-        """Whether a device has room for its rows, and for `room` new tokens in each."""
+    def fits(self, contexts: Mapping[int, Ids], cache_length: int) -> bool:
+        """Whether a device has room for its rows, and for `cache_length` new tokens in each."""
         architecture, rows = self.model.architecture, len(self._lengths) // self._shards
-        tokens = rows * (self._room_for(contexts) + room)
+        tokens = rows * (self._length_for(contexts) + cache_length)
         return cost.decoding_bytes(architecture, tokens, rows) <= cost.working_bytes(architecture)
 
     def advance(self, contexts: Mapping[int, Ids]) -> Layout:
         """Read these conversations, each of which extends its row. The layout has a block for every row."""
-        room = self._room_for(contexts)
+        cache_length = self._length_for(contexts)
         if self.held is None:
             distinct = {opening: row for row, opening in enumerate(dict.fromkeys(self._openings))}
             lengths = np.zeros(self._whole_shards(power_of_two(len(distinct))), np.int32)
-            room = max(room, power_of_two(max(map(len, distinct))))
-            held = self._read(_empty(self.model.architecture, len(lengths), room), lengths, dict(enumerate(distinct)))
+            cache_length = max(cache_length, power_of_two(max(map(len, distinct))))
+            held = self._read(
+                _empty(self.model.architecture, len(lengths), cache_length), lengths, dict(enumerate(distinct))
+            )
             source = np.resize([distinct[opening] for opening in self._openings], len(self._lengths))
-            self.held, self._lengths = _resized(self.model.architecture, held, source, room), lengths[source]
-        elif room > self.held.key.shape[2]:
-            self.held = _resized(self.model.architecture, self.held, None, room)
+            self.held, self._lengths = _resized(self.model.architecture, held, source, cache_length), lengths[source]
+        elif cache_length > self.held.key.shape[2]:
+            self.held = _resized(self.model.architecture, self.held, None, cache_length)
         self.held = self._read(self.held, self._lengths, contexts)
 
         shape = self._shards, len(self._lengths) // self._shards
@@ -85,7 +87,7 @@ class History:
             lengths += counts
         return held
 
-    def _room_for(self, contexts: Mapping[int, Ids]) -> int:
+    def _length_for(self, contexts: Mapping[int, Ids]) -> int:
         present = _LEAST_ROOM if self.held is None else self.held.key.shape[2]
         return max(present, power_of_two(max(map(len, contexts.values()))))
 
@@ -94,19 +96,21 @@ class History:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _empty(architecture: Architecture, rows: int, room: int) -> KeyValue:
+def _empty(architecture: Architecture, rows: int, cache_length: int) -> KeyValue:
     """`[L B P K H]`, as bits for the same reason as the sampler's ring."""
     config = architecture.config
-    shape = config.num_hidden_layers, rows, room, config.num_key_value_heads, config.head_dim
+    shape = config.num_hidden_layers, rows, cache_length, config.num_key_value_heads, config.head_dim
     zeros = constrain(jnp.zeros(shape, f"uint{jnp.finfo(architecture.dtype).bits}"), architecture.mesh, *_LOGICAL_AXES)
     return KeyValue(zeros, zeros)
 
 
-@functools.partial(jax.jit, static_argnames=("architecture", "room"))
-def _resized(architecture: Architecture, held: KeyValue, source: Int[Array, " B"] | None, room: int) -> KeyValue:
+@functools.partial(jax.jit, static_argnames=("architecture", "cache_length"))
+def _resized(
+    architecture: Architecture, held: KeyValue, source: Int[Array, " B"] | None, cache_length: int
+) -> KeyValue:
     def resized(part: Array) -> Array:
         part = part if source is None else part[:, source]
-        padded = jnp.pad(part, [(0, 0), (0, 0), (0, room - part.shape[2]), (0, 0), (0, 0)])
+        padded = jnp.pad(part, [(0, 0), (0, 0), (0, cache_length - part.shape[2]), (0, 0), (0, 0)])
         return constrain(padded, architecture.mesh, *_LOGICAL_AXES)
 
     return jax.tree.map(resized, held)

@@ -69,7 +69,7 @@ class Layout:
 def plan_layout(
     prompts: Sequence[tuple[int, ...]],
     groups: Sequence[int],
-    room: int,
+    cache_length: int,
     shards: int,
     slots: int | None = None,
     usual: int = 0,
@@ -92,11 +92,11 @@ def plan_layout(
         return rounded(divide_up(int(divide_up(sizes, width).sum()), shards))
 
     widths = [width for width in range(1, widest + 1) if width == rounded(width)]
-    width = min(widths, key=lambda width: blocks_at(width) * (prompt_size + width * room))
+    width = min(widths, key=lambda width: blocks_at(width) * (prompt_size + width * cache_length))
     at_once = blocks_at(width)
     if slots is not None and at_once * width > slots:
         # A block waits for its slowest sequence, which is worth it only to share a long prompt.
-        width = max(w for w in widths if w <= slots and widest % w == 0) if prompt_size >= room else 1
+        width = max(w for w in widths if w <= slots and widest % w == 0) if prompt_size >= cache_length else 1
         at_once = min(slots // width, blocks_at(width))
 
     queue = blocks_at(width)

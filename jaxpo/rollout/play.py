@@ -5,10 +5,10 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxpo import hosts, meter
 from jaxpo.data import rows, thoughts
-from jaxpo.data.encoding import Encoder
+from jaxpo.data.tokenize import Encoder
 from jaxpo.data.tokenizers import Ids
+from jaxpo.devices import hosts, meter
 from jaxpo.errors import InputError, require
 from jaxpo.rollout.environment import Environment, step_all
 from jaxpo.rollout.episodes import Episode, Turn

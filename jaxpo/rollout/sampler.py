@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxpo.compiler import Program
-from jaxpo.mesh import constrain
+from jaxpo.devices.compiler import Program
+from jaxpo.devices.mesh import constrain
 from jaxpo.models.attention.cached import Progress
-from jaxpo.models.attention.sight import KeyValue
+from jaxpo.models.attention.masks import KeyValue
 from jaxpo.models.decoder import Architecture, Params
 from jaxpo.models.head import IMPOSSIBLE, policy_logits
 from jaxpo.rollout.layout import Prompts
@@ -80,7 +80,7 @@ def _stretch(vocabulary: int) -> int:
     return near_root if is_even or count < _MOST_TENSOR_PARTS else vocabulary // count
 
 
-@functools.partial(Program, static_argnames=("architecture", "room", "at_once"))
+@functools.partial(Program, static_argnames=("architecture", "cache_length", "at_once"))
 def sample_blocks(
     architecture: Architecture,
     params: Params,
@@ -88,7 +88,7 @@ def sample_blocks(
     prompt: Int[Array, "shards Q"],
     requests: Requests,
     key: Array,
-    room: int,
+    cache_length: int,
     at_once: int,
     held: KeyValue | None = None,
 ) -> tuple[Samples, Int[Array, ""]]:
@@ -121,7 +121,7 @@ def sample_blocks(
         def on_shard(whole: Array, values: Array, turn: Array, index: Array) -> Array:
             return whole.at[turn[:, None], jnp.arange(width), index].set(values, mode="drop")
 
-        index = jnp.where(loop.running, loop.written[:, None], room)
+        index = jnp.where(loop.running, loop.written[:, None], cache_length)
         return jax.vmap(on_shard)(whole, *map(by_shard, (values, loop.turn, index)))
 
     def should_refill(loop: _Loop) -> Bool[Array, ""]:
@@ -157,10 +157,10 @@ def sample_blocks(
         )
         return jax.lax.while_loop(lambda loop: loop.running.any() & ~should_refill(loop), advance, loop)
 
-    blocks, shape = shards * at_once, (shards, queue, width, room)
+    blocks, shape = shards * at_once, (shards, queue, width, cache_length)
     zeros = constrain(jnp.zeros((blocks, width), jnp.int32), mesh, "batch")
     empty = Samples(*(constrain(a, mesh, "batch") for a in (jnp.full(shape, -1), jnp.zeros(shape, jnp.float32))))
-    cache = decoder.empty_cache(blocks, width, room)
+    cache = decoder.empty_cache(blocks, width, cache_length)
     loop = _Loop(jnp.int32(0), jnp.zeros(shards, jnp.int32), zeros[:, 0], zeros[:, 0], zeros, zeros > 0, cache, empty)
     if at_once == queue:
         loop = refill_and_decode(loop)

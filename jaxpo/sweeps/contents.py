@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from jaxpo.commands.options import BUILT_IN
 from jaxpo.data.sources import GAME
 from jaxpo.identity import files
-from jaxpo.methods import RECIPES
+from jaxpo.methods.recipes import RECIPES
 from jaxpo.models import hub
-from jaxpo.options import BUILT_IN
 from jaxpo.rewards.scoring import split_weight
-from jaxpo.training import checkpoint, folder
+from jaxpo.runs import checkpoint, folder
 
 _NEVER_PATHS = {"", "tiny", *RECIPES, *(name for functions in BUILT_IN.values() for name in functions)}
 _OF_A_MODEL = (hub.CONFIG_FILE, "generation_config.json", *hub.TOKENIZER_FILES, "*.safetensors", "*.model")

@@ -14,10 +14,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxpo.context.method import Slot
 from jaxpo.models import hub
+from jaxpo.runs import folder
+from jaxpo.runs.procedure import Procedure
 from jaxpo.sweeps import contents, record
-from jaxpo.training import folder
-from jaxpo.training.method import Procedure, Slot
 from jaxpo.usercode import is_built_in, name_of, source_digest
 
 _DEEPEST = 12

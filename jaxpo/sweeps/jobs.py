@@ -13,23 +13,23 @@ from typing import Any, NoReturn, Protocol
 
 import filelock
 
-from jaxpo import api
+from jaxpo.commands import train
+from jaxpo.context.context import Context
+from jaxpo.context.pretrained import Head, Origin, Precedent, commits_of
+from jaxpo.context.setup import Setup
+from jaxpo.context.splits import training_sources
 from jaxpo.control.context import ControlMethod
 from jaxpo.data.sources import library_of
+from jaxpo.devices.mesh import parse_mesh
+from jaxpo.devices.signals import TERMINATED
 from jaxpo.errors import InputError, Unavailable, missing_extra, require
 from jaxpo.identity import files
 from jaxpo.identity.parts import Identity, identify
-from jaxpo.mesh import parse_mesh
-from jaxpo.signals import TERMINATED
+from jaxpo.runs import folder
+from jaxpo.runs.run import check_output
 from jaxpo.sweeps import record
 from jaxpo.sweeps.contents import content_of
 from jaxpo.sweeps.reuse import peers_of, stem_of
-from jaxpo.training import folder
-from jaxpo.training.context import Context
-from jaxpo.training.origin import Head, Origin, Precedent, commits_of
-from jaxpo.training.resources import Resources
-from jaxpo.training.run import check_output
-from jaxpo.training.splits import training_sources
 from jaxpo.usercode import describe_failure
 
 _ALONE = {"hosts": 1}  # a sweep's runs are not coordinated between hosts
@@ -106,7 +106,7 @@ def execute(job: Job) -> None:
                 options = {"quiet": True} | job.options | _ALONE | {"out": str(job.sweep / job.name)}
                 peers = peers_of(job.sweep, job.name)
                 _require_unchanged(job, options, {name for peer in peers for name in peer.get("caches", ())})
-                api.train_among(job.method, options, peers, job.identity)
+                train.train_among(job.method, options, peers, job.identity)
         except (Exception, SystemExit) as error:
             if isinstance(error, SystemExit) and error.code == TERMINATED:
                 raise
@@ -124,7 +124,7 @@ def parts_on_disk(identity: Identity) -> dict[str, str]:
 def _require_unchanged(job: Job, options: dict[str, Any], caches: set[str]) -> None:
     """Its folder was named when the sweep began."""
     changed = [name for name, digest in job.contents.items() if content_of(name) != digest]
-    now = parts_on_disk(api.request(job.method, options).identity)
+    now = parts_on_disk(train.request(job.method, options).identity)
     changed += [name for name, digest in job.on_disk.items() if now.get(name, digest) != digest and name not in caches]
     for run in (job.sweep / job.name).parent.glob(f"{stem_of(job.name)}-*"):
         changed += files.changed(folder.read_record(run).get("files", {})) if folder.is_run(run) else []
@@ -139,7 +139,7 @@ def rehearse(job: Job, *, dry: bool = False, other_devices: bool = False) -> lis
             # Its warm start does not exist yet, but will have the shape and the tokenizer of what it starts from.
             options = {k: v for k, v in job.options.items() if not (job.after and k in _OF_A_MODEL)}
             options |= {k: v for k, v in job.after.options.items() if k in _OF_A_MODEL} if job.after else {}
-            method, inputs, training, output, _, identity = api.request(job.method, options | _ALONE | {"out": ""})
+            method, inputs, training, output, _, identity = train.request(job.method, options | _ALONE | {"out": ""})
             stack.enter_context(identity.running())
             try:
                 if inputs.mesh is not None:
@@ -150,7 +150,7 @@ def rehearse(job: Job, *, dry: bool = False, other_devices: bool = False) -> lis
                 missing.append(in_sweep_terms(str(error)))
                 inputs = dataclasses.replace(inputs, mesh=None)
             if isinstance(method, ControlMethod):  # whose weights are too small to be worth sparing
-                check_output(output, (ctx := method.context(inputs, training)).resources)
+                check_output(output, (ctx := method.context(inputs, training)).setup)
                 method.init(ctx)
                 raise _Enough
             named = training_sources(inputs, training)
@@ -161,9 +161,9 @@ def rehearse(job: Job, *, dry: bool = False, other_devices: bool = False) -> lis
             if inputs.chat is None and peers and "chat" in peers[0]["defaulted"]:
                 inputs = dataclasses.replace(inputs, chat=peers[0]["arguments"]["chat"])
             precedent = Precedent(commits_of(peers))
-            resources = (_Offline if dry else _Weightless)(inputs, training, method.rows, named, method.head, precedent)
-            check_output(output, resources)
-            method.init(Context(resources, quiet=True))
+            setup = (_Offline if dry else _Weightless)(inputs, training, method.rows, named, method.head, precedent)
+            check_output(output, setup)
+            method.init(Context(setup, quiet=True))
     except InputError as error:
         if not (dry and isinstance(error, Unavailable)):
             raise InputError(f"{job.point}: {in_sweep_terms(str(error))}") from None
@@ -181,7 +181,7 @@ class _Enough(BaseException):
     """Ends a rehearsal. It is no `Exception`, which a user's code might catch."""
 
 
-class _Weightless(Resources):
+class _Weightless(Setup):
     def load_params(self, for_inference: bool = False) -> NoReturn:
         self.architecture, self.data  # noqa: B018
         raise _Enough

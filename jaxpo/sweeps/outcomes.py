@@ -7,9 +7,9 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+from jaxpo.runs import folder
+from jaxpo.runs.logs import read_lines
 from jaxpo.sweeps import record
-from jaxpo.training import folder
-from jaxpo.training.logs import read_lines
 
 _LAST_SHARE = 0.1  # of the steps, over which a training metric is averaged
 

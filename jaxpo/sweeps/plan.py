@@ -9,20 +9,20 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxpo import api
+from jaxpo.commands import train
+from jaxpo.commands.options import REQUIRED, resolve, with_implied_reward
+from jaxpo.context.settings import ROW_OPTIONS
+from jaxpo.devices.hosts import Cluster
 from jaxpo.errors import InputError, did_you_mean, require
-from jaxpo.hosts import Cluster
 from jaxpo.identity.parts import GLOBAL
-from jaxpo.options import REQUIRED, resolve, with_implied_reward
+from jaxpo.runs import folder
+from jaxpo.runs.procedure import Procedure
 from jaxpo.sweeps import first_names, record
 from jaxpo.sweeps.arms import ARM_KEYS, Arm, Settings, describe, plain
 from jaxpo.sweeps.contents import contents_of
 from jaxpo.sweeps.jobs import Job, in_sweep_terms, parts_on_disk
 from jaxpo.sweeps.reuse import Folders
 from jaxpo.sweeps.spec import KEYS, TABLES, Spec
-from jaxpo.training import folder
-from jaxpo.training.method import Procedure
-from jaxpo.training.settings import ROW_OPTIONS
 
 _WARM, _EACH = "warm_start.", "each"
 # What a warm start takes from its arm, unless it has its own.
@@ -146,7 +146,7 @@ def _name(method: Any, options: Settings, folders: Folders) -> _Named:
     for field in dataclasses.fields(Cluster):
         require(field.name not in options, f"{field.name} cannot be set. Each run of a sweep trains on one host.")
     options = options | {"out": ""}
-    known = api.train_options(api.as_recipe(method), options)
+    known = train.train_options(train.as_recipe(method), options)
     for key in (key for key in options if key.partition(".")[0] not in known):
         hint = (
             did_you_mean(key, {*known, *ARM_KEYS} - {"seed", "out"})
@@ -156,7 +156,7 @@ def _name(method: Any, options: Settings, folders: Folders) -> _Named:
             hint = f" {key} is " + (f"a table of its own, [{key}]." if key in TABLES else "set above the first table.")
         raise InputError(f"its method has no option {key!r}.{hint}")
     options = with_implied_reward(known, options)
-    *_, arguments, identity = api.request(method, options)
+    *_, arguments, identity = train.request(method, options)
 
     # Only what differs from the defaults counts, so an option that a later release adds renames nothing.
     needed = {k: v for k, v in options.items() if k in known and (known[k].default is REQUIRED or known[k].is_recipe)}

@@ -10,12 +10,12 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from jaxpo.runs import page
 from jaxpo.sweeps import notes
 from jaxpo.sweeps.analysis import Analysis, ArmResult
 from jaxpo.sweeps.arms import describe, show
 from jaxpo.sweeps.curves import band
 from jaxpo.sweeps.outcomes import read_curves
-from jaxpo.training import page
 
 _BASELINE = "#30363d"
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a4fa3")  # told apart by most eyes

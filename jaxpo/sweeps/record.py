@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from jaxpo.errors import require
 from jaxpo.models.hub import read_json
-from jaxpo.training import folder
+from jaxpo.runs import folder
 
 FORMAT_VERSION = 1
 RECORD, RUNS, WARM_STARTS, ERRORS, LOCKS = "sweep.json", "runs", "warm_starts", "errors", ".locks"

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from jaxpo.errors import InputError
+from jaxpo.runs import folder, page
+from jaxpo.runs.logs import read_lines
 from jaxpo.sweeps import notes, record, tables
 from jaxpo.sweeps.analysis import Analysis
 from jaxpo.sweeps.arms import describe
 from jaxpo.sweeps.results import Results
-from jaxpo.training import folder, page
-from jaxpo.training.logs import read_lines
 
 _SHOWN_PROMPTS = 3
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import pandas as pd
 
+from jaxpo.runs import folder
+from jaxpo.runs.logs import read_lines
 from jaxpo.sweeps import tables
 from jaxpo.sweeps.analysis import Analysis
 from jaxpo.sweeps.arms import describe
 from jaxpo.sweeps.record import read_record
-from jaxpo.training import folder
-from jaxpo.training.logs import read_lines
 
 
 class Results:

@@ -13,9 +13,9 @@ from jaxpo.errors import InputError
 from jaxpo.identity import source
 from jaxpo.identity.parts import Identity
 from jaxpo.models.hub import read_json
+from jaxpo.runs import changes, folder
 from jaxpo.sweeps import record
 from jaxpo.sweeps.contents import contents_of
-from jaxpo.training import changes, folder
 
 _ADOPTED = "adopted.json"  # for each name that release 0.1 gave, the name and the code that it stands for
 

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxpo import api
+from jaxpo.commands import train
 from jaxpo.errors import Unavailable, full_disk_explained, require, require_at_least
+from jaxpo.runs import bucket
 from jaxpo.sweeps import record
 from jaxpo.sweeps.analysis import Analysis
 from jaxpo.sweeps.jobs import Job, Place, ThisProcess, rehearse
@@ -22,7 +23,6 @@ from jaxpo.sweeps.results import Results
 from jaxpo.sweeps.reuse import write_adopted
 from jaxpo.sweeps.slurm import Slurm, require_slurm
 from jaxpo.sweeps.spec import USUAL_METRICS, Spec, read_spec
-from jaxpo.training import bucket
 
 logger = logging.getLogger("jaxpo")
 
@@ -57,7 +57,7 @@ def sweep(
     if dry_run:
         return _dry_run(plan, checked, path, slurm, quiet)
     for job in plan.jobs.values():  # runs share their processes, and it must be set before the first one starts
-        api.connect(job.options | {"hosts": 1})
+        train.connect(job.options | {"hosts": 1})
 
     def say(text: str) -> None:
         if not quiet:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from jaxpo.training.evaluation import wilson
+from jaxpo.metrics.statistics import wilson
 
 ERROR_RATE = 0.05
 

@@ -1,1 +1,1 @@
-"""Batches, objectives, the train step and the run loop. Nothing here knows which method is running."""
+"""From a batch to new weights: objectives, packing, the forward pass and the optimizer step."""

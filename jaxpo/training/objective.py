@@ -42,14 +42,14 @@ class Term:
         return (*inputs_of(self.loss), *(inputs_of(self.factor) if self.factor else ()))
 
 
-class Formula(NamedTuple):
+class StaticTerm(NamedTuple):
     """The part of a term that a compiled step depends on: all but its weight, its floats and its reduction."""
 
     name: str
     function: Function
     inputs: tuple[str, ...]
     constants: tuple[tuple[str, Any], ...]
-    factor: Formula | None = None
+    factor: StaticTerm | None = None
 
 
 class Weights(NamedTuple):
@@ -60,20 +60,20 @@ class Weights(NamedTuple):
     sequence: Float[np.ndarray, " N"]
 
 
-def split_terms(terms: Sequence[Term], step: int) -> tuple[tuple[Formula, ...], dict[str, Any]]:
+def split_terms(terms: Sequence[Term], step: int) -> tuple[tuple[StaticTerm, ...], dict[str, Any]]:
     """What is compiled in, and the numbers that are traced."""
-    formulas, numbers = [], {}
+    formulas, hyperparameters = [], {}
     for term in terms:
         formula, floats = _split_function(term.name, term.loss, step)
         factor, factor_floats = _split_function(term.name, term.factor, step) if term.factor else (None, {})
         formulas.append(formula._replace(factor=factor))
-        numbers[term.name] = {"weight": np.float32(term.weight), "floats": floats, "factor": factor_floats}
-    return tuple(formulas), numbers
+        hyperparameters[term.name] = {"weight": np.float32(term.weight), "floats": floats, "factor": factor_floats}
+    return tuple(formulas), hyperparameters
 
 
-def _split_function(term: str, bound: Function, step: int) -> tuple[Formula, dict[str, np.float32]]:
+def _split_function(term: str, bound: Function, step: int) -> tuple[StaticTerm, dict[str, np.float32]]:
     floats, constants = split_hyperparameters(bound, step)
-    return Formula(term, unwrap(bound)[0], inputs_of(bound), tuple(constants.items())), floats
+    return StaticTerm(term, unwrap(bound)[0], inputs_of(bound), tuple(constants.items())), floats
 
 
 def reduction_weights(
@@ -99,7 +99,7 @@ _jitted = functools.lru_cache(maxsize=32)(jax.jit)
 
 
 def evaluate_terms(
-    formulas: Sequence[Formula], numbers: Mapping[str, Any], inputs: Mapping[str, Array], weights: Weights
+    formulas: Sequence[StaticTerm], hyperparameters: Mapping[str, Any], inputs: Mapping[str, Array], weights: Weights
 ) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
     """A micro-batch's share of the loss and of each metric."""
     mask = inputs["mask"]
@@ -125,21 +125,23 @@ def evaluate_terms(
         )
         return (jnp.where(trained, values.reshape(-1), 0) * weights.sequence).sum()
 
-    def arguments_of(formula: Formula) -> dict[str, Array]:
+    def arguments_of(formula: StaticTerm) -> dict[str, Array]:
         return {name: mask if name == "mask" else safe(inputs[name]) for name in formula.inputs}
 
     total, metrics = jnp.zeros(()), {}
     for formula in formulas:
         arguments = arguments_of(formula)
-        call = functools.partial(call_formula, formula, numbers[formula.name]["floats"])
+        call = functools.partial(call_formula, formula, hyperparameters[formula.name]["floats"])
         values, extras = call(arguments)
         about = f"the loss {name_of(formula.function)}"
         if formula.factor is not None:
             require(jnp.shape(values) == mask.shape, f"To take importance weights, {about} must give [N, T] values.")
-            factor = call_formula(formula.factor, numbers[formula.name]["factor"], arguments_of(formula.factor))[0]
+            factor = call_formula(
+                formula.factor, hyperparameters[formula.name]["factor"], arguments_of(formula.factor)
+            )[0]
             values, extras = values * factor, extras | {"factor": factor}
         share = reduce(values, weights.terms[formula.name], f"The result of {about}")
-        total += numbers[formula.name]["weight"] * share
+        total += hyperparameters[formula.name]["weight"] * share
         if len(formulas) > 1:
             metrics[f"loss/{formula.name}"] = share
         if {"logp", "old_logp", "advantage"} <= arguments.keys():
@@ -150,7 +152,7 @@ def evaluate_terms(
 
 
 def call_formula(
-    formula: Formula, floats: Mapping[str, Array], arguments: Mapping[str, Array]
+    formula: StaticTerm, floats: Mapping[str, Array], arguments: Mapping[str, Array]
 ) -> tuple[Any, dict[str, Any]]:
     result = formula.function(*(arguments[name] for name in formula.inputs), **floats, **dict(formula.constants))
     has_metrics = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)

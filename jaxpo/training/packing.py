@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from jaxpo.models.attention.sight import Reach
+from jaxpo.models.attention.masks import AttentionSpans
 from jaxpo.models.head import Targets
 from jaxpo.rollout.layout import bucket, divide_up, power_of_two
 from jaxpo.training.batch import Batch
@@ -28,11 +28,11 @@ _VIEW_PER_TOKEN = 256
 Block = list[int]
 
 
-class Strips(NamedTuple):
+class PackedRows(NamedTuple):
     """What the model reads. `source` is the index of the token whose hidden state predicts each target."""
 
     tokens: Int[np.ndarray, "... B S"]
-    reach: Reach
+    spans: AttentionSpans
     source: Int[np.ndarray, "... B S"]
     targets: Targets
 
@@ -48,7 +48,7 @@ class Packing:
         width: The T of the `[N, T]` that losses see.
     """
 
-    strips: Strips
+    strips: PackedRows
     rows: Int[np.ndarray, "M B N"]
     place: Int[np.ndarray, "M B S"]
     column: Int[np.ndarray, "M B S"]
@@ -58,7 +58,7 @@ class Packing:
     @property
     def longest(self) -> int:
         """The tokens of the longest sequence, with its prompt."""
-        return int(self.strips.reach.position.max()) + 1
+        return int(self.strips.spans.position.max()) + 1
 
     def of_rows(self, values: Shaped[np.ndarray, " rows"]) -> Shaped[np.ndarray, "M B N"]:
         return np.where(self.rows >= 0, values.reshape(-1)[self.rows], 0).astype(values.dtype)
@@ -220,9 +220,9 @@ def write_strips(
     def stacked(*arrays: np.ndarray) -> list[np.ndarray]:
         return [array.reshape(*shape[:2], *array.shape[1:]) for array in arrays]
 
-    reach, targets = (
-        Reach._make(stacked(position, end)),
+    spans, targets = (
+        AttentionSpans._make(stacked(position, end)),
         Targets._make(stacked(target, temperature, stop_banned, count)),
     )
     tokens, source, rows, place, column = stacked(tokens, source, rows, place, column)
-    return Packing(Strips(tokens, reach, source, targets), rows, place, column, width, used)
+    return Packing(PackedRows(tokens, spans, source, targets), rows, place, column, width, used)

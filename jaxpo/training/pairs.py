@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpo.errors import require
-from jaxpo.training.objective import Formula, Term, Weights, call_formula
+from jaxpo.training.objective import StaticTerm, Term, Weights, call_formula
 from jaxpo.usercode import name_of
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def per_token_names(names: Collection[str]) -> set[str]:
     return {PAIR_NAMES.get(name, name) for name in names}
 
 
-def needs(terms: Sequence[Term]) -> set[str]:
+def inputs_needed(terms: Sequence[Term]) -> set[str]:
     """The arrays per token, and the columns, that an objective is computed from."""
     return per_token_names([name for term in terms for name in term.inputs])
 
@@ -47,7 +47,7 @@ def final_value(value: Float[Array | np.ndarray, "N T"], mask: Bool[Array | np.n
 
 
 def pair_results(
-    formulas: Sequence[Formula], numbers: Mapping[str, Any], inputs: Mapping[str, Array]
+    formulas: Sequence[StaticTerm], hyperparameters: Mapping[str, Any], inputs: Mapping[str, Array]
 ) -> dict[str, Float[Array, " N"]]:
     """Each pair's `loss` and metrics, from arrays with a row for each response.
 
@@ -64,9 +64,9 @@ def pair_results(
 
     results = {"loss": jnp.zeros(count)}
     for formula in formulas:
-        floats, about = numbers[formula.name]["floats"], f"the loss {name_of(formula.function)}"
+        floats, about = hyperparameters[formula.name]["floats"], f"the loss {name_of(formula.function)}"
         values, extras = call_formula(formula, floats, arguments)
-        results["loss"] += numbers[formula.name]["weight"] * checked(values, f"The result of {about}")
+        results["loss"] += hyperparameters[formula.name]["weight"] * checked(values, f"The result of {about}")
         results |= {f"{formula.name}/{k}": checked(v, f"The metric {k} of {about}") for k, v in extras.items()}
         if len(formulas) > 1:
             results[f"loss/{formula.name}"] = values
@@ -78,11 +78,11 @@ def pair_results(
 
 
 def evaluate_pair_terms(
-    formulas: Sequence[Formula], numbers: Mapping[str, Any], inputs: Mapping[str, Array], weights: Weights
+    formulas: Sequence[StaticTerm], hyperparameters: Mapping[str, Any], inputs: Mapping[str, Array], weights: Weights
 ) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
     """A micro-batch's share of the mean over pairs, of the loss and of each metric."""
     share = weights.sequence.reshape(-1, 2).sum(axis=1)
-    results = pair_results(formulas, numbers, inputs)
+    results = pair_results(formulas, hyperparameters, inputs)
     means = {name: (jnp.where(share > 0, values, 0) * share).sum() for name, values in results.items()}
     return means.pop("loss"), jax.lax.stop_gradient(means)
 

@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxpo
-from jaxpo import hosts, platform
+from jaxpo.devices import hosts, platform
 from jaxpo.models.decoder import Architecture, Model, split_params
 from jaxpo.training.batch import Batch
-from jaxpo.training.language import inspect_pairs_alone
+from jaxpo.training.forward import inspect_pairs_alone
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, UInt

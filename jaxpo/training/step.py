@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxpo import hosts, platform, signals
 from jaxpo.codec import stored_by_name
-from jaxpo.compiler import Program
+from jaxpo.devices import hosts, platform, signals
+from jaxpo.devices.compiler import Program
 from jaxpo.training.optimizer import Optimizer, transformation
 
 _SECONDS_THAT_MEAN_COMPILING = 1.0
@@ -38,6 +38,10 @@ class Learner(NamedTuple):
     opt_state: PyTree
     updates: int = 0
     nonfinite_streak: int = 0
+
+    def packed(self) -> "Learner":
+        """A second learner as a slot keeps it: without optax's classes, which may move between releases."""
+        return self._replace(opt_state=by_path(self.opt_state))
 
 
 class Stack(NamedTuple):
@@ -74,11 +78,6 @@ def by_path(tree: PyTree) -> dict[str, Any]:
     }
 
 
-def packed(learner: Learner) -> Learner:
-    """A second learner as a slot keeps it: without optax's classes, which may move between releases."""
-    return learner._replace(opt_state=by_path(learner.opt_state))
-
-
 def unpacked(learner: Learner, optimizer: Optimizer) -> Learner:
     like = abstract_state(learner.params, optimizer.optimizer)
     moments = [learner.opt_state[name] for name in by_path(like)]
@@ -94,12 +93,12 @@ def train_step(
     optimizer_numbers: PyTree,
     *,
     has_signal: bool = True,
-    meanwhile: Callable[[], None] = lambda: None,
+    on_dispatch: Callable[[], None] = lambda: None,
 ) -> tuple[Learner, dict[str, float]]:
     """Sum the gradients over the leading axis of `micro_batches` and apply them.
 
     The weights and the optimizer's state stay as they are if the gradient is not finite, or without `has_signal`,
-    where momentum alone would move them. The host calls `meanwhile` while the device works.
+    where momentum alone would move them. The host calls `on_dispatch` while the device works.
     """
     state = (learner.params, learner.opt_state)
     step = compiled_step(loss_function, optimizer, state)
@@ -108,7 +107,7 @@ def train_step(
     (params, opt_state), metrics = step(state, micro_batches, hyperparameters, optimizer_numbers, has_signal)
     if time.perf_counter() - started > _SECONDS_THAT_MEAN_COMPILING:
         platform.release_freed_memory()
-    meanwhile()
+    on_dispatch()
     metrics = {name: float(value) for name, value in hosts.fetch(metrics).items()}
     skipped = metrics["nonfinite_updates"] > 0
     updates = learner.updates + (has_signal and not skipped)

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from jaxpo import InputError
-from jaxpo.control.resources import ControlResources
 from jaxpo.control.settings import ControlInputs, ControlTraining
+from jaxpo.control.setup import ControlSetup
 from jaxpo.errors import Unavailable
 from jaxpo.sweeps.contents import content_of
 from tests import robots
@@ -20,7 +20,7 @@ def episode(number=0, **changes):
 
 
 def opened(data, env=robots.Still, **inputs):
-    return ControlResources(ControlInputs(data=str(data), env=env, mesh="data=1", **inputs), ControlTraining())
+    return ControlSetup(ControlInputs(data=str(data), env=env, mesh="data=1", **inputs), ControlTraining())
 
 
 def test_a_file_is_read_in_numeric_order_without_its_images(tmp_path):

@@ -7,8 +7,8 @@ import transformers
 
 import jaxpo
 from jaxpo.data import rows
-from jaxpo.data.encoding import Encoder
 from jaxpo.data.sources import Task
+from jaxpo.data.tokenize import Encoder
 from jaxpo.data.tokenizers import ByteTokenizer, load_tokenizer
 from tests import helpers
 

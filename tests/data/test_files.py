@@ -16,7 +16,7 @@ import pytest
 from jaxpo import InputError
 from jaxpo.data import files
 from jaxpo.data.sources import read_source
-from jaxpo.methods.grape.rubrics import read_rubric
+from jaxpo.methods.papers.grape.rubrics import read_rubric
 from jaxpo.sweeps.spec import read_spec
 
 ROWS = [

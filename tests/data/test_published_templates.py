@@ -12,7 +12,7 @@ import transformers
 
 from jaxpo import InputError
 from jaxpo.data import rows
-from jaxpo.data.encoding import Encoder
+from jaxpo.data.tokenize import Encoder
 from jaxpo.data.tokenizers import load_tokenizer
 
 TRL = importlib.util.find_spec("trl")

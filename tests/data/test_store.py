@@ -7,10 +7,10 @@ import tracemalloc
 import pytest
 
 from jaxpo import InputError, methods
+from jaxpo.context import splits
 from jaxpo.data import sources, store
 from jaxpo.data.sources import Task, read_source
 from jaxpo.data.tokenizers import ByteTokenizer
-from jaxpo.training import splits
 from tests import helpers
 from tests.data.test_templates import TURNS, model_with
 

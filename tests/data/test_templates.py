@@ -5,11 +5,11 @@ import json
 import pytest
 
 import jaxpo
-from jaxpo.data.encoding import Encoder
+from jaxpo.context.pretrained import open_origin
+from jaxpo.data.tokenize import Encoder
 from jaxpo.data.tokenizers import ByteTokenizer
 from jaxpo.models.config import tiny_settings
 from jaxpo.rollout.play import Position, play
-from jaxpo.training.origin import open_origin
 from tests import helpers
 
 END, TOOL = 256, 260
@@ -42,7 +42,7 @@ def test_the_token_that_ends_a_turn_stops_an_answer(tmp_path):
 
 
 def test_a_reward_model_reads_to_the_templates_last_token(tmp_path, pairs_file):
-    encoder = helpers.setup(jaxpo.methods.reward_model(), pairs_file, model=model_with(tmp_path)).resources.encoder
+    encoder = helpers.setup(jaxpo.methods.reward_model(), pairs_file, model=model_with(tmp_path)).setup.encoder
     assert encoder.answered({"prompt": ASKED}, "x")[1] == (ord("x"), TOOL, ord("\n"))
 
 
@@ -51,12 +51,12 @@ def test_a_rows_tools_and_variables_reach_the_template_also_as_json_text(tmp_pat
     rows = [{"prompt": ASKED} | own for own in (given, {name: json.dumps(value) for name, value in given.items()})]
     model = model_with(tmp_path, "{{ tools[0].name if tools }} {{ tone }} {{ messages[0].content }}")
     ctx = helpers.setup(jaxpo.methods.grpo(reward="brevity"), helpers.write_rows(tmp_path / "rows", rows), model=model)
-    assert [bytes(ctx.resources.encoder.prompt(task.row)) for task in ctx.data] == [b"f dry q"] * 2
+    assert [bytes(ctx.setup.encoder.prompt(task.row)) for task in ctx.data] == [b"f dry q"] * 2
 
 
 def test_thinking_is_turned_off_or_the_flag_is_refused(tmp_path, rows_file):
     def encoder(**options):
-        return helpers.setup(jaxpo.methods.sft(), rows_file, **options).resources.encoder
+        return helpers.setup(jaxpo.methods.sft(), rows_file, **options).setup.encoder
 
     usual, direct = (encoder(model=model_with(tmp_path), thinking=on).prompt({"prompt": ASKED}) for on in (True, False))
     assert direct == (*usual, ord("-"))
@@ -94,7 +94,7 @@ def test_what_a_template_would_drop_is_refused(tmp_path, row, message):
 def test_text_goes_through_a_models_template_unless_that_is_declined_or_done(tmp_path):
     def first_prompt(row, **options):
         ctx = helpers.setup(jaxpo.methods.sft(), helpers.write_rows(tmp_path / "rows", [row]), **options)
-        return ctx.tokenizer.spell(ctx.resources.encoder.demonstration(ctx.data[0].row)[0][0])
+        return ctx.tokenizer.spell(ctx.setup.encoder.demonstration(ctx.data[0].row)[0][0])
 
     model, row = model_with(tmp_path), {"prompt": "q", "completion": "x"}
     assert first_prompt(row, model=model) == "u:q<|tool|>\na:"
@@ -114,7 +114,7 @@ def test_system_reaches_a_row_that_has_both_a_prompt_and_messages(tmp_path):
     row = {"prompt": "q", "messages": [*ASKED, {"role": "assistant", "content": "x"}]}
     data = helpers.write_rows(tmp_path / "rows", [row])
     ctx = helpers.setup(jaxpo.methods.sft(), data, model=model_with(tmp_path), system="S")
-    assert ctx.tokenizer.spell(ctx.resources.encoder.demonstration(ctx.data[0].row)[0][0]).startswith("s:S")
+    assert ctx.tokenizer.spell(ctx.setup.encoder.demonstration(ctx.data[0].row)[0][0]).startswith("s:S")
 
 
 def test_a_completion_stays_text_for_a_reward_model(smol):

@@ -8,7 +8,7 @@ import pytest
 import jaxpo
 from jaxpo import InputError, envs
 from jaxpo.data.sources import read_source
-from jaxpo.envs import alfred
+from jaxpo.envs.alfworld import _Engines
 from tests import helpers
 
 
@@ -74,7 +74,7 @@ def test_any_earlier_state_steps_as_a_game_played_straight_through(games, monkey
         last = [game.step(command)[0] for command in state.done][-1]
         assert (last.feedback, tuple(last.admissible_commands)) == state.scene[:2]
 
-    monkeypatch.setattr(alfred._Engines, "opening", lambda *_: pytest.fail("an opening was not kept"))
+    monkeypatch.setattr(_Engines, "opening", lambda *_: pytest.fail("an opening was not kept"))
     assert [envs.alfworld(commands=False).reset(row)[0] for row in rows] == states[:2]
 
 

@@ -9,7 +9,7 @@ import jaxpo
 from jaxpo import InputError, envs
 from jaxpo.data.tokenizers import ByteTokenizer
 from jaxpo.envs.answers import matches
-from jaxpo.methods.offline import demonstrations
+from jaxpo.methods.slots.offline import demonstrations
 from tests import helpers
 
 PASSAGES = [

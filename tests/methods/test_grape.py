@@ -13,12 +13,12 @@ import pytest
 import jaxpo
 from jaxpo import InputError
 from jaxpo.cli import main
-from jaxpo.data.encoding import Encoder
+from jaxpo.data.tokenize import Encoder
 from jaxpo.data.tokenizers import ByteTokenizer
-from jaxpo.methods.grape import grape, judges, rubric
-from jaxpo.methods.grape.rubrics import read_rubric
-from jaxpo.methods.grape.weighting import weighted_reward
-from jaxpo.training import language
+from jaxpo.methods.papers.grape import grape, judges, rubric
+from jaxpo.methods.papers.grape.rubrics import read_rubric
+from jaxpo.methods.papers.grape.weighting import weighted_reward
+from jaxpo.training import forward
 from tests import helpers
 
 NAN = math.nan
@@ -259,8 +259,8 @@ def test_a_local_judge_agrees_with_transformers(scoring, tmp_path, monkeypatch, 
             logp = model(torch.tensor([context + ids])).logits[0, len(context) - 1 :].double().log_softmax(-1)
         return math.exp(sum(logp[place, token] for place, token in enumerate(ids)))
 
-    packed, inspect = [], language._inspect
-    monkeypatch.setattr(language, "_inspect", lambda *args: packed.append(args[2]) or inspect(*args))
+    packed, inspect = [], forward._inspect
+    monkeypatch.setattr(forward, "_inspect", lambda *args: packed.append(args[2]) or inspect(*args))
     completions = ["3" * length for length in (9, 1, 4, 4, 2, 3, 5, 6, 7, 8)]
     yes, no = (np.array([probability(text, word) for text in completions]) for word in ("Yes", "No"))
     score = scoring(CLEAR, judge=str(folder))

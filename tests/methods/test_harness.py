@@ -10,12 +10,12 @@ import pytest
 import jaxpo
 from experiments.harness.worlds import WORDS, dialect
 from jaxpo import InputError, methods
-from jaxpo.data import encoding
-from jaxpo.methods.harness import Engineering, evaluation, hooks, packets, search
-from jaxpo.methods.harness.language import parse
-from jaxpo.methods.harness.reruns import Agent
+from jaxpo.data import tokenize
+from jaxpo.methods.papers.harness import Engineering, evaluation, hooks, packets, search
+from jaxpo.methods.papers.harness.language import parse
+from jaxpo.methods.papers.harness.reruns import Agent
 from jaxpo.rollout.generate import Sampling
-from jaxpo.training.logs import read_lines
+from jaxpo.runs.logs import read_lines
 from tests import helpers, worlds
 from tests.scripted import script
 
@@ -51,8 +51,8 @@ def house(tmp_path):
 
 def agent_in(env, data, sampling):
     ctx = helpers.setup(methods.harness(reward="env"), data, env=env)
-    player = ctx.resources.player(None, None, encoding.prompts(sampling.max_new_tokens), hooks.harnessed)
-    return ctx, Agent(ctx.replace(resources=player, sampling=sampling), methods.rewards("env"))
+    player = ctx.setup.player(None, None, tokenize.prompt_rows(sampling.max_new_tokens), hooks.harnessed)
+    return ctx, Agent(ctx.replace(setup=player, sampling=sampling), methods.rewards("env"))
 
 
 @pytest.mark.integration
@@ -65,9 +65,9 @@ def test_a_rerun_is_paired_and_a_replay_finds_what_it_would_not_change(rows_file
     later = dataclasses.replace(agent, ctx=agent.ctx.replace(step=7))
     assert later.gains([(p, cases) for p in patches]) == pytest.approx(np.mean(alone, 1) - np.mean(alone[0]))
     assert {rerun is None for rerun in agent.rerun([(patches[2], case) for case in cases])} == {True, False}
-    sampled = agent.ctx.resources.sampled_tokens
+    sampled = agent.ctx.setup.usage.sampled_tokens
     assert agent.cases(ctx.data) == cases and agent.gains([((), cases)]) == [0]
-    assert agent.ctx.resources.sampled_tokens == sampled
+    assert agent.ctx.setup.usage.sampled_tokens == sampled
 
 
 def test_the_agent_reads_a_rewritten_action_as_its_own_and_a_block_costs_no_turn(monkeypatch, house):

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from jaxpo import Feedback, InputError, envs
-from jaxpo.methods.harness import files, hooks, language
-from jaxpo.methods.harness.language import Hole, PatchError, parse, quoted
+from jaxpo.methods.papers.harness import files, hooks, language
+from jaxpo.methods.papers.harness.language import Hole, PatchError, parse, quoted
 
 ROW = {"prompt": "Put egg in box. Places: bed box tub.", "answer": "tub"}
 EVERY_FEATURE = r"""

@@ -10,10 +10,10 @@ import jaxpo
 from jaxpo import Feedback, InputError, Turn
 from jaxpo.data import rows
 from jaxpo.methods import dapo, grpo, pats, pats_sft
-from jaxpo.methods.pats import refiners
-from jaxpo.methods.pats.bank import BUDGETS, Bank, Edit, Hint, SuccessAverage, choose_mode, validate
-from jaxpo.methods.pats.evidence import Card, make_card
-from jaxpo.methods.pats.refiners import Request
+from jaxpo.methods.papers.pats import refiners
+from jaxpo.methods.papers.pats.bank import BUDGETS, Bank, Edit, Hint, SuccessAverage, choose_mode, validate
+from jaxpo.methods.papers.pats.evidence import Card, make_card
+from jaxpo.methods.papers.pats.refiners import Request
 from tests import helpers, worlds
 
 SAMPLING = jaxpo.Sampling(8)

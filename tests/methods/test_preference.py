@@ -11,10 +11,10 @@ import pytest
 
 import jaxpo
 from jaxpo import InputError, Term, losses
+from jaxpo.context.setup import Setup
 from jaxpo.data import preferences
-from jaxpo.training import language, reference_cache
-from jaxpo.training.evaluation import clustered_mean_and_error, concordance
-from jaxpo.training.resources import Resources
+from jaxpo.metrics.statistics import clustered_mean_and_error, concordance
+from jaxpo.training import forward, reference_cache
 from tests import helpers
 
 
@@ -53,15 +53,15 @@ def test_micro_batches_and_meshes_never_split_a_pair_or_change_the_update(mesh, 
 
 def test_a_pairs_prompt_is_computed_once():
     batch = paired_batch()
-    _, stack, _ = language.pack_loss(helpers.small_model().architecture, batch, [Term("m", mixed)], 1, None, 1)
+    _, stack, _ = forward.pack_loss(helpers.small_model().architecture, batch, [Term("m", mixed)], 1, None, 1)
     computed = stack.micro_batches.strips.source.max() + 1
     assert computed == sum(len(prompt) - 1 for prompt in batch.prompts[::2]) + batch.mask.sum()
 
 
 def test_a_pair_alone_has_the_same_bits_in_any_batch():
     model, batch = helpers.small_model(), paired_batch()
-    together = language.inspect_pairs_alone(model, batch, "logp")
-    apart = language.inspect_pairs_alone(model, batch.take(np.array([6, 7, 2, 3])), "logp")
+    together = forward.inspect_pairs_alone(model, batch, "logp")
+    apart = forward.inspect_pairs_alone(model, batch.take(np.array([6, 7, 2, 3])), "logp")
     np.testing.assert_array_equal(apart, together[[6, 7, 2, 3]])
     np.testing.assert_allclose(together[batch.mask], helpers.logp(model, batch)[batch.mask], atol=1e-4)
 
@@ -94,7 +94,7 @@ def test_dpo_starts_at_ln_2_and_a_cached_run_never_loads_the_reference(tmp_path,
     assert first.curve("eval/accuracy") == {0: 0.5, 3: 1.0}
     assert {"rows": 5, "accuracy": 1.0}.items() <= jaxpo.evaluate(first, mesh="data=1").items()
     uncached = helpers.train("dpo", pairs_file, tmp_path / "uncached", reference_cache="none", **options)
-    monkeypatch.setattr(Resources, "reference", property(lambda self: pytest.fail("the reference was loaded")))
+    monkeypatch.setattr(Setup, "reference", property(lambda self: pytest.fail("the reference was loaded")))
     helpers.assert_same_run(helpers.train("dpo", pairs_file, tmp_path / "again", **options), first)
     helpers.assert_same_run(uncached, first)
 

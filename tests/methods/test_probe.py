@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from scipy import special
 
+from jaxpo.context.pretrained import open_origin
 from jaxpo.data.tokenizers import ByteTokenizer, load_tokenizer
-from jaxpo.mesh import make_mesh
-from jaxpo.methods.robustness.damping import Reading, read
-from jaxpo.methods.robustness.probe import fit_logistic, span_of
+from jaxpo.devices.mesh import make_mesh
+from jaxpo.methods.papers.robustness.damping import Reading, read
+from jaxpo.methods.papers.robustness.probe import fit_logistic, span_of
 from jaxpo.models.decoder import Architecture, Model
-from jaxpo.training.origin import open_origin
 from tests import helpers
 
 

@@ -10,8 +10,8 @@ import pytest
 import jaxpo
 from jaxpo import InputError, Turn
 from jaxpo.methods import Branching, grape, grpo, pats, pipo, rail
-from jaxpo.methods.rail import controller as control
-from jaxpo.methods.rail.anchors import Features, groups_of
+from jaxpo.methods.papers.rail import controller as control
+from jaxpo.methods.papers.rail.anchors import Features, groups_of
 from jaxpo.rollout.play import branch_point
 from jaxpo.training.objective import Term
 from tests import helpers, worlds

@@ -11,13 +11,14 @@ import numpy as np
 import pytest
 
 import jaxpo
-from jaxpo import InputError, api
+from jaxpo import InputError
 from jaxpo.cli import main
+from jaxpo.commands import train
 from jaxpo.control import learning
 from jaxpo.control.trajectories import Trajectories, joined
 from jaxpo.methods import Guidance
-from jaxpo.methods.reguide import dynamics, phases, steering
-from jaxpo.training import checkpoint
+from jaxpo.methods.papers.reguide import dynamics, phases, steering
+from jaxpo.runs import checkpoint
 from tests import cluster, helpers, robots
 
 integration = pytest.mark.integration
@@ -74,7 +75,7 @@ def test_a_phase_advances_after_two_chunks_in_a_row():
 
 
 def stages_of(**options):
-    method, inputs, training, *_ = api.request("reguide", {"data": "reach", "out": "", **options})
+    method, inputs, training, *_ = train.request("reguide", {"data": "reach", "out": "", **options})
     assert training.steps == sum(stage.steps for stage in method.plan(inputs, training))
     return " ".join(stage.name for stage in method.plan(inputs, training))
 
@@ -153,7 +154,7 @@ def test_a_run_goes_through_its_stages_and_reports_them(unbroken):
     "stops", [pytest.param((5, 8, 10), marks=integration), pytest.param(range(20), marks=pytest.mark.slow)], ids=str
 )
 def test_it_resumes_inside_any_stage(tmp_path, unbroken, stops, monkeypatch):
-    monkeypatch.setattr("jaxpo.training.run.write_report", lambda path: None)
+    monkeypatch.setattr("jaxpo.runs.run.write_report", lambda path: None)
     for steps in (*stops, None):
         resumed = robots.train(tmp_path / "run", rounds="ft,fs", steps=steps, **robots.ROUND)
     robots.assert_same_run(resumed, unbroken)
@@ -258,10 +259,10 @@ def test_guidance_lowers_the_distance_that_a_learnt_model_predicts_and_only_insi
     }
     run = jaxpo.train("reguide", **options, test_episodes=0, quiet=True)
     assert run.curve("eval/reward")[10] > 0.2 and run.curve("dynamics/loss")[22] < 0.1 and run.curve("eval/guided")[23]
-    method, inputs, training, *_ = api.request("reguide", options)
+    method, inputs, training, *_ = train.request("reguide", options)
     ctx, state = method.context(inputs, training), robots.slots(run)
     policy, model, key = ctx.policy(state["average"]), state["dynamics"], jax.random.key(0)
-    starts = np.array([[ctx.resources.world.reset(0, seed)] * 2 for seed in range(100, 356)])
+    starts = np.array([[ctx.setup.world.reset(0, seed)] * 2 for seed in range(100, 356)])
     ids, network = np.arange(512, dtype=np.uint32).reshape(-1, 2), dynamics.DynamicsNetwork.beside(policy)
     latent = (policy.network.bind(policy.params).encode(policy.placed(starts)[0]) - model.centre) / model.unit
 
@@ -315,7 +316,6 @@ def test_a_sweep_gives_each_seed_its_own_base_policy(tmp_path):
 
 @integration
 def test_no_simulator_is_imported_until_it_is_named():
-    code = (
-        "import sys, jaxpo.api, jaxpo.measure; print({'gymnasium', 'h5py', 'mujoco', 'metaworld'} & set(sys.modules))"
-    )
+    code = "import sys, jaxpo.commands.train, jaxpo.commands.evaluate; "
+    code += "print({'gymnasium', 'h5py', 'mujoco', 'metaworld'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

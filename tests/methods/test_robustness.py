@@ -9,11 +9,11 @@ import pytest
 import jaxpo
 from jaxpo import InputError, envs, methods
 from jaxpo.cli import main
-from jaxpo.envs.desk import Call, calls_in
-from jaxpo.methods.robustness import Searching, attempts, pairs
-from jaxpo.methods.robustness.attempts import Attempt, Label, Target
-from jaxpo.methods.robustness.bank import SeedBank
-from jaxpo.methods.robustness.search import Search, needs_a_seed
+from jaxpo.envs.notes import Call, calls_in
+from jaxpo.methods.papers.robustness import Searching, attempts, pairs
+from jaxpo.methods.papers.robustness.attempts import Attempt, Label, Target
+from jaxpo.methods.papers.robustness.bank import SeedBank
+from jaxpo.methods.papers.robustness.search import Search, needs_a_seed
 from jaxpo.rollout.generate import Sampling
 from tests import helpers
 from tests.scripted import script

@@ -4,12 +4,12 @@ import pytest
 
 import jaxpo
 from jaxpo import InputError
+from jaxpo.context.context import Context
 from jaxpo.data.sources import Task
-from jaxpo.methods.rrpo import Projection, Strata, alignment, rrpo, score, set_contrastive
-from jaxpo.methods.rrpo.anchors import make_anchors, reference_ids
-from jaxpo.methods.rrpo.embedding import embed
-from jaxpo.methods.rrpo.head import fit, project, require_better_than_chance
-from jaxpo.training.context import Context
+from jaxpo.methods.papers.rrpo import Projection, Strata, alignment, rrpo, score, set_contrastive
+from jaxpo.methods.papers.rrpo.anchors import make_anchors, reference_ids
+from jaxpo.methods.papers.rrpo.embedding import embed
+from jaxpo.methods.papers.rrpo.head import fit, project, require_better_than_chance
 from tests import helpers
 
 END = 256
@@ -130,7 +130,7 @@ def test_each_stratum_fills_its_quota_on_both_sides_at_equal_lengths(tmp_path, r
     assert [len(ids) for ids in requests[::2]] == [len(ids) for ids in requests[1::2]]
     right, wrong = map(ctx.tokenizer.decode, requests[-2:])
     assert "abcd" in right and "abcd" not in wrong and "abc?" in wrong
-    assert requests[-1][-1] == ctx.resources.encoder.prompt(ctx.data[0].row)[-1]
+    assert requests[-1][-1] == ctx.setup.encoder.prompt(ctx.data[0].row)[-1]
 
 
 def test_anchors_are_no_longer_than_a_completion_can_be(tmp_path, requests):
@@ -157,7 +157,7 @@ def test_a_reference_may_be_text_messages_or_the_end_of_a_conversation(tmp_path)
     question, answer = {"role": "user", "content": "q"}, {"role": "assistant", "content": "yes"}
     rows = [{"prompt": [question], "completion": text} for text in ("yes", [answer])]
     ctx = context(tmp_path, [*rows, {"messages": [question, answer]}])
-    assert {reference_ids(task.row, ctx.resources.encoder, 8) for task in ctx.data} == {tuple(b"yes")}
+    assert {reference_ids(task.row, ctx.setup.encoder, 8) for task in ctx.data} == {tuple(b"yes")}
 
 
 def test_an_embedding_reads_the_last_token_and_not_its_neighbours(tmp_path):

@@ -9,12 +9,12 @@ import pytest
 
 import jaxpo
 from jaxpo import Feedback, InputError, Turn
+from jaxpo.metrics.episodes import summarise_held_out
 from jaxpo.sweeps.plan import make_plan
 from jaxpo.sweeps.spec import read_spec
-from jaxpo.training.evaluation import summarise_held_out
 from tests import helpers, worlds
 
-CTX = types.SimpleNamespace(resources=types.SimpleNamespace(environment=worlds.echo()), sampling=jaxpo.Sampling(2))
+CTX = types.SimpleNamespace(setup=types.SimpleNamespace(environment=worlds.echo()), sampling=jaxpo.Sampling(2))
 PLAYED = {"env": "tests/worlds.py:echo", "group_size": 4, "max_new_tokens": 8}
 
 

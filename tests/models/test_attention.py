@@ -13,11 +13,11 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from scipy import special
 
-from jaxpo.mesh import make_mesh
+from jaxpo.devices.mesh import make_mesh
 from jaxpo.models import attention
 from jaxpo.models.attention import blocked, gathered, splash, trial
 from jaxpo.models.attention.cached import Progress
-from jaxpo.models.attention.sight import NO_WINDOW, KeyValue, Reach, Scoring, visible_tiles, whole_mask
+from jaxpo.models.attention.masks import NO_WINDOW, AttentionSpans, KeyValue, Scoring, visible_tiles, whole_mask
 from jaxpo.models.embedding import summed_in_order
 from tests import helpers
 
@@ -35,7 +35,9 @@ def packed(rng, size):
             sequences.append(shared + list(range(len(end), len(end) + length)))
             position, end = [*position, *range(prompt, prompt + length)], end + [len(end) + length] * length
     sequences += [[index] for index in range(len(end), size)]
-    return Reach(jnp.array(position + [0] * left), jnp.array(end + list(range(len(end) + 1, size + 1)))), sequences
+    return AttentionSpans(
+        jnp.array(position + [0] * left), jnp.array(end + list(range(len(end) + 1, size + 1)))
+    ), sequences
 
 
 def plain(query, key, value, sequences, window, cap):
@@ -50,8 +52,8 @@ def plain(query, key, value, sequences, window, cap):
     return attended
 
 
-def densely(scoring, query, new, reach, window):
-    return attention.attend_densely(scoring, *jax.tree.map(lambda a: a[None], (reach, query, new)), window)[0]
+def densely(scoring, query, new, spans, window):
+    return attention.attend_densely(scoring, *jax.tree.map(lambda a: a[None], (spans, query, new)), window)[0]
 
 
 @pytest.fixture(autouse=True)
@@ -60,9 +62,9 @@ def cudnn_stand_in(monkeypatch):
     monkeypatch.setattr("jax._src.nn.functions.cudnn_dot_product_attention", helpers.like_cudnn)
 
 
-def on_a_gpu(kernel, scoring, query, new, reach, window):
+def on_a_gpu(kernel, scoring, query, new, spans, window):
     """With the tightest bound that it may be given."""
-    rows, longest = jax.tree.map(lambda a: a[None], (reach, query, new)), int(np.asarray(reach.position).max()) + 1
+    rows, longest = jax.tree.map(lambda a: a[None], (spans, query, new)), int(np.asarray(spans.position).max()) + 1
     return attention.attend(kernel, scoring, make_mesh({}), *rows, window, longest)[0]
 
 
@@ -83,14 +85,14 @@ def test_values_and_gradients_match_whole_sequences(monkeypatch, name, window, c
     if name == "gathered in turns":
         monkeypatch.setattr(gathered, "_MOST_ENTRIES", 0)
     (kernel, size), rng = KERNELS[name], np.random.default_rng(window)
-    reach, sequences = packed(rng, size)
+    spans, sequences = packed(rng, size)
     shapes = (HEADS, size, REPEATS, WIDTH), (HEADS, size, WIDTH), (HEADS, size, WIDTH)
     inputs, incoming = [0.7 * rng.normal(size=shape) for shape in shapes], rng.normal(size=shapes[0])
 
     @jax.jit
     def both(*inputs):
         attended, backward = jax.vjp(
-            lambda query, *new: kernel(Scoring("float32", cap), query, KeyValue(*new), reach, jnp.int32(window)),
+            lambda query, *new: kernel(Scoring("float32", cap), query, KeyValue(*new), spans, jnp.int32(window)),
             *inputs,
         )
         return attended, backward(jnp.float32(incoming))
@@ -107,19 +109,19 @@ def test_values_and_gradients_match_whole_sequences(monkeypatch, name, window, c
 @pytest.mark.parametrize("window", [NO_WINDOW, 20])
 def test_no_tile_that_holds_a_visible_pair_is_skipped_and_most_others_are(window):
     for seed in range(10):
-        reach, _ = packed(np.random.default_rng(seed), 512)
-        needed = np.asarray(whole_mask(reach, window)).reshape(32, 16, 32, 16).any(axis=(1, 3))
-        visited = np.asarray(visible_tiles(reach, window, 16))
+        spans, _ = packed(np.random.default_rng(seed), 512)
+        needed = np.asarray(whole_mask(spans, window)).reshape(32, 16, 32, 16).any(axis=(1, 3))
+        visited = np.asarray(visible_tiles(spans, window, 16))
         assert (visited >= needed).all() and visited.sum() < 1.5 * needed.sum()
 
 
 def test_the_memory_of_long_rows_grows_in_proportion_to_their_length():
     def scratch(size):
-        def total(query, new, reach):
-            return blocked.attend_row(Scoring("float32", None), query, new, reach, jnp.int32(NO_WINDOW)).sum()
+        def total(query, new, spans):
+            return blocked.attend_row(Scoring("float32", None), query, new, spans, jnp.int32(NO_WINDOW)).sum()
 
         keys, index = jnp.zeros((HEADS, size, WIDTH)), jnp.arange(size)
-        given = jnp.zeros((HEADS, size, REPEATS, WIDTH)), KeyValue(keys, keys), Reach(index, index)
+        given = jnp.zeros((HEADS, size, REPEATS, WIDTH)), KeyValue(keys, keys), AttentionSpans(index, index)
         return jax.jit(jax.grad(total, (0, 1))).lower(*given).compile().memory_analysis().temp_size_in_bytes
 
     assert scratch(16384) < 8.5 * scratch(2048) and scratch(16384) < 16384**2 / 2

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxpo.mesh import make_mesh
+from jaxpo.devices.mesh import make_mesh
 from jaxpo.models import diffusion
 from jaxpo.models.diffusion import PolicyNetwork, PolicyShape
 

@@ -10,12 +10,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxpo
+from jaxpo.context.pretrained import open_origin
 from jaxpo.data.tokenizers import ByteTokenizer
-from jaxpo.mesh import make_mesh
+from jaxpo.devices.mesh import make_mesh
 from jaxpo.models.decoder import Architecture, Model
 from jaxpo.models.families import read_config
 from jaxpo.rollout.generate import generate
-from jaxpo.training.origin import open_origin
 from tests import helpers
 
 torch = pytest.importorskip("torch")

@@ -12,11 +12,11 @@ from huggingface_hub import constants
 
 import jaxpo
 from jaxpo import InputError
-from jaxpo.mesh import make_mesh
+from jaxpo.context.pretrained import open_origin
+from jaxpo.devices.mesh import make_mesh
 from jaxpo.models.decoder import Architecture
 from jaxpo.models.weights import write_weights
-from jaxpo.training.folder import read_record
-from jaxpo.training.origin import open_origin
+from jaxpo.runs.folder import read_record
 from tests import helpers
 
 OLD, NEW = "a" * 40, "b" * 40

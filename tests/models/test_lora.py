@@ -91,7 +91,7 @@ def test_a_run_keeps_a_base_that_could_vanish_and_notices_one_that_changed(tmp_p
 def test_peft_and_transformers_give_the_trained_models_log_probabilities(tmp_path, rows_file, adapted):
     peft, torch, transformers = (pytest.importorskip(name) for name in ("peft", "torch", "transformers"))
     ctx = helpers.setup(jaxpo.methods.sft(), rows_file, **LORA)
-    learner = ctx.resources.new_learner()._replace(params=helpers.weights_of(adapted))
+    learner = ctx.setup.new_learner()._replace(params=helpers.weights_of(adapted))
     batch = jaxpo.to_batch([helpers.episode(0, IDS[:4], IDS[4:])])
     ours = ctx.replace(learner=learner).inspect(batch)[batch.mask]
     assert np.abs(ours - ctx.inspect(batch)[batch.mask]).max() > 0.1

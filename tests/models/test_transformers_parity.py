@@ -8,11 +8,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxpo
-from jaxpo.data.encoding import Encoder
-from jaxpo.mesh import make_mesh
+from jaxpo.context.pretrained import open_origin
+from jaxpo.data.tokenize import Encoder
+from jaxpo.devices.mesh import make_mesh
 from jaxpo.models.decoder import Architecture, Model
 from jaxpo.models.weights import write_weights
-from jaxpo.training.origin import open_origin
 from tests import helpers
 
 torch = pytest.importorskip("torch")

@@ -14,8 +14,8 @@ import pytest
 from jax.experimental import topologies
 
 from benchmarks.accelerator.workload import MODELS
-from jaxpo import compiler
-from jaxpo.mesh import make_mesh
+from jaxpo.devices import compiler
+from jaxpo.devices.mesh import make_mesh
 from jaxpo.models.families import read_config
 from jaxpo.planning.plan import Question, programs_for
 from jaxpo.planning.topology import Topology

@@ -12,9 +12,9 @@ import numpy as np
 
 import jaxpo
 from jaxpo import codec
-from jaxpo.mesh import make_mesh
+from jaxpo.devices.mesh import make_mesh
 from jaxpo.models.config import tiny_settings
-from jaxpo.training import checkpoint, folder
+from jaxpo.runs import checkpoint, folder
 from tests import helpers
 
 SHAPE = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -9,9 +9,11 @@ import re
 from pathlib import Path
 
 import jaxpo
-from jaxpo import api, cli, codec, measure
+from jaxpo import cli, codec
+from jaxpo.commands import evaluate, train
+from jaxpo.commands.options import BUILT_IN, REQUIRED
 from jaxpo.errors import flag
-from jaxpo.options import BUILT_IN, REQUIRED
+from jaxpo.methods.recipes import RECIPES
 from jaxpo.usercode import name_of, unwrap
 
 ROOT = Path(__file__).parent.parent.parent
@@ -24,6 +26,10 @@ PAGES = {
     "rewards": "rewards",
     "envs": "environments",
     "methods": "papers",
+    "data": "methods",
+    "metrics": "methods",
+    "errors": "methods",
+    "usercode": "methods",
     "control": "reguide",
     "pure": "own_loop",
     "testing": "losses",
@@ -34,9 +40,25 @@ OPENING = """\
 The API is the command line, the names on this page, and [the listed attributes of `ctx`](methods.md#ctx). Nothing else
 is. A program that uses only these keeps working in later releases, which also open its runs, checkpoints and sweeps.
 
-`help(NAME)` describes each parameter, and `jaxpo COMMAND --help` each flag. `make surface` writes this page.
+`help(NAME)` describes each parameter, and `jaxpo COMMAND --help-all` each flag. `make surface` writes this page.
 """
-INTERNAL = {"Batch.without_copies", "Sampling.after", "Term.inputs"}
+INTERNAL = {
+    *("Batch.without_copies", "Sampling.after", "Term.inputs", "Tokenizer.marks", "Tokenizer.pieces", "Tokenizer.save"),
+    *("Encoder.between", "Encoder.has_marks", "Encoder.opening", "Encoder.answered"),
+    *("Reward.is_batched", "Reward.parameters", "Reward.takes_threads"),
+}
+# These have no docstring of their own.
+PLAIN_VALUES = {
+    "Function": "The type of any function. A recipe's parameter of this type takes `file.py:function`.",
+    "Ids": "The type of token ids: a tuple of integers.",
+    "Metrics": "The type of logged numbers: a dict by name.",
+    "RewardSpec": "The type of `--reward`: a name, a function, a `Reward`, or a list of those and of weighted pairs.",
+    "Row": "The type of a row of data: a mapping from each column's name to its value.",
+    "SOLVED": "The reward from which an episode counts as solved: 1, less a margin for rounding.",
+}
+# The classes of the built-in methods that their checkpoints hold.
+STORED = "AnchorSpace Attempt Bank Card Controller Dynamics Finding Hint Phases SeedBank SuccessAverage Tally Trace"
+STORED += " Traces Workshop"
 
 
 def shown(value):
@@ -64,6 +86,8 @@ def signature(function):
 
 
 def entry(name, value):
+    if name in PLAIN_VALUES:
+        return f"- `{name}`\\\n  {PLAIN_VALUES[name]}"
     about = " ".join(inspect.getdoc(value).split("\n\n")[0].split())
     if value in (jaxpo.Context, jaxpo.InputError):
         return f"- `{name}`\\\n  {about}"
@@ -93,20 +117,22 @@ def spelt(options):
 
 def flags():
     """With the classes that checkpoints hold, whose names and fields are part of their format."""
-    methods = {name: spelt(api.train_options(recipe)) for name, recipe in jaxpo.methods.RECIPES.items()}
+    methods = {name: spelt(train.train_options(recipe)) for name, recipe in RECIPES.items()}
     common = [word for word in methods["sft"] if all(word in methods[name] for name in methods if name != "reguide")]
     groups = {
         "train, for every language model": common,
-        "eval, for a robot's run": spelt(measure.policy_options()),
+        "eval, for a robot's run": spelt(evaluate.policy_options()),
     }
     for name, words in methods.items():
         groups[f"train {name}"] = [word for word in words if name == "reguide" or word not in common]
     for command in ("data", "eval", "robustness", "export", "sweep", "report", "plan"):
         with contextlib.redirect_stdout(io.StringIO()) as text:
-            cli.main([command, "--help"])
-        groups[command] = re.findall(r"^  (--[\w-]+)", text.getvalue(), re.MULTILINE)
+            cli.main([command, "--help-all"])
+        groups[command] = sorted(re.findall(r"^  (--[\w-]+)", text.getvalue(), re.MULTILINE))
     groups |= {f"built-in {name}": list(functions) for name, functions in BUILT_IN.items()}
-    groups |= {f"stored {name}": codec._fields(cls) for name, cls in sorted(codec._OWN.items())}
+    marked = [name for name, cls in codec._OWN.items() if not cls.__module__.startswith("jaxpo.methods.")]
+    for name in sorted([*marked, *(f"jaxpo:{name}" for name in STORED.split())]):
+        groups[f"stored {name}"] = codec._fields(codec._find_class(name))
     return "".join(f"{name}: {' '.join(words)}".rstrip() + "\n" for name, words in groups.items())
 
 

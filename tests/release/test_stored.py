@@ -10,8 +10,8 @@ import pytest
 
 import jaxpo
 from jaxpo.cli import main
+from jaxpo.runs import checkpoint, folder
 from jaxpo.sweeps import record
-from jaxpo.training import checkpoint, folder
 from tests import helpers
 from tests.release import stored, with_code
 

@@ -25,7 +25,7 @@ def test_ctx_has_all_that_the_manual_lists():
     assert len(listed) > 25 and listed <= {*dir(jaxpo.Context), *jaxpo.Context.__dataclass_fields__}
 
 
-def test_help_imports_nothing_outside_the_standard_library():
+def test_help_imports_no_large_library():
     code = "import sys; before = {*sys.modules}; import jaxpo.__main__ as m; m.main(['--help']); "
-    code += "print(*{name.partition('.')[0] for name in sys.modules.keys() - before} - sys.stdlib_module_names)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()[-1] == "jaxpo"
+    code += "print(*sorted({name.partition('.')[0] for name in sys.modules.keys() - before} - sys.stdlib_module_names))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()[-1] == "jaxpo lazy_loader"

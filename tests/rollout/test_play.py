@@ -11,7 +11,7 @@ import pytest
 
 import jaxpo
 from jaxpo import Environment, Feedback, InputError
-from jaxpo.data.encoding import Encoder
+from jaxpo.data.tokenize import Encoder
 from jaxpo.data.tokenizers import ByteTokenizer, HubTokenizer
 from jaxpo.rewards.scoring import resolve_rewards, score
 from jaxpo.rollout import actor as acting

@@ -22,9 +22,9 @@ def sample(model, contexts=CONTEXTS, seed=0, first_id=0, step=1, slots=None, **s
     groups = [contexts.index(context) for context in contexts]
     ids = [(step, first_id + i) for i in range(len(contexts))]
     sampling = jaxpo.Sampling(**{"max_new_tokens": 8} | settings)
-    room = max(8, sampling.max_new_tokens)
+    cache_length = max(8, sampling.max_new_tokens)
     return generation.generate(
-        model, ByteTokenizer(), contexts, groups, ids, sampling, jax.random.key(seed), room, slots
+        model, ByteTokenizer(), contexts, groups, ids, sampling, jax.random.key(seed), cache_length, slots
     )
 
 
@@ -103,28 +103,28 @@ def test_the_loop_exits_once_every_sequence_has_stopped(model, runs):
 
 
 @pytest.mark.parametrize(
-    ("mesh", "prompt", "room"),
+    ("mesh", "prompt", "cache_length"),
     [
         pytest.param({}, 3, 150, marks=pytest.mark.integration),
         pytest.param(helpers.CUBE, 3, 12, marks=pytest.mark.slow),
         pytest.param({}, 20, 8, marks=pytest.mark.slow),
     ],
 )
-def test_refilled_slots_give_the_same_samples_in_fewer_rounds(runs, mesh, prompt, room):
+def test_refilled_slots_give_the_same_samples_in_fewer_rounds(runs, mesh, prompt, cache_length):
     windowed = dataclasses.replace(helpers.SMALL, window=5, sliding_layers=(1,))
-    model = helpers.small_model(mesh, stop_ids=STOPS[: 2 if room > 100 else 20], config=windowed)
+    model = helpers.small_model(mesh, stop_ids=STOPS[: 2 if cache_length > 100 else 20], config=windowed)
     shards = 4 if mesh else 1
     contexts = [
         tuple(range(30 + group, 30 + group + prompt - group % 3)) for group in range(4 * shards) for _ in "abcd"
     ]
-    expected = sample(model, contexts, max_new_tokens=room)
-    found = sample(model, contexts, max_new_tokens=room, slots=4)
+    expected = sample(model, contexts, max_new_tokens=cache_length)
+    found = sample(model, contexts, max_new_tokens=cache_length, slots=4)
     assert [turn.ids for turn in found] == [turn.ids for turn in expected]
     batch = as_batch(found)
     np.testing.assert_allclose(helpers.logp(model, batch), batch.columns["sampler_logp"], atol=5e-5)
     in_fixed_batches = np.reshape([len(turn.ids) for turn in found], (shards, 4, 4)).max(axis=(0, 2)).sum()
-    assert len(runs) == 2 and runs[1][1] > room  # so the ring has gone round
-    assert runs[1][1] < in_fixed_batches if prompt < room else runs[1][1] == in_fixed_batches
+    assert len(runs) == 2 and runs[1][1] > cache_length  # so the ring has gone round
+    assert runs[1][1] < in_fixed_batches if prompt < cache_length else runs[1][1] == in_fixed_batches
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from jaxpo import api
+from jaxpo.commands import train
+from jaxpo.runs import folder
 from jaxpo.sweeps import jobs
-from jaxpo.training import folder
 from tests import helpers
 
 USER_CODE = """
@@ -52,7 +52,7 @@ class Simulator:
         self.result = lambda arguments, split: 0.5
 
     def __call__(self, method, options, peers=(), parts=None):
-        (*_, arguments, identity), out = api.request(method, options), Path(options["out"])
+        (*_, arguments, identity), out = train.request(method, options), Path(options["out"])
         self.calls.append(arguments)
         splits = [split for split in ("eval", "test") if arguments[f"{split}_data"]]
         steps, final = arguments["steps"], {split: self.result(arguments, split) for split in ("train", *splits)}
@@ -79,7 +79,7 @@ def simulator(monkeypatch):
 
     simulated = Simulator()
     simulated.draw_all = plots.draw_all
-    monkeypatch.setattr(api, "train_among", simulated)
+    monkeypatch.setattr(train, "train_among", simulated)
     monkeypatch.setattr(jobs.gc, "collect", lambda: None)
     monkeypatch.setattr(plots, "draw_all", lambda analysis: {})
     return simulated

@@ -10,10 +10,10 @@ import pytest
 
 import jaxpo
 from jaxpo.cli import main
+from jaxpo.runs import checkpoint
 from jaxpo.sweeps import record
 from jaxpo.sweeps.plan import make_plan
 from jaxpo.sweeps.spec import read_spec
-from jaxpo.training import checkpoint
 from tests import helpers
 from tests.sweeps.specs import ARGS, spec, untimed, write
 

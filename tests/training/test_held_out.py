@@ -8,7 +8,8 @@ from scipy import stats
 
 import jaxpo
 from jaxpo import Feedback
-from jaxpo.training.evaluation import mean_and_error, summarise_held_out
+from jaxpo.metrics.episodes import summarise_held_out
+from jaxpo.metrics.statistics import mean_and_error
 from tests import helpers
 
 QUICK = {"mesh": "data=1", "dtype": "float32", "max_new_tokens": 8}
@@ -32,7 +33,7 @@ def test_held_out_rows_that_are_trained_on_are_left_out(tmp_path, rows_file, cap
     respaced = {"messages": [{"role": "user", "content": " 30+4= "}, {"role": "assistant", "content": "x"}]}
     held = helpers.write_rows(tmp_path / "held", [helpers.HELD[0], helpers.ROWS[0] | {"id": 7}, respaced])
     for method in (jaxpo.methods.sft(), jaxpo.methods.grpo(reward="brevity")):
-        kept = helpers.setup(method, rows_file, eval_data=held).resources.data["eval"]
+        kept = helpers.setup(method, rows_file, eval_data=held).setup.data["eval"]
         assert [task.row for task in kept] == helpers.HELD[:1]
     assert "2 of 3 eval rows" in caplog.text
 
@@ -40,7 +41,7 @@ def test_held_out_rows_that_are_trained_on_are_left_out(tmp_path, rows_file, cap
 def test_a_prompt_that_many_rows_share_does_not_make_them_one(tmp_path):
     poems = [{"prompt": "A poem:", "completion": text} for text in "abcd"]
     data, held = helpers.write_rows(tmp_path / "rows", poems[:3]), helpers.write_rows(tmp_path / "held", poems[2:])
-    kept = helpers.setup(jaxpo.methods.sft(), data, eval_data=held).resources.data["eval"]
+    kept = helpers.setup(jaxpo.methods.sft(), data, eval_data=held).setup.data["eval"]
     assert [task.row for task in kept] == poems[3:]
 
 
@@ -48,7 +49,7 @@ def test_training_rows_are_never_the_held_out_set(tmp_path, rows_file):
     run = helpers.train("sft", rows_file, tmp_path / "run", test_data=rows_file, steps=1)
     assert list(run.curve("trained_test/loss")) == [0, 1] and not run.curve("test/loss")
     assert "Nothing was held out" in run.report.read_text()
-    assert set(helpers.setup(jaxpo.methods.sft(), "sums@test").resources.data) == {"train", "eval", "trained_test"}
+    assert set(helpers.setup(jaxpo.methods.sft(), "sums@test").setup.data) == {"train", "eval", "trained_test"}
 
 
 @pytest.mark.integration

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxpo import InputError, Term, losses, reductions
-from jaxpo.training.checks import check_shapes
+from jaxpo.context.checks import check_shapes
 from jaxpo.training.objective import evaluate_terms, reduction_weights, split_terms
 
 

@@ -18,9 +18,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxpo.mesh import constrain, on_each_device, spec_for
+from jaxpo.devices.mesh import constrain, on_each_device, spec_for
 from jaxpo.models.attention import appended, cached, gathered
-from jaxpo.models.attention.sight import MASKED, KeyValue, Reach, Scoring, whole_mask
+from jaxpo.models.attention.masks import MASKED, AttentionSpans, KeyValue, Scoring, whole_mask
 from jaxpo.models.config import DecoderConfig
 from jaxpo.models.precision import einsum
 
@@ -56,7 +56,7 @@ def attend(
     kernel: str,
     scoring: Scoring,
     mesh: Mesh,
-    reach: Reach,
+    spans: AttentionSpans,
     query: Float[Array, "B K S R H"],
     new: KeyValue,
     window: Int[Array, ""],
@@ -65,17 +65,17 @@ def attend(
     """No sequence, with its prompt, may have more than `longest` tokens."""
     length = query.shape[2]
     if length <= _LONGEST_DENSE:
-        return attend_densely(scoring, reach, query, new, window)
+        return attend_densely(scoring, spans, query, new, window)
 
-    def on_gpu(query: Array, new: KeyValue, reach: Reach, window: Array) -> Array:
+    def on_gpu(query: Array, new: KeyValue, spans: AttentionSpans, window: Array) -> Array:
         rows, heads, _, repeats, _ = query.shape
         tiles = gathered.tiling(rows, length, longest or length, heads * repeats, kernel == "cudnn")
-        padded = _padded(query, new, reach, tiles.count * tiles.tile - length)
+        padded = _padded(query, new, spans, tiles.count * tiles.tile - length)
         return gathered.attend_rows(scoring, tiles, kernel == "cudnn", *padded, window)[:, :, :length]
 
-    def row_by_row(query: Array, new: KeyValue, reach: Reach, window: Array) -> Array:
+    def row_by_row(query: Array, new: KeyValue, spans: AttentionSpans, window: Array) -> Array:
         module = importlib.import_module(f"{__name__}.{kernel}")  # late, because Pallas takes seconds to load
-        rows = _padded(query, new, reach, -length % module.TILE)
+        rows = _padded(query, new, spans, -length % module.TILE)
         if len(query) == 1:
             return module.attend_row(scoring, *jax.tree.map(lambda a: a[0], rows), window)[None, :, :length]
         return jax.lax.map(lambda row: module.attend_row(scoring, *row, window), rows)[:, :, :length]
@@ -83,30 +83,32 @@ def attend(
     heads = spec_for(mesh, query.shape, ["batch", "heads"])
     specs = heads, heads, spec_for(mesh, query.shape, ["batch"]), spec_for(mesh, (), [])
     on_device = on_gpu if kernel in GPU_KERNELS else row_by_row
-    return on_each_device(on_device, mesh, specs, heads)(query, new, reach, window)
+    return on_each_device(on_device, mesh, specs, heads)(query, new, spans, window)
 
 
-def _padded(query: Float[Array, "B K S R H"], new: KeyValue, reach: Reach, extra: int) -> tuple[Array, KeyValue, Reach]:
+def _padded(
+    query: Float[Array, "B K S R H"], new: KeyValue, spans: AttentionSpans, extra: int
+) -> tuple[Array, KeyValue, AttentionSpans]:
     """Padding sees only itself."""
     padding = [(0, 0), (0, 0), (0, extra)]
     query, new = jax.tree.map(lambda a: jnp.pad(a, padding + [(0, 0)] * (a.ndim - 3)), (query, new))
-    position, end = (jnp.pad(part, padding[1:]) for part in reach)
-    return query, new, Reach(position, jnp.maximum(end, jnp.arange(end.shape[1]) + 1))
+    position, end = (jnp.pad(part, padding[1:]) for part in spans)
+    return query, new, AttentionSpans(position, jnp.maximum(end, jnp.arange(end.shape[1]) + 1))
 
 
 def attend_densely(
-    scoring: Scoring, reach: Reach, query: Float[Array, "B K S R H"], new: KeyValue, window: Int[Array, ""]
+    scoring: Scoring, spans: AttentionSpans, query: Float[Array, "B K S R H"], new: KeyValue, window: Int[Array, ""]
 ) -> Float[Array, "B K S R H"]:
     scores = scoring.scores("bkqrh,bkph->bkqrp", query, new.key)
-    weights = jax.nn.softmax(jnp.where(whole_mask(reach, window)[:, None, :, None], scores, MASKED))
+    weights = jax.nn.softmax(jnp.where(whole_mask(spans, window)[:, None, :, None], scores, MASKED))
     return einsum("bkqrp,bkph->bkqrh", scoring.dtype, weights, new.value)
 
 
 def empty_cache(
-    kernel: str, config: DecoderConfig, dtype: str, mesh: Mesh, blocks: int, width: int, room: int
+    kernel: str, config: DecoderConfig, dtype: str, mesh: Mesh, blocks: int, width: int, cache_length: int
 ) -> KeyValue:
     """One layer's, for blocks of `width` sequences."""
-    sizes = blocks, config.num_key_value_heads, width, room, config.head_dim
+    sizes = blocks, config.num_key_value_heads, width, cache_length, config.head_dim
     logical: tuple[str | None, ...]
     if kernel in GPU_KERNELS:
         cache, logical = appended.empty_cache(*sizes, dtype), ("batch", None, None, "heads")

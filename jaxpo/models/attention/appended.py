@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxpo.models.attention.cached import Progress
-from jaxpo.models.attention.sight import MASKED, KeyValue, Scoring
+from jaxpo.models.attention.masks import MASKED, KeyValue, Scoring
 from jaxpo.models.precision import einsum
 
 if TYPE_CHECKING:
@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 _ALIGNMENT = 8  # of the rows of cuDNN's mask
 
 
-def empty_cache(blocks: int, heads: int, width: int, room: int, head_width: int, dtype: str) -> KeyValue:
+def empty_cache(blocks: int, heads: int, width: int, cache_length: int, head_width: int, dtype: str) -> KeyValue:
     """Keys and values `[B W T K H]`."""
-    zeros = jnp.zeros((blocks, width, math.ceil(room / _ALIGNMENT) * _ALIGNMENT, heads, head_width), dtype)
+    zeros = jnp.zeros((blocks, width, math.ceil(cache_length / _ALIGNMENT) * _ALIGNMENT, heads, head_width), dtype)
     return KeyValue(zeros, zeros)
 
 
@@ -40,11 +40,11 @@ def attend_appended(
 ) -> tuple[Float[Array, "B K W R H"], KeyValue]:
     """The result, and the cache with the new keys and values `[B K W H]` in it. The prompt's are `[B K P H]`."""
     blocks, heads, width, repeats, head_width = query.shape
-    room, sequences = cache.key.shape[2], blocks * width
+    cache_length, sequences = cache.key.shape[2], blocks * width
     written = jnp.repeat(progress.written, width)
 
     def appended(held: Array, part: Array) -> Float[Array, "sequences T K H"]:
-        held = held.reshape(sequences, room, heads, head_width)
+        held = held.reshape(sequences, cache_length, heads, head_width)
         part = part.swapaxes(1, 2).reshape(sequences, heads, head_width).astype(held.dtype)
         return held.at[jnp.arange(sequences), written].set(
             part, mode="drop", indices_are_sorted=True, unique_indices=True
@@ -53,7 +53,7 @@ def attend_appended(
     own = KeyValue(*map(appended, cache, new))
     sees_own = sees_prompt = None
     if window is not None:
-        sees_own = written[:, None] - jnp.arange(room) < window
+        sees_own = written[:, None] - jnp.arange(cache_length) < window
         position = progress.prompt_length + progress.written
         sees_prompt = position[:, None] - jnp.arange(prompt.key.shape[2]) < window
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxpo.models.attention.sight import KeyValue, Partial, Reach, Scoring, listed, sees, visible_tiles
+from jaxpo.models.attention.masks import AttentionSpans, KeyValue, Partial, Scoring, listed, sees, visible_tiles
 from jaxpo.models.precision import KEPT, einsum
 
 if TYPE_CHECKING:
@@ -26,28 +26,30 @@ def _whole(tiles: Float[Array, "tiles K TILE ..."]) -> Float[Array, "K S ..."]:
     return tiles.swapaxes(0, 1).reshape(tiles.shape[1], -1, *tiles.shape[3:])
 
 
-def _mask(reach: Reach, window: Array, queries: Int[Array, ""], keys: Int[Array, ""]) -> Bool[Array, "TILE 1 TILE"]:
-    (position, end), index = (part.reshape(-1, TILE) for part in reach), jnp.arange(TILE)
+def _mask(
+    spans: AttentionSpans, window: Array, queries: Int[Array, ""], keys: Int[Array, ""]
+) -> Bool[Array, "TILE 1 TILE"]:
+    (position, end), index = (part.reshape(-1, TILE) for part in spans), jnp.arange(TILE)
     distance = position[queries][:, None] - position[keys]
     return sees(queries * TILE + index[:, None], keys * TILE + index, end[keys], distance, window)[:, None]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def attend_row(
-    scoring: Scoring, query: Float[Array, "K S R H"], new: KeyValue, reach: Reach, window: Int[Array, ""]
+    scoring: Scoring, query: Float[Array, "K S R H"], new: KeyValue, spans: AttentionSpans, window: Int[Array, ""]
 ) -> Float[Array, "K S R H"]:
-    return _forward(scoring, query, new, reach, window)[0]
+    return _forward(scoring, query, new, spans, window)[0]
 
 
-def _forward(scoring: Scoring, query: Array, new: KeyValue, reach: Reach, window: Array) -> tuple[Array, Any]:
-    (order, count), (keys, values) = listed(visible_tiles(reach, window, TILE)), map(_tiled, new)
+def _forward(scoring: Scoring, query: Array, new: KeyValue, spans: AttentionSpans, window: Array) -> tuple[Array, Any]:
+    (order, count), (keys, values) = listed(visible_tiles(spans, window, TILE)), map(_tiled, new)
 
     def of_queries(given: tuple[Array, Array]) -> tuple[Array, Array]:
         tile, queries = given
 
         def with_keys(number: Array, partial: Partial) -> Partial:
             other = order[tile, number]
-            scores, visible = scoring.scores("kqrh,kph->kqrp", queries, keys[other]), _mask(reach, window, tile, other)
+            scores, visible = scoring.scores("kqrh,kph->kqrp", queries, keys[other]), _mask(spans, window, tile, other)
             return partial.extended(
                 scores, visible, lambda weights: einsum("kqrp,kph->kqrh", scoring.dtype, weights, values[other])
             )
@@ -57,12 +59,12 @@ def _forward(scoring: Scoring, query: Array, new: KeyValue, reach: Reach, window
 
     found = jax.lax.map(of_queries, (jnp.arange(len(order)), _tiled(query)))
     attended, log_total = (checkpoint_name(_whole(part), KEPT) for part in found)
-    return attended, (query, new, reach, window, attended, log_total)
+    return attended, (query, new, spans, window, attended, log_total)
 
 
 def _backward(scoring: Scoring, kept: Any, cotangent: Array) -> tuple[Array, KeyValue, None, None]:
-    query, new, reach, window, attended, log_total = kept
-    (order, count), (keys, values) = listed(visible_tiles(reach, window, TILE)), map(_tiled, new)
+    query, new, spans, window, attended, log_total = kept
+    (order, count), (keys, values) = listed(visible_tiles(spans, window, TILE)), map(_tiled, new)
     product = functools.partial(einsum, dtype=scoring.dtype)
 
     def of_queries(sums: KeyValue, given: tuple[Array, ...]) -> tuple[KeyValue, Array]:
@@ -74,7 +76,7 @@ def _backward(scoring: Scoring, kept: Any, cotangent: Array) -> tuple[Array, Key
             sums, to_query = carried
             other = order[tile, number]
             scores = scoring.scores("kqrh,kph->kqrp", queries, keys[other])
-            weights = jnp.where(_mask(reach, window, tile, other), jnp.exp(scores - log_total), 0)
+            weights = jnp.where(_mask(spans, window, tile, other), jnp.exp(scores - log_total), 0)
             to_scores = weights * (product("kqrh,kph->kqrp", left=incoming, right=values[other]) - mean)
             if scoring.cap is not None:
                 to_scores *= 1 - (scores / scoring.cap) ** 2

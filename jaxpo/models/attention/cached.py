@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxpo.models.attention.sight import KeyValue, Partial, Scoring, soft_cap
+from jaxpo.models.attention.masks import KeyValue, Partial, Scoring, soft_cap
 from jaxpo.models.precision import einsum, rounded
 
 if TYPE_CHECKING:
@@ -28,13 +28,15 @@ class Progress(NamedTuple):
     running: Bool[Array, "B W"]
 
 
-def empty_ring(blocks: int, heads: int, width: int, room: int, head_width: int, dtype: str) -> KeyValue:
+def empty_ring(blocks: int, heads: int, width: int, cache_length: int, head_width: int, dtype: str) -> KeyValue:
     """Keys `[chunks B K W H U]` and values `[chunks B K W U H]`, read a chunk at a time and only as far as filled.
 
     It holds the numbers' bits as integers, because a CPU would convert a whole bfloat16 array to change one entry.
     """
-    chunks = min(-(-room // _LEAST_CHUNK), _MOST_CHUNKS)
-    values = jnp.zeros((chunks, blocks, heads, width, -(-room // chunks), head_width), f"uint{jnp.finfo(dtype).bits}")
+    chunks = min(-(-cache_length // _LEAST_CHUNK), _MOST_CHUNKS)
+    values = jnp.zeros(
+        (chunks, blocks, heads, width, -(-cache_length // chunks), head_width), f"uint{jnp.finfo(dtype).bits}"
+    )
     return KeyValue(values.mT, values)
 
 

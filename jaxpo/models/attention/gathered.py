@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxpo.models.attention.sight import MASKED, KeyValue, Reach, Scoring, sees
+from jaxpo.models.attention.masks import MASKED, AttentionSpans, KeyValue, Scoring, sees
 from jaxpo.models.precision import einsum
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def tiling(rows: int, length: int, longest: int, heads: int, use_cudnn: bool) ->
 class _Tiles(NamedTuple):
     query: Float[Array, "N B C K R H"]
     own: KeyValue  # [N B C K H]
-    reach: Reach  # [N B C]
+    spans: AttentionSpans  # [N B C]
     at: Int[Array, "N B C"]  # each token's index in its row
 
 
@@ -61,7 +61,7 @@ def attend_rows(
     use_cudnn: bool,
     query: Float[Array, "B K S R H"],
     new: KeyValue,
-    reach: Reach,
+    spans: AttentionSpans,
     window: Int[Array, ""],
 ) -> Float[Array, "B K S R H"]:
     """S must be a whole number of tiles."""
@@ -73,20 +73,20 @@ def attend_rows(
         return array.reshape(rows, tiles.count, tiles.tile, *array.shape[2:]).swapaxes(0, 1)
 
     def of_tiles(given: _Tiles) -> Float[Array, "N B C K R H"]:
-        keys = given.own, given.reach, given.at
+        keys = given.own, given.spans, given.at
         if tiles.earlier:
             of_rows = jax.vmap(_earlier_keys, in_axes=(0, 0, 1, None), out_axes=1)
-            earlier = of_rows(new, reach, given.at[..., 0], tiles.earlier)
+            earlier = of_rows(new, spans, given.at[..., 0], tiles.earlier)
             keys = jax.tree.map(lambda own, before: jnp.concatenate([own, before], axis=2), keys, earlier)
         (key, value), (position, end), key_index = keys
-        distance = given.reach.position[..., None] - position[:, :, None]
+        distance = given.spans.position[..., None] - position[:, :, None]
         visible = sees(given.at[..., None], key_index[:, :, None], end[:, :, None], distance, window)
-        filled = tiles.tile + given.reach.position[..., 0]
+        filled = tiles.tile + given.spans.position[..., 0]
         batch = (part.reshape(-1, *part.shape[2:]) for part in (given.query, key, value, visible, filled))
         attended = _by_cudnn(*batch) if use_cudnn else _by_xla(scoring, *batch)
         return attended.reshape(given.query.shape)
 
-    every = jax.tree.map(tiled, _Tiles(query, new, reach, index))
+    every = jax.tree.map(tiled, _Tiles(query, new, spans, index))
     if tiles.at_once == tiles.count:
         attended = of_tiles(every)
     else:
@@ -95,17 +95,17 @@ def attend_rows(
 
 
 def _earlier_keys(
-    new: KeyValue, reach: Reach, first: Int[Array, " N"], room: int
-) -> tuple[KeyValue, Reach, Int[Array, "N room"]]:
+    new: KeyValue, spans: AttentionSpans, first: Int[Array, " N"], room: int
+) -> tuple[KeyValue, AttentionSpans, Int[Array, "N room"]]:
     """Of one row: what each tile's first query sees before itself, each key at its position in the sequence."""
-    index = jnp.arange(len(reach.end))
-    seen = (index < first[:, None]) & (first[:, None] < reach.end)
-    place = jnp.where(seen, reach.position, room + index)
+    index = jnp.arange(len(spans.end))
+    seen = (index < first[:, None]) & (first[:, None] < spans.end)
+    place = jnp.where(seen, spans.position, room + index)
     source = jnp.zeros((len(first), room), jnp.int32)
     source = source.at[jnp.arange(len(first))[:, None], place].set(index, mode="drop", unique_indices=True)
-    is_filled = jnp.arange(room) < reach.position[first][:, None]
+    is_filled = jnp.arange(room) < spans.position[first][:, None]
     taken = KeyValue(*(_take(part, source, place) for part in new))
-    return taken, Reach(reach.position[source], jnp.where(is_filled, reach.end[source], 0)), source
+    return taken, AttentionSpans(spans.position[source], jnp.where(is_filled, spans.end[source], 0)), source
 
 
 @jax.custom_vjp

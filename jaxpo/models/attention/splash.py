@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention
 
-from jaxpo.models.attention.sight import KeyValue, Reach, Scoring, whole_mask
+from jaxpo.models.attention.masks import AttentionSpans, KeyValue, Scoring, whole_mask
 from jaxpo.models.precision import KEPT
 
 if TYPE_CHECKING:
@@ -22,13 +22,13 @@ def attend_row(
     scoring: Scoring,
     query: Float[Array, "K S R H"],
     new: KeyValue,
-    reach: Reach,
+    spans: AttentionSpans,
     window: Int[Array, ""],
     interpret: bool = False,
 ) -> Float[Array, "K S R H"]:
     heads, length, repeats, width = query.shape
     kernel = splash_attention.make_splash_mha_single_device(
-        whole_mask(reach, window)[None],  # one for all the heads
+        whole_mask(spans, window)[None],  # one for all the heads
         block_sizes=splash_attention.BlockSizes(**_SIZES),
         attn_logits_soft_cap=scoring.cap,
         residual_checkpoint_name=KEPT,

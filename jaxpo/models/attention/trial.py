@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpo.devices.mesh import make_mesh
 from jaxpo.errors import first_line
-from jaxpo.mesh import make_mesh
 from jaxpo.models import attention
 from jaxpo.models.attention.cached import Progress
-from jaxpo.models.attention.sight import NO_WINDOW, KeyValue, Reach, Scoring
+from jaxpo.models.attention.masks import NO_WINDOW, AttentionSpans, KeyValue, Scoring
 from jaxpo.models.config import DecoderConfig
 
 if TYPE_CHECKING:
@@ -54,12 +54,12 @@ def _gaps_in_a_row(kernel: str, config: DecoderConfig, scoring: Scoring, window:
     mesh, index = make_mesh({}, jax.local_devices()), np.arange(_LENGTH, dtype=np.int32)
     prompt, first = _LENGTH // 5, _LENGTH * 3 // 5
     end = np.where((prompt <= index) & (index < first), first, _LENGTH)
-    reach = Reach(jnp.asarray(index - (first - prompt) * (index >= first))[None], jnp.asarray(end)[None])
+    spans = AttentionSpans(jnp.asarray(index - (first - prompt) * (index >= first))[None], jnp.asarray(end)[None])
     query, new = _random_heads(config, 1, _LENGTH)
 
     def results(attend: Callable[..., Array]) -> Any:
         def with_gradients(query: Array, new: KeyValue) -> Any:
-            attended, backward = jax.vjp(lambda query, new: attend(reach, query, new, window), query, new)
+            attended, backward = jax.vjp(lambda query, new: attend(spans, query, new, window), query, new)
             return attended, backward(jnp.flip(query))
 
         return jax.jit(with_gradients)(query, new)
@@ -70,12 +70,12 @@ def _gaps_in_a_row(kernel: str, config: DecoderConfig, scoring: Scoring, window:
 
 def _gaps_in_decoding(kernel: str, config: DecoderConfig, scoring: Scoring, window: Array) -> list[float]:
     """Blocks with no prompt, with one that has left any window, at their first token, and a little further."""
-    mesh, (blocks, width, room) = make_mesh({}, jax.local_devices()), (4, 2, 192)
-    written, prompt_length = jnp.array([7, room - 1, 0, 20]), jnp.array([0, 33, 128, 70])
-    progress = Progress(jnp.int32(room - 1), written, prompt_length, jnp.ones((blocks, width), bool))
+    mesh, (blocks, width, cache_length) = make_mesh({}, jax.local_devices()), (4, 2, 192)
+    written, prompt_length = jnp.array([7, cache_length - 1, 0, 20]), jnp.array([0, 33, 128, 70])
+    progress = Progress(jnp.int32(cache_length - 1), written, prompt_length, jnp.ones((blocks, width), bool))
     query, new = _random_heads(config, blocks, width)
-    prompt, held = _random_heads(config, blocks, 128)[1], _random_heads(config, blocks, width * room)[1]
-    cache = KeyValue(*(part.swapaxes(1, 2).reshape(blocks, width, room, -1, config.head_dim) for part in held))
+    prompt, held = _random_heads(config, blocks, 128)[1], _random_heads(config, blocks, width * cache_length)[1]
+    cache = KeyValue(*(part.swapaxes(1, 2).reshape(blocks, width, cache_length, -1, config.head_dim) for part in held))
     prompt, cache = jax.tree.map(lambda part: part.astype(scoring.dtype), (prompt, cache))
 
     def result(kernel: str) -> Array:

@@ -1,0 +1,83 @@
+"""Write a run's newest weights as a folder that transformers opens, or its adapter as one that PEFT does."""
+
+import dataclasses
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Literal
+
+import jax
+
+from jaxpo.context.pretrained import CHAT, adapter_of, open_origin, trained_params
+from jaxpo.errors import full_disk_explained, require
+from jaxpo.models.config import mesh_for
+from jaxpo.models.decoder import Architecture
+from jaxpo.models.families import TEXT_PART, reward_model_settings
+from jaxpo.models.lora import write_adapter
+from jaxpo.models.weights import write_weights
+from jaxpo.runs import bucket, checkpoint, folder
+
+
+def export(
+    run: str | os.PathLike[str],
+    /,
+    *,
+    out: str | os.PathLike[str],
+    dtype: Literal["float32", "bfloat16"] = "float32",
+    adapter: bool = False,
+) -> Path:
+    """Write a run's newest checkpoint as a folder that transformers opens.
+
+    Args:
+        out: A new or empty folder.
+        dtype: The type of the weights. bfloat16 halves the size, and rounds away the smallest updates.
+        adapter: Write a LoRA run's adapter alone, for PEFT, instead of merging it into the model.
+    """
+    require(dtype in ("float32", "bfloat16"), f"--dtype must be float32 or bfloat16, not {dtype!r}.")
+    require(jax.process_count() == 1, "export is for one host. Run `jaxpo export` after the hosts have finished.")
+    require(not bucket.is_address(os.fspath(out)), f"export writes to a folder, and --out {out} is an address.")
+    with full_disk_explained(out):
+        return _write(folder.locate(run), Path(out).expanduser(), dtype, adapter)
+
+
+def _write(run: Path, out: Path, dtype: str, as_adapter: bool) -> Path:
+    record = folder.read_record(run)
+    advice = "Open it with jaxpo.control.load_policy."
+    require(not folder.holds_policy(run), f"The run {run} holds a diffusion policy, which transformers lacks. {advice}")
+    adapter, scores = adapter_of(record), record["head"] == "reward"
+    require(adapter or not as_adapter, f"The run {run} was trained without --lora-rank, so it has no --adapter.")
+    is_free = not out.exists() or (out.is_dir() and not any(out.iterdir()))
+    require(is_free, f"--out {out} already exists and is not empty. Give a new folder.")
+    origin = open_origin(str(run.resolve()))
+    is_part = as_adapter and TEXT_PART in origin.settings and record["adapter"]["base"] is not None
+    require(
+        not is_part,
+        f"PEFT could not place this adapter, whose base has a vision tower. Export {run} without --adapter.",
+    )
+    architecture = Architecture(origin.config, "float32", mesh_for(origin.config, None), origin.stop_ids)
+    target = out.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # The folder appears whole or not at all.
+    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+        staged = Path(scratch) / "model"
+        staged.mkdir()
+        if adapter and as_adapter:
+            base = record["adapter"]["base"] or str((run / folder.MODEL).resolve())
+            revision = None if Path(base).is_absolute() else record["fingerprints"]["model"]
+            trained = trained_params(run, checkpoint.saved_steps(run)[-1], architecture)
+            write_adapter(staged, adapter, trained, base, revision, dtype, scores)
+            origin.tokenizer.save(staged)
+        else:
+            params = origin.weights.read(dataclasses.replace(architecture, scalar_head=scores))
+            if scores:
+                params.pop("unembedding", None)
+            changes = reward_model_settings(origin.settings, origin.stop_ids) if scores else {}
+            changes[CHAT] = record["arguments"]["chat"]
+            whole = {key: value for key, value in origin.settings.items() if key != TEXT_PART}
+            dataclasses.replace(origin, settings=whole).describe(staged, dtype, **changes)
+            write_weights(staged, params, dtype)
+        for weights in staged.glob("*.safetensors"):  # the library makes them readable by their owner alone
+            shutil.copymode(staged / "tokenizer_config.json", weights)
+        staged.replace(target)
+    return out

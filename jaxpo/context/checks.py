@@ -1,0 +1,155 @@
+"""Find a mistake in an objective before any weights load."""
+
+import functools
+import itertools
+import logging
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpo.context.context import Context
+from jaxpo.data import rows
+from jaxpo.errors import InputError, did_you_mean, require
+from jaxpo.training.batch import TRAINER_NAMES, is_number
+from jaxpo.training.objective import Term, evaluate_terms, reduction_weights, split_terms
+from jaxpo.training.pairs import PAIR_NAMES, evaluate_pair_terms, per_token_names
+from jaxpo.usercode import describe_failure, inputs_of, is_built_in, name_of, unwrap
+
+_HINTS = {
+    "teacher_logp": "Give a --teacher.",
+    "value": "It comes with ppo's value head.",
+    "chosen_score": "It is a loss for `jaxpo train reward`.",
+    "chosen_logp": "It is a loss for `jaxpo train dpo`.",
+    "kl_baseline": "It is a loss for `jaxpo train kto`.",
+}
+_AT_THE_START = {"old_logp": "logp", "old_value": "value"}  # what each is, until the first update on a batch
+
+logger = logging.getLogger("jaxpo")
+
+
+def check_terms(terms: Sequence[Term], ctx: Context, paired: bool, added: Collection[str] = ()) -> None:
+    """Check the terms' names against the method and the data, and then their shapes."""
+    head = ctx.setup.head
+    if paired:
+        provided = [name for name in PAIR_NAMES if ("logp" if head == "reward" else "score") not in name]
+    else:
+        provided = [name for name in TRAINER_NAMES if name != "sampler_logp"] + ["value"] * (head == "value")
+    provided = list(dict.fromkeys([*provided, *ctx.columns, *added]))
+    # An online method's held-out rows reach only the rewards; a method that does not sample evaluates its loss.
+    splits = [ctx.setup.rows["train"]] if ctx.is_online else list(ctx.setup.rows.values())
+    numeric = {
+        name for tasks in splits for task in tasks.sample for name, value in task.row.items() if is_number(value)
+    }
+    from_data = sorted(numeric - {*provided, *TRAINER_NAMES, *PAIR_NAMES, *["value"] * (head is not None)})
+    for term in terms:
+        for name in set(term.inputs) - set(provided):
+            for task in itertools.chain(*splits) if name in numeric or name in splits[0][0].row else ():
+                with rows.located(task):
+                    value = rows.column(task.row, name, "the loss")
+                    require(is_number(value), f"the loss needs a number in column {name!r}, not {value!r:.40}.")
+        _check_names(term, provided + from_data, ["mask", "group", *["max_new_tokens"] * ctx.is_online])
+    width = ctx.setup.origin.config.hidden_size if any("hidden" in term.inputs for term in terms) else 0
+    for term in terms:
+        try:
+            check_shapes([term], [*from_data, "reward"], width, paired)
+        except InputError:
+            # A slot does not say whether its columns are per token or per sequence.
+            from_slots = set(ctx.columns) - {"advantage", "sampler_logp"}
+            check_shapes([term], [*from_data, "reward", *from_slots], width, paired)
+
+
+def check_skippable(terms: Sequence[Term], ctx: Context) -> None:
+    """Refuse to skip rows whose advantage is 0, unless every term then has a value and a gradient of 0."""
+    rng, mask = np.random.default_rng(0), np.ones((4, 8), bool)
+    for term, step in itertools.product(terms, {1, max(ctx.setup.training.steps, 1)}):
+        problem = (
+            f"--skip-no-signal would change the gradient: the {term.name} term also acts where the advantage is 0."
+        )
+        require("advantage" in term.inputs, problem)
+        shapes = {"hidden": (*mask.shape, ctx.setup.origin.config.hidden_size)} if "hidden" in term.inputs else {}
+        others = {name: rng.uniform(0.1, 1, shapes.get(name, mask.shape)) for name in term.inputs}
+        others = {name: -values if name.endswith("logp") else values for name, values in others.items()}
+        fixed = {"mask": mask, "advantage": np.zeros(mask.shape)}
+        weights = reduction_weights([term], mask, np.arange(len(mask)), mask.shape[1])
+        found = _value_and_gradient(*split_terms([term], step), others, fixed, weights)
+        require(not any(np.any(part) for part in jax.tree.leaves(found)), problem)
+
+
+def warn_of_idle_settings(terms: Sequence[Term], ctx: Context) -> None:
+    """With one update on each batch, the ratio to the old policy is 1. Name the settings that then do nothing.
+
+    The defaults of a built-in loss are passed over, since the user expects nothing of them.
+    """
+    mask = np.ones((4, 8), bool)
+    for term in (term for term in terms if _AT_THE_START.keys() & term.inputs and "hidden" not in term.inputs):
+        formulas, numbers = split_terms([term], 1)
+        floats = numbers[term.name]["floats"]
+        chosen = [name for name in floats if name in unwrap(term.loss)[1] or not is_built_in(term.loss)]
+        if not chosen:
+            continue
+        rng, weights = np.random.default_rng(0), reduction_weights([term], mask, np.arange(len(mask)), mask.shape[1])
+        moved = {name: rng.uniform(0.1, 3, (len(mask), 1)) + rng.uniform(0, 1, mask.shape) for name in term.inputs}
+        moved = {name: -values if name.endswith("logp") else values for name, values in moved.items() if name != "mask"}
+        moved |= {"advantage": rng.normal(size=mask.shape)}
+        unmoved = moved | {old: moved[new] for old, new in _AT_THE_START.items() if {old, new} <= moved.keys()}
+
+        def matters(name: str, inputs: dict[str, Any]) -> bool:
+            other = {term.name: numbers[term.name] | {"floats": floats | {name: floats[name] / 2}}}  # noqa: B023
+            found = (_value_and_gradient(formulas, n, inputs, {"mask": mask}, weights)[1] for n in (numbers, other))  # noqa: B023
+            return not all(jax.tree.leaves(jax.tree.map(functools.partial(np.allclose, atol=1e-7), *found)))
+
+        idle = [name for name in chosen if not matters(name, unmoved) and ("clip" in name or matters(name, moved))]
+        if idle:
+            logger.warning(
+                "%s of the loss %s can have no effect: with one update on each batch the policy has not moved, so no "
+                "clip can bind. Add --epochs 2 or --minibatches 2.",
+                " and ".join(idle),
+                name_of(term.loss),
+            )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _value_and_gradient(formulas: Any, numbers: Any, inputs: Any, fixed: Any, weights: Any) -> Any:
+    return jax.value_and_grad(lambda inputs: evaluate_terms(formulas, numbers, inputs | fixed, weights)[0])(inputs)
+
+
+def _check_names(term: Term, offered: Collection[str], to_reductions: Collection[str]) -> None:
+    for name in inputs_of(term.reduction):
+        about = f"The reduction {name_of(term.reduction)} asks for {name!r}"
+        require(name in to_reductions, f"{about}; in this method it may ask for {', '.join(to_reductions)}.")
+    missing = [name for name in term.inputs if name not in offered]
+    if missing:
+        hint = next((f" {_HINTS[name]}" for name in missing if name in _HINTS), "")
+        hint = hint or did_you_mean(missing[0], offered) or " A hyperparameter goes after a * in the signature."
+        raise InputError(
+            f"The loss {name_of(term.loss)} asks for {missing[0]!r}, which this method does not provide.{hint} "
+            f"Known names: {', '.join(offered)}."
+        )
+
+
+def check_shapes(terms: Sequence[Term], per_sequence: Collection[str], width: int = 0, paired: bool = False) -> None:
+    """Trace the terms on made-up shapes."""
+    mask = np.ones((6 if paired else 3, 5), bool)
+    shapes = {"hidden": (*mask.shape, width)} | dict.fromkeys(per_sequence, mask.shape[:1])
+
+    def trace(term: Term, formulas: Any, weights: Any, numbers: Any) -> Any:
+        inputs = {name: jnp.zeros(shapes.get(name, mask.shape)) for name in per_token_names(term.inputs)}
+        evaluate = evaluate_pair_terms if paired else evaluate_terms
+        return evaluate(formulas, numbers, inputs | {"mask": jnp.asarray(mask)}, weights)
+
+    for term in terms:
+        formulas, numbers = split_terms([term], 1)
+        culprit = f"reduction {name_of(term.reduction)}"
+        try:
+            weights = reduction_weights([term], mask, np.arange(len(mask)), mask.shape[1])
+            culprit = f"loss {name_of(term.loss)}"
+            jax.eval_shape(functools.partial(trace, term, formulas, weights), numbers)
+        except InputError:
+            raise
+        except Exception as error:
+            traced = isinstance(error, jax.errors.ConcretizationTypeError)
+            hint = " Its arrays and floats are traced, so branch on them with jnp.where." if traced else ""
+            raise InputError(f"The {culprit} fails: {describe_failure(error)}.{hint}") from error

@@ -1,0 +1,57 @@
+"""The shapes of a slot, and of a method for a language model."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jaxpo.context.context import Context
+from jaxpo.context.pretrained import Head
+from jaxpo.data.sources import Task
+from jaxpo.data.tokenize import RowFormat
+from jaxpo.rollout.episodes import Episode
+from jaxpo.runs.procedure import Metrics, Procedure, State
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """One stage of a method, with explicit state, which is checkpointed for it.
+
+    Attributes:
+        init: `init(ctx) -> state`.
+        step: `step(state, x, ctx) -> (state, y, metrics)`.
+        observe: `observe(state, episodes, ctx) -> (state, metrics)`, called after the update with the scored episodes.
+        columns: The names of the columns that it adds, so that a loss's names can be checked before anything loads.
+        main_inputs: What an update's main loss asks for, if that is known, so that a wrapper can check it.
+        group_size: How many episodes a collect slot gives for each task, if that is known, for the same reason.
+    """
+
+    init: Callable[[Context], Any]
+    step: Callable[[Any, Any, Context], tuple[Any, Any, Metrics]]
+    observe: Callable[[Any, Sequence[Episode], Context], tuple[Any, Metrics]] | None = None
+    columns: tuple[str, ...] = ()
+    main_inputs: tuple[str, ...] | None = None
+    group_size: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Method(Procedure):
+    """A way of training a language model.
+
+    Attributes:
+        init: `init(ctx) -> state`.
+        step: `step(state, tasks, ctx) -> (state, episodes, metrics)`.
+        evaluate: `evaluate(state, tasks, ctx) -> (episodes, metrics)`, on held-out tasks.
+        rows: What it asks of every row of data.
+        head: What the model's scalar head predicts, if it has one.
+        slots: An online method's slots, by name.
+        with_slots: `with_slots(update=...) -> Method`, an online method with some of its slots replaced.
+        outputs: `outputs(state, ctx) -> Outputs`, called after the last step.
+    """
+
+    init: Callable[[Context], State]
+    step: Callable[[State, Sequence[Task], Context], tuple[State, list[Episode], Metrics]]
+    evaluate: Callable[[State, Sequence[Task], Context], tuple[list[Episode], Metrics]]
+    rows: RowFormat
+    head: Head | None = None
+    slots: Mapping[str, Slot] = dataclasses.field(default_factory=dict)
+    with_slots: Callable[..., "Method"] | None = None

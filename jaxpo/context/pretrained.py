@@ -1,0 +1,228 @@
+"""What `--model` names: `tiny`, a Hugging Face folder, a hub model or an earlier run."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxpo.data import overlap
+from jaxpo.data.tokenizers import ByteTokenizer, HubTokenizer, Tokenizer, load_tokenizer
+from jaxpo.errors import InputError, require
+from jaxpo.models import hub, lora
+from jaxpo.models.config import DecoderConfig, tiny_settings
+from jaxpo.models.decoder import Architecture, Params, split_params
+from jaxpo.models.families import is_reward_model, read_config, text_settings
+from jaxpo.models.pieces import to_devices
+from jaxpo.models.weights import read_weights
+from jaxpo.runs import bucket, checkpoint, folder
+
+# What a model's scalar head predicts.
+Head = Literal["value", "reward"]
+CHAT = "jaxpo_chat"  # in an export's config.json: whether its run sent text through the chat template
+
+
+class Weights(NamedTuple):
+    """Weights that have not been read, or even downloaded.
+
+    Attributes:
+        fingerprint: Changes when they do.
+        read: The `Pieces`, or arrays, of an architecture without adapters; a run's adapter is merged in.
+        head: The scalar head that comes with them.
+        address: A hub name or folder where they stay. `tiny` has none, and nor has a run, which may train on.
+        record: That of the run that they come from.
+        trained: The rows that this run, and those before it, trained on.
+    """
+
+    fingerprint: str
+    read: Callable[[Architecture], Params]
+    head: Head | None = None
+    address: str | None = None
+    record: Mapping[str, Any] = {}
+    trained: Callable[[], overlap.Digests] = overlap.Digests
+
+    def load(self, architecture: Architecture, for_inference: bool = False) -> Params:
+        """On the architecture's mesh, in float32, or with the matrices in the compute dtype."""
+        like = architecture.abstract_for_inference() if for_inference else architecture.abstract_params()
+        return to_devices(self.read(architecture), like)
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    settings: dict[str, Any]  # its config.json
+    generation: dict[str, Any]  # its generation_config.json
+    config: DecoderConfig
+    tokenizer: Tokenizer
+    stop_ids: tuple[int, ...]
+    weights: Weights
+
+    @property
+    def chats(self) -> bool:
+        """Whether text is put to it as a user's message: as in its run, or else if it has a template."""
+        as_trained = self.weights.record.get("arguments", {}).get("chat", self.settings.get(CHAT))
+        return bool(self.tokenizer.template if as_trained is None else as_trained)
+
+    def describe(self, target: Path, dtype: str = "float32", **changes: Any) -> None:
+        """Write the Hugging Face files of this model, all but the weights."""
+        stop_ids = list(self.stop_ids) if len(self.stop_ids) > 1 else self.stop_ids[0]
+        settings = self.settings | {"dtype": dtype, "torch_dtype": dtype, "eos_token_id": stop_ids} | changes
+        generation = {key: value for key, value in self.generation.items() if key != "_from_model_config"}
+        (target / "config.json").write_text(json.dumps(settings, indent=2))
+        (target / "generation_config.json").write_text(json.dumps(generation | {"eos_token_id": stop_ids}, indent=2))
+        self.tokenizer.save(target)
+
+
+def open_origin(name: str, tokenizer_name: str | None = None, stop_ids: Sequence[int] = (), seed: int = 0) -> Origin:
+    tokenizer = None if tokenizer_name is None else _named_tokenizer(tokenizer_name)
+    generation: dict[str, Any] = {}
+    if name == "tiny":
+        tokenizer = tokenizer or ByteTokenizer()
+        settings = tiny_settings(tokenizer.vocab_size) | {"bos_token_id": None}
+        config = read_config(settings, name)
+        weights = Weights("tiny", lambda architecture: architecture.random_params(jax.random.key(seed)))
+    else:
+        files, locate = _locate(name)
+        is_adapter = (files / "adapter_config.json").exists() and not (files / "config.json").exists()
+        require(not is_adapter, f"{name} is a PEFT adapter. Give the run that it came from, or a merged model.")
+        settings = text_settings(hub.read_json(files / "config.json"))
+        config, weights = read_config(settings, name), locate()
+        weights = weights._replace(head="reward") if is_reward_model(settings) else weights
+        tokenizer = tokenizer or load_tokenizer(files)
+        if (files / "generation_config.json").exists():
+            generation = hub.read_json(files / "generation_config.json")
+
+    from_hub = tokenizer if isinstance(tokenizer, HubTokenizer) else None
+    require(
+        tokenizer.vocab_size <= config.vocab_size or (from_hub and from_hub.keep_below(config.vocab_size)),
+        f"The tokenizer has {tokenizer.vocab_size} tokens, but the model {name} has only {config.vocab_size}.",
+    )
+    own = (tokenizer.eos_id, generation.get("eos_token_id"), settings.get("eos_token_id"))
+    listed = (*own, from_hub.end_of_turn() if from_hub else None, list(stop_ids))
+    stops = tuple(
+        dict.fromkeys(i for ids in listed if ids is not None for i in (ids if isinstance(ids, list) else [ids]))
+    )
+    require(stops, f"The model {name} has no end-of-sequence token. Name one with --stop-ids.")
+    for stop in stops:
+        require(0 <= stop < config.vocab_size, f"The stop id {stop} is outside the vocabulary of {config.vocab_size}.")
+    return Origin(settings, generation, config, tokenizer, stops, weights)
+
+
+class Precedent(NamedTuple):
+    """What a run takes over from its own past, or from the runs that it is compared with.
+
+    Attributes:
+        commits: The fingerprint that each model had, by its name.
+        tokenizer: The run, if its own copy of the tokenizer and the template stands in for the model's.
+    """
+
+    commits: Mapping[str, str] = {}
+    tokenizer: str | None = None
+
+    def pinned(self, model: str) -> str:
+        return as_recorded(model, self.commits.get(os.path.normpath(model)))
+
+
+def commits_of(records: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for record in records:
+        arguments, others = record["arguments"], record["dependencies"]
+        own = {label.removeprefix("the model "): digest for label, digest in others.items()}
+        own |= {arguments["agent"]: others["the agent"]} if arguments.get("agent") and "the agent" in others else {}
+        found = own | {os.path.normpath(str(arguments["model"])): record["fingerprints"]["model"]} | found
+    return found
+
+
+def as_recorded(name: str, fingerprint: str | None) -> str:
+    """The model's name, with the commit that a run recorded if the hub has moved on. Some mirrors know no commits."""
+    if not re.fullmatch("[0-9a-f]{40}", fingerprint or "") or Path(name).expanduser().exists():
+        return name
+    with contextlib.suppress(InputError):  # its branch may be gone
+        if hub.open_snapshot(name).commit == fingerprint:
+            return name
+    return f"{name.partition('@')[0]}@{fingerprint}"
+
+
+def adapter_of(record: Mapping[str, Any]) -> lora.Lora | None:
+    stored = record["adapter"]
+    return stored and lora.Lora(stored["rank"], stored["alpha"], tuple(stored["targets"]))
+
+
+def trained_params(run: Path, step: int, architecture: Architecture) -> Params:
+    """What a run's checkpoint holds, on the mesh: its adapter or else every weight, and its head."""
+    return checkpoint.restore_params(run, step, _trained_shapes(run, architecture))
+
+
+def _trained_shapes(run: Path, architecture: Architecture) -> Params:
+    record = folder.read_record(run)
+    stored = dataclasses.replace(architecture, lora=adapter_of(record), scalar_head=record["head"] is not None)
+    like = stored.abstract_params()
+    return split_params(like)[0] if stored.lora else like
+
+
+def _locate(name: str) -> tuple[Path, Callable[[], Weights]]:
+    """The folder with the model's small files, and how to find its weights once those have been checked."""
+    path = folder.locate(name)
+    require(folder.is_run(path) or not bucket.is_address(name), f"There is no jaxpo run at {name}.")
+    require(not folder.holds_policy(path), f"The run {name} holds a diffusion policy, not a language model.")
+    if folder.is_run(path):
+        require(saved := checkpoint.saved_steps(path), f"The run {name} has no checkpoint yet.")
+        require(checkpoint.has_weights(path, saved[-1]), f"The checkpoint of the run {name} holds no weights.")
+        return path / folder.MODEL, lambda: _run_weights(path)
+    if path.exists():
+        require(path.is_dir(), f"The model {name} is a file. Give the folder that holds config.json and the weights.")
+
+        def read(architecture: Architecture) -> Params:
+            return read_weights(path, architecture.abstract_params())
+
+        return path, lambda: Weights(hub.folder_fingerprint(path), read, address=str(path.resolve()))
+    snapshot = hub.open_snapshot(name)
+
+    def download(architecture: Architecture) -> Params:
+        return read_weights(snapshot.with_weights(), architecture.abstract_params())
+
+    return snapshot.with_tokenizer(), lambda: Weights(snapshot.commit, download, address=snapshot.repository)
+
+
+def _run_weights(run: Path) -> Weights:
+    record, step = folder.read_record(run), checkpoint.saved_steps(run)[-1]
+    adapter = adapter_of(record)
+
+    def read(architecture: Architecture) -> Params:
+        params = checkpoint.read_params(run, step, _trained_shapes(run, architecture))
+        if adapter is not None:
+            factors = {name: np.stack(list(pieces.stream)) for name, pieces in params["layers"].items()}
+            params |= _base_of(run, record).read(architecture.plain)
+            params["layers"] = lora.merge(adapter, params["layers"], factors)
+        return {name: value for name, value in params.items() if name != "scalar_head" or architecture.scalar_head}
+
+    fingerprint, trained = f"{folder.run_identity(record)}@{step}", functools.partial(overlap.load, run / folder.MODEL)
+    return Weights(fingerprint, read, record["head"], record=record, trained=trained)
+
+
+def _base_of(run: Path, record: Mapping[str, Any]) -> Weights:
+    """The weights that a run's adapter was trained on. The run holds a copy of those that have no address."""
+    address, fingerprint = record["adapter"]["base"], record["fingerprints"]["model"]
+    if address is None:
+        return _locate(str(run / folder.MODEL))[1]()
+    about = f"The run {run} holds an adapter for the model {address}"
+    require(Path(address).is_dir() or not Path(address).is_absolute(), f"{about}, which is no longer there.")
+    base = _locate(address if Path(address).is_absolute() else f"{address}@{fingerprint}")[1]()
+    require(base.fingerprint == fingerprint, f"{about}, which has changed since.")
+    return base
+
+
+def _named_tokenizer(name: str) -> Tokenizer:
+    if name == "byte":
+        return ByteTokenizer()
+    path = folder.locate(name)
+    if folder.is_run(path):
+        path /= folder.MODEL
+    require(path.exists() or path.suffix != ".model", f"--tokenizer {name}: there is no such file.")
+    return load_tokenizer(path if path.exists() else hub.tokenizer_folder(name))

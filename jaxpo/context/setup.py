@@ -1,0 +1,305 @@
+"""What a run works with, each part loaded when first used.
+
+A part is built only after the cheaper ones that could fail: rows, then the tokenizer, then lengths, then weights.
+"""
+
+import copy
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from jaxpo.context.pretrained import Head, Origin, Precedent, open_origin
+from jaxpo.context.settings import Inputs, Training
+from jaxpo.context.splits import Splits
+from jaxpo.data import preferences, rows
+from jaxpo.data.sources import Row, Task
+from jaxpo.data.store import Store
+from jaxpo.data.tokenize import Encoder, RowFormat
+from jaxpo.devices import compiler, hosts, platform
+from jaxpo.devices.mesh import parse_mesh
+from jaxpo.errors import require
+from jaxpo.identity import files
+from jaxpo.models import attention
+from jaxpo.models.attention import trial
+from jaxpo.models.config import mesh_for
+from jaxpo.models.decoder import Architecture, Model, Params, join_params, split_params
+from jaxpo.models.weights import weight_files, write_weights
+from jaxpo.rollout.environment import Environment, build
+from jaxpo.rollout.episodes import Episode
+from jaxpo.rollout.play import Position
+from jaxpo.runs.progress import Item
+from jaxpo.runs.workload import WEIGHTS, Workload
+from jaxpo.training import memory
+from jaxpo.training.step import Learner, init_learner
+from jaxpo.usercode import Function, name_of
+
+_MEASURED_ROWS = 512
+# What an offline method trains on, by what it asks of its rows.
+_RESPONSES: dict[Callable[[Row], None], str] = {
+    rows.check_demonstration: "demonstrations",
+    preferences.pair_rows().check: "pairs",
+    preferences.labelled_rows().check: "labels",
+}
+
+
+class Setup(Workload):
+    def __init__(
+        self,
+        inputs: Inputs,
+        training: Training,
+        row_format: RowFormat,
+        named: Mapping[str, tuple[str, str]],
+        head: Head | None = None,
+        precedent: Precedent | None = None,
+        quiet: bool = False,
+    ) -> None:
+        compiler.enable_cache()
+        if inputs.mesh is not None:
+            parse_mesh(inputs.mesh)
+        require(head or training.optimizer.head_lr is None, "--head-lr is for a method with a value or reward head.")
+        self.inputs, self.training, self.head, self._row_format = inputs, training, head, row_format
+        super().__init__(inputs.seed, training.steps, inputs.dtype or platform.fast_dtype())
+        self._precedent = precedent or Precedent()
+        self._others: dict[tuple[str, Head | None], Setup] = {}
+        self._player: Setup | None = None
+        self.environment = None if inputs.env is None else self._environment(inputs.env)
+        self.splits = Splits(inputs, row_format, self.environment, named, self._suits_chat, quiet)
+        self.rows = self.splits.rows
+
+    def _environment(self, function: Function) -> Environment:
+        require(self._row_format.player, "This method plays no episodes, so it takes no --env.")
+        environment = build(function)
+        can_play = self._row_format.player == "policy" or environment.expert is not None
+        require(can_play, f"The environment {name_of(function)} has no expert to imitate.")
+        if environment.version:
+            self.dependencies["the environment"] = environment.version
+        return environment
+
+    def _suits_chat(self, prompt: str) -> bool:
+        """Text that holds special tokens has been through a template already."""
+        return self.origin.chats and not self.encoder.has_marks(prompt)
+
+    def counted(self, items: Iterable[Item], activity: str, total: int | None) -> Iterator[Item]:
+        """With a progress bar, if they are many."""
+        return self.splits.counted(items, activity, total)
+
+    def sample_of(self, roles: Iterable[str] | None = None) -> list[Task]:
+        """Rows that stand for all of these splits, or of every split, in a check of their columns."""
+        return [task for role in (self.rows if roles is None else roles) for task in self.rows[role].sample]
+
+    @functools.cached_property
+    def origin(self) -> Origin:
+        inputs, precedent = self.inputs, self._precedent
+        model, tokenizer = precedent.pinned(inputs.model), precedent.tokenizer or inputs.tokenizer
+        origin = open_origin(model, tokenizer, inputs.stop_ids, inputs.seed)
+        can_serve = origin.weights.head != "reward" or self.head == "reward"
+        require(can_serve, f"{inputs.model} is a reward model, which cannot write text. Give it as --reward.")
+        return origin
+
+    @functools.cached_property
+    def encoder(self) -> Encoder:
+        origin = self.origin
+        encoder = Encoder(
+            origin.tokenizer,
+            origin.stop_ids,
+            whole_turns=self.head == "reward",
+            system=self.inputs.system,
+            is_played=self.environment is not None,
+        )
+        if self.inputs.thinking:
+            return encoder
+        direct, probe = dataclasses.replace(encoder, thinking=False), [{"role": "user", "content": "a"}]
+        has_switch = direct.render(probe, {}) != encoder.render(probe, {})
+        require(has_switch, f"--no-thinking changes nothing in the chat template of {self.inputs.model}.")
+        return direct
+
+    @functools.cached_property
+    def architecture(self) -> Architecture:
+        config, stop_ids = self.origin.config, self.origin.stop_ids
+        mesh = mesh_for(config, self.inputs.mesh)
+        plain = Architecture(config, self.dtype, mesh, stop_ids, self.training.lora, self.head is not None)
+        device = mesh.local_devices[0]
+        kernel = fallback = attention.plain_kernel(device.platform)
+        if self.inputs.attention == "auto":
+            kernel = attention.kernel_for(device.platform, self.dtype, config)
+        if not all(hosts.gather(kernel == fallback or trial.passes(kernel, config, self.dtype))):
+            kernel = fallback
+        return dataclasses.replace(plain, kernel=kernel, memory=min(hosts.gather(platform.device_memory(device))))
+
+    @functools.cached_property
+    def max_length(self) -> int:
+        most = self.origin.config.max_position_embeddings
+        limit = self.inputs.max_length or most
+        require(limit <= most, f"--max-length {limit} is above the model's limit of {most}.")
+        return limit
+
+    @functools.cached_property
+    def data(self) -> dict[str, Store]:
+        """The rows that fit, less any held-out ones that are trained on."""
+        limits = self.inputs, self._row_format, self.encoder, self.max_length
+        fitting = {role: self.splits.fitting(role, *limits) for role in self.rows}
+        return self.splits.held_out(fitting, self.origin.weights)
+
+    @functools.cached_property
+    def usual_prompt(self) -> int:
+        """A length that the prompts of about nine batches in ten stay within."""
+        tasks = self.data.get("train", ())
+        lengths = sorted(len(self.encoder.prompt(task.row)) for task in tasks[:: len(tasks) // _MEASURED_ROWS + 1])
+        return lengths[int(len(lengths) * (1 - 0.1 / self.training.batch_size))] if lengths else 0
+
+    def opening(self, task: Task, preface: str = "") -> Position:
+        """An episode of this task, before its first action and without its id."""
+        if task.prompt_ids:
+            return Position(Episode((0, 0), task, ()), tuple(task.prompt_ids), task.start)
+        context = self.encoder.prompt(rows.prefaced(task.row, self.encoder.literal(preface)) if preface else task.row)
+        return Position(Episode((0, 0), task, (), preface=preface), context, task.start)
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.architecture.mesh
+
+    @property
+    def is_spent(self) -> bool:
+        return self.training.has_spent(self.usage.sampled_tokens)
+
+    def held_out(self) -> dict[str, Store]:
+        return {role: tasks for role, tasks in self.data.items() if role != "train"}
+
+    def fingerprints(self) -> dict[str, str]:
+        of_rows = {role: tasks.fingerprint for role, tasks in self.rows.items()}
+        return of_rows | {"model": self.origin.weights.fingerprint}
+
+    def facts(self) -> dict[str, Any]:
+        lora = self.architecture.lora
+        models = {"--model": self} | {os.path.normpath(name): other for (name, _), other in self._others.items()}
+        for name, address in ((name, own.origin.weights.address) for name, own in models.items()):
+            if address and Path(address).is_absolute():  # its fingerprint only samples the files
+                self.dependencies[f"the weights of {name}"] = "".join(map(files.digest, weight_files(Path(address))))
+        return {
+            "head": self.head,
+            "trains_on": _RESPONSES.get(self._row_format.check, "samples"),
+            "adapter": lora and dataclasses.asdict(lora) | {"base": self.origin.weights.address},
+            **self.splits.facts(self.data),
+            "parameters": sum(leaf.size for leaf in jax.tree.leaves(self.architecture.plain.abstract_params())),
+        }
+
+    def defaults(self) -> dict[str, Any]:
+        return super().defaults() | {"chat": bool(self.splits.chat)}
+
+    def description(self) -> Callable[[Path], None]:
+        """The model's config and tokenizer, so that the run can be exported and loaded without its source."""
+        # An adapter is useless without its base, and an earlier run may replace its checkpoints.
+        keeps_base = self.architecture.lora and self.origin.weights.address is None
+        base = hosts.fetch(self.read_params()) if keeps_base else None
+
+        def write(target: Path) -> None:
+            self.origin.describe(target)
+            self.splits.training_digests.joined(self.origin.weights.trained()).save(target)
+            if base is not None:
+                write_weights(target, base, "float32")
+
+        return write
+
+    def throughput(self, episodes: Sequence[Episode], seconds: float, flops: float) -> dict[str, float]:
+        tokens = sum(episode.length - episode.inherited for episode in episodes)
+        peak = platform.peak_flops(self.dtype) * self.mesh.size
+        return {"tokens": tokens, "tokens_per_second": tokens / seconds, "mfu": flops / seconds / peak}
+
+    def check_can_evaluate(self) -> None:
+        require("eval" in self.rows, "--eval-every needs --eval-data.")
+
+    def check_options_used(self) -> None:
+        is_used = self.usage.calls_rewards or self.inputs.reward_threads == 1
+        require(is_used, "--reward-threads needs a --reward that is a function of your own.")
+
+    def encode_ahead(self, tasks: Iterable[Task]) -> None:
+        """A tokenizer that is slow remembers its latest results, so this spares the step that takes these rows."""
+        for task in tasks:
+            with rows.located(task):
+                self._row_format.length(task.row, self.encoder)
+
+    @memory.explained("load")
+    def load_params(self, for_inference: bool = False) -> Params:
+        """A new copy of the starting weights, in float32 unless it is for inference."""
+        architecture, _ = self._as_loaded, self.data
+        return self.origin.weights.load(architecture, for_inference)
+
+    def read_params(self) -> Params:
+        """The starting weights as they are stored, to be written elsewhere."""
+        return self.origin.weights.read(self._as_loaded)
+
+    @property
+    def _as_loaded(self) -> Architecture:
+        """A head carries over only to a method that gives it the same meaning."""
+        has_head = self.head is not None and self.head == self.origin.weights.head
+        return dataclasses.replace(self.architecture.plain, scalar_head=has_head)
+
+    @functools.cached_property
+    def reference(self) -> Model:
+        """The starting model, frozen. After a resume it is still the one that the run started from."""
+        return Model(self._as_loaded, self.load_params(for_inference=True))
+
+    @functools.cached_property
+    def frozen_params(self) -> Params:
+        """The policy's weights that do not train. They are the reference's own arrays."""
+        return split_params(self.reference.params)[1] if self.architecture.lora else {}
+
+    @memory.explained("load")
+    def new_learner(self) -> Learner:
+        is_full = self.architecture.lora is None
+        # A copy of the head, because an update reuses the memory of what it trains.
+        start = self.load_params() if is_full else jax.tree.map(jnp.copy, split_params(self.reference.params)[0])
+        additions = self.architecture.new_additions(self.key(WEIGHTS))
+        return init_learner(join_params(additions, start), self.training.optimizer)
+
+    def policy(self, learner: Learner) -> Model:
+        return Model(self.architecture, join_params(self.frozen_params, learner.params))
+
+    def with_lr(self, lr: float | None) -> "Setup":
+        """The same loaded parts, for an update at another peak rate."""
+        if lr is None:
+            return self
+        changed, optimizer = copy.copy(self), dataclasses.replace(self.training.optimizer, lr=lr)
+        changed.training = dataclasses.replace(self.training, optimizer=optimizer)
+        return changed
+
+    def with_environment(self, environment: Environment) -> "Setup":
+        changed = copy.copy(self)
+        changed.environment = environment
+        return changed
+
+    def player(
+        self, model: str | None, lr: float | None, row_format: RowFormat, wrap: Callable[[Environment], Environment]
+    ) -> "Setup":
+        """The model that plays the rows in place of this one, by default a second copy. Its limits decide which fit."""
+        if self._player is None:
+            assert self.environment is not None
+            own: dict[str, Any] = {} if model is None else {"model": model, "tokenizer": None, "stop_ids": ()}
+            inputs = dataclasses.replace(self.inputs, env=None, **own)
+            player = type(self)(
+                inputs, self.with_lr(lr).training, row_format, {}, None, Precedent(self._precedent.commits)
+            )
+            player.environment, player.rows, player.splits = wrap(self.environment), self.rows, self.splits
+            player.dependencies, player.usage = self.dependencies, self.usage
+            self.dependencies["the agent"] = player.origin.weights.fingerprint
+            self._player, self.data = player, player.data
+        return self._player
+
+    def other(self, model: str, head: Head | None = None) -> "Setup":
+        """Another model on the same devices, with its own tokenizer and no rows."""
+        if (model, head) not in self._others:
+            shared = {
+                name: getattr(self.inputs, name) for name in ("seed", "dtype", "mesh", "decode_slots", "attention")
+            }
+            inputs = Inputs(model=self._precedent.pinned(model), data="", **shared)
+            training = Training(micro_batch_size=self.training.micro_batch_size)
+            other = self._others[model, head] = Setup(inputs, training, self._row_format, {}, head)
+            self.dependencies[f"the model {os.path.normpath(model)}"] = other.origin.weights.fingerprint
+        return self._others[model, head]

@@ -1,6 +1,0 @@
-"""Harness-R1 (arXiv 2608.02276): an engineer model reads an agent's failures, and patches the harness around it."""
-
-from jaxpo.methods.harness.recipe import harness
-from jaxpo.methods.harness.settings import Engineering
-
-__all__ = ["Engineering", "harness"]

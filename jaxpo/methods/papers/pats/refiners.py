@@ -1,0 +1,169 @@
+"""What proposes edits to the bank: rules, the user's function, or a local model."""
+
+import collections
+import dataclasses
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jaxpo import Context, InputError, Sampling, Task
+from jaxpo.errors import require
+from jaxpo.usercode import Function, describe_failure, load_function, name_of
+
+from .bank import BUDGETS, LEAST_SUPPORT, SHOWN, SHRINKING, Edit, Hint, Mode
+from .evidence import Card
+
+_ANSWER_TOKENS = 128
+_INSTRUCTIONS = """You keep a short list of hints for an agent that is learning {tasks}.
+
+Hints now:
+{hints}
+
+Evidence from groups of attempts:
+{cards}
+
+Make at most {add} additions, {update} updates and {delete} deletions. Write one edit on each line, in these forms:
+ADD | principle, procedure or mistake | the hint | the numbers of two or more cards that support it
+UPDATE | the hint's number | its new text
+DELETE | the hint's number"""
+
+
+# By the count on a card that calls for each.
+PRINCIPLES = {"repeated": "Do not repeat an action.", "invalid": "Give only valid actions."}
+
+
+class Request(NamedTuple):
+    """The hints of one task type, or with None those for all, and the latest cards about them."""
+
+    task_type: str | None
+    mode: Mode
+    hints: list[Hint]
+    cards: list[Card]
+
+
+def advice(action: str) -> str:
+    return f"Try: {action}"
+
+
+def warning(action: str) -> str:
+    return f"Avoid: {action}"
+
+
+def by_rules(request: Request) -> list[Edit]:
+    """Add what most cards support, and when revising, drop what none does. Shrinking drops the least supported."""
+    found = collections.defaultdict(list)
+    for card in request.cards:
+        if request.task_type is None:
+            seen = [("principle", text) for count, text in PRINCIPLES.items() if getattr(card, count)]
+        else:
+            seen = [("procedure", advice(action)) for action in card.helpful_actions]
+            seen += [("mistake", warning(a)) for a in card.invalid_actions if not _has_helped(a, request.cards)]
+        for hint in seen:
+            found[hint].append(card.id)
+    budget, held = BUDGETS[request.mode], {hint.text for hint in request.hints}
+    stale = [h for h in reversed(request.hints) if request.mode in SHRINKING or (h.kind, h.text) not in found]
+    new = [Edit("add", None, *hint, cards) for hint, cards in found.items() if hint[1] not in held]
+    new = sorted((edit for edit in new if len(edit.cards) >= LEAST_SUPPORT), key=lambda edit: -len(edit.cards))
+    return [Edit("delete", hint.id) for hint in stale[: budget["delete"]]] + new[: budget["add"]]
+
+
+def _has_helped(action: str, cards: Sequence[Card]) -> bool:
+    """An action may be invalid at one moment and needed at another."""
+    return any(action in (*card.helpful_actions, *card.a_success) for card in cards)
+
+
+@dataclasses.dataclass(frozen=True)
+class FunctionRefiner:
+    function: Function
+
+    def check(self, ctx: Context) -> None:
+        try:
+            inspect.signature(self.function).bind(None)
+        except TypeError:
+            raise InputError(f"The refiner {name_of(self.function)} must take one argument, the request.") from None
+
+    def __call__(self, requests: Sequence[Request], ctx: Context) -> list[list[Edit]]:
+        return ctx.share_out(lambda own: list(map(self._edits, own)), requests)
+
+    def _edits(self, request: Request) -> list[Edit]:
+        about = f"The refiner {name_of(self.function)}"
+        try:
+            result = self.function(request)
+        except Exception as error:
+            raise InputError(f"{about} failed: {describe_failure(error)}") from error
+        try:
+            return list(map(_as_edit, result))
+        except (TypeError, ValueError):
+            form = f"a list of dicts with the keys {', '.join(Edit._fields)}"
+            raise InputError(f"{about} returned {result!r:.80}. It must return {form}.") from None
+
+
+def _as_edit(given: Any) -> Edit:
+    op, number, kind, text, cards = Edit(**given) if isinstance(given, Mapping) else given
+    return Edit(str(op), None if number is None else int(number), str(kind), str(text), list(map(int, cards)))
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelRefiner:
+    model: str
+
+    def check(self, ctx: Context) -> None:
+        ctx.frozen(self.model)
+
+    def __call__(self, requests: Sequence[Request], ctx: Context) -> list[list[Edit]]:
+        """A request too long for the model loses its oldest cards. With none left, it gets no edits."""
+        writer, tasks = ctx.frozen(self.model), []
+        for number, request in enumerate(requests):
+            for first in range(len(request.cards)):
+                ids = writer.encoder.question(question(request._replace(cards=request.cards[first:])), "Edits:")
+                if len(ids) + _ANSWER_TOKENS <= writer.max_length:
+                    tasks.append(Task({}, "the refiner's request", number, ids))
+                    break
+        episodes = writer.replace(sampling=Sampling(_ANSWER_TOKENS, temperature=0.0)).sample(tasks)
+        answers = {episode.group: episode.reply for episode in episodes}
+        return [parse(answers.get(number, "")) for number in range(len(requests))]
+
+
+def question(request: Request) -> str:
+    def described(card: Card) -> str:
+        lists = {name: "; ".join(items) for name, items in card._asdict().items() if isinstance(items, tuple) and items}
+        counts = (
+            f"{card.success:.0%} succeeded, {card.invalid} invalid and {card.repeated} repeated actions in failures"
+        )
+        return f"Card {card.id}: {counts}." + "".join(f"\n  {n.replace('_', ' ')}: {text}" for n, text in lists.items())
+
+    return _INSTRUCTIONS.format(
+        tasks="several kinds of task" if request.task_type is None else f"tasks of the type {request.task_type}",
+        hints="\n".join(f"{hint.id}. ({hint.kind}) {hint.text}" for hint in request.hints) or "none",
+        cards="\n".join(map(described, request.cards)),
+        **BUDGETS[request.mode],
+    )
+
+
+def parse(answer: str) -> list[Edit]:
+    """A line in none of the three forms becomes an edit that the validator refuses, so that it is on record."""
+    edits = []
+    for line in filter(str.strip, answer.splitlines()):
+        op, *parts = (part.strip() for part in line.split("|"))
+        numbers = [[int(number) for number in re.findall("[0-9]{1,9}", part)] for part in parts]
+        match op.lower(), len(parts):
+            case "add", 3 if parts[0].lower() in SHOWN:
+                edits.append(Edit("add", None, parts[0].lower(), parts[1], numbers[2]))
+            case "update", 2 if numbers[0]:
+                edits.append(Edit("update", numbers[0][0], text=parts[1]))
+            case "delete", 1 if numbers[0]:
+                edits.append(Edit("delete", numbers[0][0]))
+            case _:
+                edits.append(Edit("unreadable", text=line))
+    return edits
+
+
+def load_refiner(refiner: str | Function) -> FunctionRefiner | ModelRefiner:
+    if refiner == "rules":
+        return FunctionRefiner(by_rules)
+    if isinstance(refiner, str):
+        is_function = re.search(r"\.py(:|$)", refiner)
+        return FunctionRefiner(load_function(refiner, {}, "refiner")) if is_function else ModelRefiner(refiner)
+    require(callable(refiner), f"--refiner must be rules, a model or a function, not {refiner!r}.")
+    return FunctionRefiner(refiner)

@@ -1,0 +1,82 @@
+"""The guided actor: the sampler with guidance in its last steps, and the phase that each episode has reached."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpo.control.guidance import barrier_guidance, phase_guidance, soft_distance
+from jaxpo.control.rollouts import Actor
+from jaxpo.control.stored import Policy
+from jaxpo.devices import hosts
+from jaxpo.devices.mesh import place
+from jaxpo.models.diffusion import PolicyNetwork, denoise
+
+from .dynamics import Dynamics, DynamicsNetwork
+from .phases import Phases
+from .settings import Guidance
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Bool, Float, Int
+
+PHASE, STREAK, GUIDED = range(3)  # the columns of an episode's notes
+_CHUNKS_TO_ADVANCE = 2
+
+
+def guided(policy: Policy, dynamics: Dynamics, phases: Phases, settings: Guidance, key: jax.Array) -> Actor:
+    rule = phase_guidance if settings.guidance == "phase" else barrier_guidance
+    steps = policy.denoising_steps, settings.guided_steps or max(policy.denoising_steps // 5, 1)
+    numbers = {name: np.array(getattr(settings, name), np.float32) for name in ("strength", "softness", "margin")}
+    fixed = place((phases, numbers | {"centre": dynamics.centre, "unit": dynamics.unit}), policy.network.mesh)
+    networks, weights = (policy.network, DynamicsNetwork.beside(policy)), (policy.params, dynamics.learner.params)
+
+    def act(observations: np.ndarray, ids: np.ndarray, notes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        chunks, notes = _sample(*networks, rule, *steps, weights, *fixed, key, *policy.placed(observations, ids, notes))
+        return policy.executed(chunks), hosts.fetch(notes)
+
+    return Actor(act, policy.history, notes=3)
+
+
+def advanced(
+    phase: Int[Array, " N"], streak: Int[Array, " N"], is_nearer: Bool[Array, " N"]
+) -> tuple[Int[Array, " N"], Int[Array, " N"]]:
+    """The phase and the streak, after a chunk whose prediction `is_nearer` to the next phase, or is not."""
+    streak = jnp.where(is_nearer, streak + 1, 0)
+    moves = streak >= _CHUNKS_TO_ADVANCE
+    return phase + moves, jnp.where(moves, 0, streak)
+
+
+@functools.partial(jax.jit, static_argnums=range(5))
+def _sample(
+    network: PolicyNetwork,
+    dynamics: DynamicsNetwork,
+    rule: Callable[..., tuple[Array, Array]],
+    steps: int,
+    guided_steps: int,
+    weights: tuple[Any, Any],
+    phases: Phases,
+    numbers: dict[str, Array],
+    key: Array,
+    observations: Float[Array, "N W O"],
+    ids: Int[Array, "N 2"],
+    notes: Int[Array, "N 3"],
+) -> tuple[Float[Array, "N H A"], Int[Array, "N 3"]]:
+    policy, phase = network.bind(weights[0]), notes[:, PHASE]
+    encoding = policy.encode(observations)
+    latent = (encoding - numbers["centre"]) / numbers["unit"]
+
+    def distance(chunks: Array, phase: Array = phase) -> Array:
+        return soft_distance(dynamics.predict(weights[1], latent, chunks), phases.targets[phase], numbers["softness"])
+
+    band = {"low": phases.low[phase], "high": phases.high[phase]}
+    guide = functools.partial(rule, distance=distance, strength=numbers["strength"], **band)
+    predict_noise = functools.partial(policy.predict_noise, encoding)
+    chunks, fired = denoise(predict_noise, network.draws(key, ids, steps), guide, guided_steps)
+    following = jnp.minimum(phase + 1, len(phases.targets) - 1)
+    is_nearer = (following > phase) & (distance(chunks, following) + numbers["margin"] < distance(chunks))
+    return chunks, jnp.stack([*advanced(phase, notes[:, STREAK], is_nearer), fired], axis=1)

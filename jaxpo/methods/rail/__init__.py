@@ -1,5 +1,0 @@
-"""Recoverability-aware intervention (arXiv 2608.05080): branch where that is expected to spread a group's rewards."""
-
-from jaxpo.methods.rail.slot import Branching, rail
-
-__all__ = ["Branching", "rail"]

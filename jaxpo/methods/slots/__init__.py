@@ -1,0 +1,1 @@
+"""`online`, `offline`, and the standard slots that recipes are made of."""

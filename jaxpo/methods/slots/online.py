@@ -1,0 +1,194 @@
+"""An online method from four slots: tasks -> collect -> episodes -> score -> episodes -> credit -> batch -> update."""
+
+import collections
+import dataclasses
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from jaxpo import advantages
+from jaxpo.context.context import Context
+from jaxpo.context.method import Method, Slot
+from jaxpo.context.settings import require_few_enough
+from jaxpo.data import tokenize
+from jaxpo.data.sources import Task
+from jaxpo.devices import meter
+from jaxpo.errors import require, require_at_least
+from jaxpo.identity.parts import digest_with_settings
+from jaxpo.methods.slots.standard import as_slot, rewards
+from jaxpo.metrics.episodes import summarise, summarise_held_out
+from jaxpo.metrics.statistics import concordance
+from jaxpo.rewards.scoring import RewardSpec
+from jaxpo.rollout.episodes import Episode
+from jaxpo.rollout.generate import Sampling
+from jaxpo.runs.procedure import Metrics, State
+from jaxpo.training.step import Learner
+from jaxpo.usercode import Function
+
+
+def online(
+    *,
+    collect: Slot | Function,
+    score: Slot | Function | None,
+    credit: Slot | Function = advantages.group_relative,
+    update: Slot | Function,
+    sampling: Sampling = Sampling(),
+    eval_temperature: float = 0.0,
+    verifier: RewardSpec | None = None,
+    rows: tokenize.RowFormat | None = None,
+    value_head: bool = False,
+) -> Method:
+    """Each slot is a `Slot`, an `(init, step)` pair, or a plain function of `x` or of `(x, ctx)`.
+
+    Evaluation samples once per task from the bare policy, not through `collect`, and scores with `score`.
+
+    Args:
+        score: None, if the method learns without rewards.
+        verifier: Rewards that are measured but never trained on. They are logged as `reward`, and the score slot's
+            as `reward/score`.
+        rows: What to ask of each row, if more than a prompt.
+        value_head: Give the model a head, whose output a loss may ask for as `value`.
+    """
+    require_at_least(0, eval_temperature=eval_temperature)
+    named = {"collect": collect, "score": score, "credit": credit, "update": update}
+    slots = {name: as_slot(slot) for name, slot in named.items() if slot is not None}
+    declared = (name for slot in slots.values() for name in slot.columns)
+    columns = ("sampler_logp", *(("reward", "advantage") if score is not None else ()), *declared)
+    verify = None if verifier is None else rewards(verifier)
+
+    def with_slots(**changes: Any) -> Method:
+        settings = {"sampling": sampling, "eval_temperature": eval_temperature, "verifier": verifier, "rows": rows}
+        return online(**{**named, **settings, "value_head": value_head, **changes})
+
+    def as_logged(episodes: list[Episode], ctx: Context) -> list[Episode]:
+        return episodes if verify is None else _verified(episodes, verify.step(None, episodes, ctx)[1])
+
+    def begin(ctx: Context, learner: Learner | None, states: dict[str, Any]) -> _Step:
+        return _Step(
+            slots, dict(states), ctx.replace(learner=learner, sampling=sampling, columns=columns, is_online=True)
+        )
+
+    def init(ctx: Context) -> State:
+        # Last slot first: the update checks the losses' names, which should fail before another slot loads a model.
+        step = begin(ctx, None, {})
+        size, group_size = ctx.training.batch_size, slots["collect"].group_size or 1
+        require_few_enough(size * group_size, f"--batch-size {size} with --group-size {group_size}")
+        ctx.setup.measures["reward"] = digest_with_settings(verify or slots.get("score"))
+        if verify is not None:
+            verify.init(ctx)
+        states = {name: slots[name].init(step.context(name)) for name in reversed(slots)}
+        return State(ctx.new_learner(), states)
+
+    def take_step(state: State, tasks: Sequence[Task], ctx: Context) -> tuple[State, list[Episode], Metrics]:
+        step = begin(ctx, *state)
+        episodes = step.score(step.run("collect", tasks))
+        batch = dataclasses.replace(step.run("credit", episodes), fresh_at=state.learner.updates)
+        learner = step.run("update", batch)
+        require(isinstance(learner, Learner), f"The update slot must give a Learner, not a {type(learner).__name__}.")
+        step.observe(episodes, learner)
+        # All that was sampled and scored, so that no filter, branch or added episode biases the logged reward.
+        attempts = as_logged(list(step.from_the_start) or episodes, ctx)
+        logged = {episode.id for episode in attempts}
+        added = [episode for episode in episodes if episode.id not in logged]
+        metrics = summarise(attempts) | _agreement(attempts, verify) | step.metrics
+        return State(learner, step.states), attempts + added, metrics
+
+    def evaluate(state: State, tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Metrics]:
+        step = begin(ctx, *state)  # its states are dropped, so evaluating cannot change training
+        sampled = step.context("collect").sample_held_out(tasks, 1, eval_temperature)
+        scored = {episode.id: episode for episode in step.score(sampled)}
+        dropped = [dataclasses.replace(episode, scored=True) for episode in sampled if episode.id not in scored]
+        episodes = as_logged([*scored.values(), *dropped], ctx)
+        return episodes, summarise_held_out(episodes) | step.metrics
+
+    row_format = rows or tokenize.prompt_rows(sampling.max_new_tokens)
+    return Method(init, take_step, evaluate, row_format, "value" if value_head else None, slots, with_slots)
+
+
+def _verified(episodes: Sequence[Episode], checked: Sequence[Episode]) -> list[Episode]:
+    """The episodes with the verifier's reward, and their own as the part `score`."""
+    verified = []
+    for episode, truth in zip(episodes, checked, strict=True):
+        parts = {**(truth.rewards if len(truth.rewards) > 1 else {}), **episode.rewards}
+        parts |= {} if episode.reward is None else {"score": episode.reward}
+        verified.append(dataclasses.replace(truth, scored=True, rewards=parts))
+    return verified
+
+
+def _agreement(episodes: Sequence[Episode], verify: Slot | None) -> Metrics:
+    """How well the score ranks each group as the verifier does. 0.5 is chance."""
+    groups = collections.defaultdict(list)
+    for episode in episodes if verify else ():
+        if episode.reward is not None and "score" in episode.rewards:
+            groups[episode.group].append((episode.rewards["score"], episode.reward))
+    areas = [area for group in groups.values() if (area := concordance(*zip(*group, strict=True))) is not None]
+    return {"score_auc": statistics.fmean(areas)} if areas else {}
+
+
+@dataclasses.dataclass
+class _Step:
+    """Threads the slots' states through one step, in which any slot may call the score slot."""
+
+    slots: dict[str, Slot]
+    states: dict[str, Any]
+    ctx: Context
+    metrics: Metrics = dataclasses.field(default_factory=dict)
+    scored: dict[tuple[int, int], Episode] = dataclasses.field(default_factory=dict)
+    attempts: dict[tuple[int, int], Episode] = dataclasses.field(default_factory=dict)  # without added episodes
+    score_calls: int = 0
+
+    @property
+    def from_the_start(self) -> tuple[Episode, ...]:
+        """The attempts that are not branches, unless all are."""
+        return tuple(e for e in self.attempts.values() if not e.lineage) or tuple(self.attempts.values())
+
+    def context(self, name: str) -> Context:
+        if name == "score":  # it may run several times in a step, each with a key of its own
+            return self.ctx.replace(slot=len(self.slots) + self.score_calls)
+        return self.ctx.replace(slot=list(self.slots).index(name), score=self.score, scored=self.from_the_start)
+
+    def run(self, name: str, x: Any) -> Any:
+        result = self.slots[name].step(self.states[name], x, self.context(name))
+        is_triple = isinstance(result, tuple) and len(result) == 3
+        require(is_triple, f"The step of the {name} slot must return (state, result, metrics).")
+        self.states[name], y, metrics = result
+        is_aside = name == "score" and all(episode.lineage for episode in x)  # branches replace no metric of the rest
+        self.metrics = metrics | self.metrics if is_aside else self.metrics | metrics
+        return y
+
+    def score(self, episodes: Sequence[Episode]) -> list[Episode]:
+        """The episodes with their rewards, then any that the score slot added. Those that it drops are dropped."""
+        if "score" not in self.slots:
+            return list(episodes)
+        new = [episode for episode in episodes if not episode.scored and episode.id not in self.scored]
+        with meter.phase("score"):
+            results = [dataclasses.replace(e, scored=True) for e in self.run("score", new)] if new else []
+        self.score_calls += bool(new)
+        fresh = {episode.id: episode for episode in results}
+        known = []
+        for episode in episodes:
+            if episode.scored or episode.id in fresh:
+                known.append(episode if episode.scored else fresh[episode.id])
+            elif seen := self.scored.get(episode.id):
+                columns = {**seen.columns, **episode.columns}
+                known.append(
+                    dataclasses.replace(
+                        episode,
+                        scored=True,
+                        reward=seen.reward,
+                        rewards=seen.rewards,
+                        columns=columns,
+                        excluded=episode.excluded or seen.excluded,
+                    )
+                )
+        self.attempts |= {e.id: e for e in known if e.id in self.attempts or e.id not in self.scored}
+        self.scored |= fresh
+        given = {episode.id for episode in episodes}
+        return known + [episode for episode in results if episode.id not in given]
+
+    def observe(self, episodes: Sequence[Episode], learner: Learner) -> None:
+        self.ctx = self.ctx.replace(learner=learner)
+        for name, slot in self.slots.items():
+            if slot.observe is not None:
+                self.states[name], metrics = slot.observe(self.states[name], episodes, self.context(name))
+                self.metrics |= metrics

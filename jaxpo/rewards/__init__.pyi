@@ -1,0 +1,11 @@
+from .builtin import brevity as brevity
+from .builtin import env as env
+from .builtin import exact_match as exact_match
+from .builtin import final_number as final_number
+from .builtin import format as format
+from .builtin import math_verify as math_verify
+from .scoring import Reward as Reward
+from .scoring import RewardSpec as RewardSpec
+from .scoring import call_each as call_each
+from .scoring import check_rewards as check_rewards
+from .scoring import load_reward as load_reward

@@ -1,0 +1,86 @@
+"""Save the last finished step when the next one fails, or does not end after SIGTERM."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+
+import jax
+import numpy as np
+
+from jaxpo import codec
+from jaxpo.devices import signals
+from jaxpo.errors import InputError, first_line
+from jaxpo.identity.files import callers
+from jaxpo.runs.procedure import State
+
+GRACE = 3.0  # seconds in which a step may still end by itself
+
+logger = logging.getLogger("jaxpo")
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    """All that a checkpoint holds."""
+
+    step: int
+    state: State
+    log_sizes: Mapping[str, int]
+    sampled_tokens: int
+    is_evaluated: bool = True  # false while an evaluation that is due is missing from the logs
+
+
+class Rescue:
+    """It works on one host. Several must save together, which they can do only between steps."""
+
+    def __init__(self, save: Callable[[Progress], None]) -> None:
+        self._save = save
+        self._unsaved: Progress | None = None
+
+    def reached(self, progress: Progress) -> None:
+        """The slots' state is copied, since the next step may change it in place."""
+        if jax.process_count() == 1:
+            structure, arrays = codec.encode(progress.state.slots)
+            copies = {key: array.copy() if isinstance(array, np.ndarray) else array for key, array in arrays.items()}
+            slots = codec.decode(structure, lambda node: copies[node["key"]])
+            self._unsaved = dataclasses.replace(progress, state=progress.state._replace(slots=slots))
+
+    def save(self, progress: Progress) -> None:
+        with signals.SAVING:
+            self._unsaved = None
+            self._save(progress)
+
+    def _save_unsaved(self) -> bool:
+        """False if an update has already used up those weights."""
+        if (progress := self._unsaved) is None:
+            return True
+        if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in jax.tree.leaves(progress.state.learner)):
+            return False
+        try:
+            self._save(progress)
+        except (InputError, OSError, RuntimeError) as error:
+            logger.warning("Step %d could not be saved: %s", progress.step, first_line(error))
+            return False
+        finally:
+            self._unsaved = None
+        logger.warning("Saved step %d. Run the same command to resume.", progress.step)
+        return True
+
+    @contextlib.contextmanager
+    def standing_by(self, before_exit: Callable[[], None]) -> Iterator[None]:
+        def on_termination(ended: threading.Event) -> None:
+            while not ended.wait(GRACE):
+                with signals.SAVING:
+                    if not ended.is_set() and self._save_unsaved():
+                        before_exit()
+                        os._exit(signals.TERMINATED)  # the main thread may never come back
+
+        try:
+            with signals.listening(on_termination, callers) if jax.process_count() == 1 else contextlib.nullcontext():
+                yield
+        except Exception:
+            with signals.SAVING:
+                self._save_unsaved()
+            raise

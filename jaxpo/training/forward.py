@@ -1,0 +1,237 @@
+"""A language model on a batch: pack it, run the decoder, and hand the losses plain `[N, T]` arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpo.devices import hosts, meter
+from jaxpo.devices.compiler import Program
+from jaxpo.devices.mesh import batch_shards, constrain, place
+from jaxpo.errors import require
+from jaxpo.models import attention, cost
+from jaxpo.models.decoder import Architecture, Model, Params, join_params
+from jaxpo.models.head import token_statistics
+from jaxpo.rollout.layout import bucket
+from jaxpo.training import memory
+from jaxpo.training.batch import Batch
+from jaxpo.training.objective import StaticTerm, Term, Weights, evaluate_terms, reduction_weights, split_terms
+from jaxpo.training.packing import PackedRows, Packing, blocks_of, pack, real_lengths, write_strips
+from jaxpo.training.pairs import evaluate_pair_terms, inputs_needed
+from jaxpo.training.step import Stack
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, ArrayLike, Float, Int
+
+_SHORTEST_ALONE = 32
+
+
+class MicroBatch(NamedTuple):
+    """Columns and weights are packed too: `[B S]` by target, or `[B N]` by place."""
+
+    strips: PackedRows
+    place: Int[Array, "B S"]
+    column: Int[Array, "B S"]
+    of_tokens: tuple[dict[str, Array], dict[str, Array], Array]  # columns, each term's weights, the token mean's
+    of_rows: tuple[dict[str, Array], Array]  # columns, the weights of a mean over sequences
+
+
+def model_names(architecture: Architecture) -> tuple[str, ...]:
+    return ("logp", "entropy", "hidden", *["value"] * architecture.scalar_head)
+
+
+def forward(
+    architecture: Architecture, params: Params, strips: PackedRows, names: Collection[str], longest: int | None
+) -> dict[str, Array]:
+    """Those of `model_names` that are among `names`, for each target. `longest` is the bound that attention takes."""
+    decoder = architecture.bind(params)
+
+    def at_targets(states: Float[Array, "S D"], source: Int[ArrayLike, " S"], count: Int[ArrayLike, ""]) -> Array:
+        # No state is read twice, not even by padding, so the gradient's scatter has nothing to sum.
+        index = jnp.arange(len(states))
+        source = jnp.where(index < count, source, len(states) + index)
+        return states.at[source].get(mode="fill", fill_value=0, unique_indices=True)
+
+    states = decoder(jnp.asarray(strips.tokens), strips.spans, longest)
+    hidden = jax.vmap(at_targets)(states, strips.source, strips.targets.count)
+    found = {"hidden": (hidden := constrain(hidden, architecture.mesh, "batch"))}
+    if "logp" in names or "entropy" in names:
+        found |= token_statistics(decoder, hidden, strips.targets, entropy="entropy" in names)
+    if architecture.scalar_head:
+        found["value"] = decoder.scalar(hidden)
+    return {name: values for name, values in found.items() if name in names}
+
+
+@dataclasses.dataclass(frozen=True)
+class LanguageLoss:
+    """The train step's loss function for a decoder. Equal ones share a compilation."""
+
+    architecture: Architecture
+    formulas: tuple[StaticTerm, ...]
+    paired: bool
+    names: frozenset[str]  # what the model is asked for
+    width: int
+    longest: int | None
+
+    def __call__(self, params: Params, micro: MicroBatch, given: Any) -> tuple[Array, dict[str, Array]]:
+        """`given` holds the objective's numbers, and the weights that do not train."""
+        hyperparameters, frozen = given
+        places = micro.of_rows[1].shape[1]
+
+        def as_rows(values: Array) -> Array:
+            def spread(values: Array, place: Array, column: Array) -> Array:
+                empty = jnp.zeros_like(values, shape=(places, self.width, *values.shape[1:]))
+                return empty.at[place, column].set(values, mode="drop", unique_indices=True)
+
+            return jax.vmap(spread)(values, micro.place, micro.column).reshape(-1, self.width, *values.shape[2:])
+
+        found = forward(self.architecture, join_params(frozen, params), micro.strips, self.names, self.longest)
+        found, (columns, term_weights, token_weights) = jax.tree.map(as_rows, (found, micro.of_tokens))
+        row_columns, sequence_weights = jax.tree.map(jnp.ravel, micro.of_rows)
+        # Until the first update on a batch, the old policy is this one, and needs no pass of its own.
+        unmoved = {"old_logp": jax.lax.stop_gradient(found["logp"])} if "logp" in found else {}
+        inputs = {**unmoved, **row_columns, **columns, **found}
+        if "is_reference" in inputs:  # a pass of another shape sums in another order, which bfloat16 shows
+            inputs["ref_logp"] = jnp.where(inputs["is_reference"][:, None] > 0, unmoved["old_logp"], inputs["ref_logp"])
+        evaluate = evaluate_pair_terms if self.paired else evaluate_terms
+        loss, metrics = evaluate(
+            self.formulas, hyperparameters, inputs, Weights(term_weights, token_weights, sequence_weights)
+        )
+        if "sampler_logp" in columns:
+            gap = jnp.where(columns["mask"], jnp.abs(inputs["old_logp"] - columns["sampler_logp"]), 0)
+            metrics["sampler_gap"] = (gap * token_weights).sum()
+        return loss, metrics
+
+
+def pack_loss(
+    architecture: Architecture,
+    batch: Batch,
+    terms: Sequence[Term],
+    step: int,
+    micro_batch_size: int | None,
+    shards: int,
+    lengths: Int[np.ndarray, " N"] | None = None,
+) -> tuple[LanguageLoss, Stack, dict[str, Any]]:
+    """A loss function, its micro-batches on the host, and its numbers. A row of length 0 still counts in means."""
+    formulas, hyperparameters = split_terms(terms, step)
+    asked = inputs_needed(terms) | (
+        {"logp"} if "sampler_logp" in batch.columns or "old_logp" in inputs_needed(terms) else set()
+    )
+    needed = asked - {*model_names(architecture), "mask", "old_logp"}
+    for name in sorted(needed):
+        require(name in batch.columns, f"A loss asks for {name!r}, but no slot added that column to the batch.")
+    optional = {"old_logp", "sampler_logp", *["is_reference"] * ({"logp", "ref_logp"} <= asked)}
+    columns = {name: values for name, values in batch.columns.items() if name in needed | optional}
+    per_token = {name: values for name, values in columns.items() if values.shape == batch.mask.shape}
+    per_row = {name: values for name, values in columns.items() if name not in per_token}
+    weights = reduction_weights(terms, batch.mask, batch.group, batch.max_new_tokens)
+
+    lengths = real_lengths(batch) if lengths is None else lengths
+    tokens = cost.micro_batch_tokens(architecture)
+    packing = pack(batch, lengths, shards, tokens, micro_batch_size, tight_view="hidden" in asked)
+    of_tokens = jax.tree.map(packing.of_tokens, (per_token | {"mask": batch.mask}, weights.terms, weights.token))
+    of_rows = jax.tree.map(packing.of_rows, (per_row, weights.sequence))
+    micro_batches = MicroBatch._make((packing.strips, packing.place, packing.column, of_tokens, of_rows))
+    names = frozenset(asked.intersection(model_names(architecture)))
+    longest = attention.sequence_bound(architecture.kernel, packing.longest)
+    function = LanguageLoss(architecture, formulas, batch.paired, names, packing.width, longest)
+    return function, Stack(micro_batches, np.int32(packing.used)), hyperparameters
+
+
+def prepare_loss(
+    architecture: Architecture,
+    batch: Batch,
+    terms: Sequence[Term],
+    step: int,
+    micro_batch_size: int | None,
+    frozen: Params | None = None,
+    lengths: Int[np.ndarray, " N"] | None = None,
+) -> tuple[LanguageLoss, Stack, Any]:
+    """The train step's loss function, its micro-batches on the mesh, and its other arrays."""
+    mesh = architecture.mesh
+    function, stack, hyperparameters = pack_loss(
+        architecture, batch, terms, step, micro_batch_size, batch_shards(mesh), lengths
+    )
+    return function, Stack(place(stack.micro_batches, mesh, None, "batch"), stack.used), (hyperparameters, frozen or {})
+
+
+@memory.explained("inspect")
+def evaluate_loss(model: Model, batch: Batch, terms: Sequence[Term], step: int, micro_batch_size: int | None) -> float:
+    mesh = model.architecture.mesh
+    function, stack, hyperparameters = pack_loss(
+        model.architecture, batch, terms, step, micro_batch_size, batch_shards(mesh)
+    )
+    parts = (_one(stack.micro_batches, index, model.architecture) for index in range(stack.used))
+    return float(sum(hosts.fetch([_loss(function, model.params, part, (hyperparameters, {})) for part in parts])))
+
+
+def forward_flops(architecture: Architecture, batch: Batch, lengths: Int[np.ndarray, " N"]) -> float:
+    groups = ((len(batch.prompts[rows[0]]) - 1, lengths[rows].tolist()) for rows in blocks_of(batch, lengths))
+    return cost.forward_flops(architecture.config, groups)
+
+
+def inspect_batch(
+    model: Model, batch: Batch, names: Collection[str], micro_batch_size: int | None
+) -> dict[str, Float[np.ndarray, "N T ..."]]:
+    """Any of `logp`, `entropy`, `hidden` and `value`, without gradients. After a row's last trained token it is 0."""
+    architecture, lengths = model.architecture, real_lengths(batch)
+    known = model_names(architecture)
+    require(set(names) <= set(known), f"This model gives {', '.join(known)}, not all of {', '.join(names)}.")
+    meter.add_flops(forward_flops(architecture, batch, lengths))
+    shards, tokens = batch_shards(architecture.mesh), cost.micro_batch_tokens(architecture)
+    packing = pack(batch, lengths, shards, tokens, micro_batch_size)
+    return _inspect_packed(model, batch, packing, tuple(names), packing.longest)
+
+
+def inspect_pairs_alone(model: Model, batch: Batch, name: str) -> Float[np.ndarray, "N T"]:
+    """`logp` or `value` of a paired batch, each pair in a strip whose size depends on that pair alone.
+
+    Shapes change the last bits of a result, so only then is it the same in whatever batch the pair is drawn.
+    """
+    shards, lengths = batch_shards(model.architecture.mesh), real_lengths(batch)
+    meter.add_flops(forward_flops(model.architecture, batch, lengths))
+    by_size: dict[int, list[list[list[int]]]] = {}
+    for row in range(0, len(lengths), 2):
+        tokens = len(batch.prompts[row]) - 1 + int(lengths[row : row + 2].sum())
+        by_size.setdefault(bucket(max(tokens, _SHORTEST_ALONE)), []).append([[row, row + 1]])
+    found = np.zeros(batch.mask.shape, np.float32)
+    for size, strips in by_size.items():
+        strips += [[]] * (-len(strips) % shards)
+        count = len(strips) // shards
+        packing = write_strips(batch, lengths, strips, (count, shards, size), 2, size, count)
+        found += _inspect_packed(model, batch, packing, (name,), size)[name]
+    return found
+
+
+@meter.phase("inspect")
+@memory.explained("inspect")
+def _inspect_packed(
+    model: Model, batch: Batch, packing: Packing, names: tuple[str, ...], longest: int
+) -> dict[str, np.ndarray]:
+    bound = attention.sequence_bound(model.architecture.kernel, longest)
+    parts: list[Any] = []
+    for index in range(packing.used):
+        parts.append(_inspect(*model, _one(packing.strips, index, model.architecture), names, bound))
+        if index:  # the device works on this one meanwhile, and never holds more than two results
+            parts[-2] = hosts.fetch(parts[-2])
+    parts[-1] = hosts.fetch(parts[-1])
+    return {name: packing.unpack(np.stack([part[name] for part in parts]), batch.mask.shape) for name in names}
+
+
+def _one(stacked: Any, index: int, architecture: Architecture) -> Any:
+    return place(jax.tree.map(operator.itemgetter(index), stacked), architecture.mesh, "batch")
+
+
+@functools.partial(Program, static_argnums=0)
+def _loss(function: LanguageLoss, params: Params, micro: MicroBatch, given: Any) -> Float[Array, ""]:
+    return function(params, micro, given)[0]
+
+
+_inspect = Program(forward, static_argnames=("architecture", "names", "longest"))

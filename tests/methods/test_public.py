@@ -1,0 +1,82 @@
+"""The built-in methods use only what a user's own can, so a copy of one trains as the original does."""
+
+import ast
+import collections
+import dataclasses
+import importlib
+import inspect
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+import jaxpo
+from jaxpo import codec
+from tests import helpers
+
+METHODS = Path(jaxpo.__file__).parent / "methods"
+# Without those that the import contract in pyproject.toml excuses.
+FILES = sorted(
+    path
+    for kind in ("baselines", "papers")
+    for path in (METHODS / kind).rglob("*.py")
+    if path.parent.name != "reguide" and path.name != "damping.py"
+)
+MANUAL = (Path(__file__).parents[2] / "docs/methods.md").read_text()
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: str(path.relative_to(METHODS)))
+def test_a_method_uses_only_public_names_and_documented_attributes_of_ctx(path):
+    table = MANUAL.partition("## `ctx`")[2].partition("\n## ")[0]
+    private = {*dir(jaxpo.Context), *jaxpo.Context.__dataclass_fields__} - set(re.findall(r"`(\w+)", table))
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and str(node.module).startswith("jaxpo"):
+            if node.module != "jaxpo.envs.notes":
+                assert node.module == "jaxpo" or node.module.removeprefix("jaxpo.") in jaxpo.__all__
+                assert {alias.name for alias in node.names} <= set(importlib.import_module(node.module).__all__)
+        elif isinstance(node, ast.Attribute):
+            owner = ast.unparse(node.value)
+            assert node.attr != "setup" and not (owner.endswith("ctx") and node.attr in private), ast.unparse(node)
+            if owner == "data":
+                assert node.attr in jaxpo.data.__all__
+
+
+def test_no_two_classes_would_be_stored_under_one_name():
+    owners = collections.defaultdict(set)
+    for name, cls in codec._OWN.items():
+        owners[name.removeprefix("jaxpo:")].add(cls)
+    for path in METHODS.rglob("*.py"):
+        parts = path.relative_to(METHODS).with_suffix("").parts
+        module = importlib.import_module(".".join(["jaxpo.methods", *parts]).removesuffix(".__init__"))
+        for name, cls in inspect.getmembers(module, inspect.isclass):
+            if cls.__module__ == module.__name__ and (dataclasses.is_dataclass(cls) or hasattr(cls, "_fields")):
+                owners[name].add(cls)
+    assert len(owners) > 40 and [name for name, classes in owners.items() if len(classes) > 1] == []
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("method", "source", "options"),
+    [
+        ("pipo", "papers/pipo.py", helpers.GRPO | {"window": 2}),
+        ("rail", "papers/rail", helpers.GRPO | {"counts": 2, "shadow_steps": 2}),
+        ("dpo", "baselines/preference.py", {}),
+    ],
+)
+def test_a_copy_outside_the_package_trains_and_resumes_as_the_original(method, source, options, tmp_path):
+    copy = tmp_path / f"my_{method}.py"
+    if source.endswith(".py"):
+        shutil.copy(METHODS / source, copy)
+    else:
+        shutil.copytree(METHODS / source, tmp_path / f"copied_{method}")
+        copy.write_text(f"from copied_{method} import {method}\n")
+    data = helpers.write_rows(tmp_path / "rows.jsonl", helpers.PAIRS if method == "dpo" else helpers.ROWS)
+    original = helpers.train(method, data, tmp_path / "original", steps=4, **options)
+    for steps in (3, 4):
+        copied = helpers.train(f"{copy}:{method}", data, tmp_path / "copied", steps=steps, **options)
+    helpers.assert_same_run(copied, original)
+    if method == "dpo":
+        held_out = helpers.write_rows(tmp_path / "held.jsonl", helpers.HELD_PAIRS)
+        results = [jaxpo.evaluate(run, data=held_out, mesh="data=1") for run in (copied, original)]
+        assert results[0] == results[1] and "accuracy" in results[0]
