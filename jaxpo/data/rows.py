@@ -211,12 +211,12 @@ def prompt_text(row: Row) -> str:
 
 
 def task_type(task: Task, column: str = "task_type") -> str:
-    """On one line. Rows without the column are all of one type."""
+    """The task's type, as text on one line. Rows without the column are all of one type."""
     return " ".join(str(task.row.get(column, "")).split()) or "any"
 
 
 def check_prompt(row: Row) -> None:
-    """A row to sample from."""
+    """Refuse a row that has no prompt to sample from."""
     if "prompt" in row or "messages" not in row:
         check_text_or_messages(row, "prompt")
     else:
@@ -232,7 +232,7 @@ def demonstration_format(row: Row) -> str:
 
 
 def check_demonstration(row: Row) -> None:
-    """A row to imitate."""
+    """Refuse a row that has nothing to imitate."""
     name = demonstration_format(row)
     if name == "text":
         if not isinstance(row["text"], str):

@@ -25,6 +25,8 @@ _REMEMBERED = 2048  # texts; a step's rows are encoded during the step before it
 
 
 class Tokenizer(Protocol):
+    """What any model's tokenizer offers, whatever file it came from."""
+
     vocab_size: int
     eos_id: int | None
     template: str  # the source of a chat template that the model was published with

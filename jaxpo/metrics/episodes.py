@@ -38,7 +38,7 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, float]:
 
 
 def summarise_held_out(episodes: Sequence[Episode]) -> dict[str, float]:
-    """Samples of one task are not independent, so the error is over tasks.
+    """`summarise`, with standard errors. Samples of one task are not independent, so the errors are over tasks.
 
     An unscored episode counts as the worst, and as at most 0, or failing on the hard rows would raise the mean.
     """

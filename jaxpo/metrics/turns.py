@@ -12,7 +12,7 @@ SOLVED = 1 - 1e-6
 
 
 def progress(episode: Episode, turns: int) -> list[float]:
-    """The sum of its rewards after each turn, carried forward once it has ended."""
+    """The sum of an episode's rewards after each turn, carried forward once it has ended."""
     sums = list(itertools.accumulate(feedback.reward for feedback in episode.feedback))
     return sums + sums[-1:] * (turns - len(sums))
 

@@ -91,13 +91,14 @@ def entry(name, value):
     about = " ".join(inspect.getdoc(value).split("\n\n")[0].split())
     if value in (jaxpo.Context, jaxpo.InputError):
         return f"- `{name}`\\\n  {about}"
+    parameters = "" if value in (jaxpo.data.Encoder, jaxpo.data.Tokenizer) else signature(value)  # `ctx` gives these
     members = [
         f"`{key}{signature(member) if inspect.isfunction(member) else ''}`"
         for key, member in (vars(value).items() if isinstance(value, type) else ())
         if key[0] != "_" and key not in inspect.signature(value).parameters and f"{name}.{key}" not in INTERNAL
         if inspect.isfunction(member) or isinstance(member, property | functools.cached_property)
     ]
-    return f"- `{name}{signature(value)}`\\\n  {about}" + f" It also has {', '.join(members)}." * bool(members)
+    return f"- `{name}{parameters}`\\\n  {about}" + f" It also has {', '.join(members)}." * bool(members)
 
 
 def reference():

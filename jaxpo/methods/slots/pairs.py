@@ -29,7 +29,7 @@ _pair_results = jax.jit(pair_results, static_argnums=0)
 
 
 def paired(tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Batch]:
-    """Two rows for each task, which share its prompt."""
+    """The episodes of each task's chosen and rejected responses, and a batch that holds them as pairs."""
     sides = [dataclasses.replace(t, row=preferences.side(t.row, name)) for t in tasks for name in preferences.SIDES]
     episodes = demonstrations(sides, ctx)
     rows = [read_to_the_end(episode) for episode in episodes] if ctx.setup.head == "reward" else episodes
@@ -39,7 +39,7 @@ def paired(tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Batch]:
 def held_out_pairs(
     terms: Sequence[Term], tasks: Sequence[Task], ctx: Context, with_reference: Callable[[Batch], Batch] = lambda b: b
 ) -> Metrics:
-    """The mean of the loss and of each metric. Pairs of one prompt are alike, so the errors are over prompts."""
+    """The mean of a loss on pairs, and of its metrics. Pairs of one prompt are alike, so errors are over prompts."""
     static_terms, hyperparameters = split_terms(terms, ctx.step)
     results, prompts = collections.defaultdict[str, list[float]](list), list[tuple[int, ...]]()
     for start in range(0, len(tasks), _HELD_OUT_PAIRS_AT_ONCE):
