@@ -249,7 +249,7 @@ def _sums(batch: Arrays) -> Arrays:
 def _padded(evaluate: Evaluate, batch: Arrays, axis: int) -> Arrays:
     def pad(name: str, values: np.ndarray) -> np.ndarray:
         filler = 0 if _is_mask(name) or name == _WEIGHT else np.nan
-        return np.pad(values, [(0, 3 * (i == axis)) for i in range(values.ndim)], constant_values=filler)
+        return np.pad(values, [(0, 3 if i == axis else 0) for i in range(values.ndim)], constant_values=filler)
 
     found = evaluate({name: pad(name, values) for name, values in batch.items()})
     return {what: values[:_ROWS, :_TOKENS] if values.ndim > 1 else values[:_ROWS] for what, values in found.items()}

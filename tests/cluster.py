@@ -11,6 +11,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpo.runs import rescue
 from tests import helpers
 
 ROOT = Path(__file__).parent.parent
@@ -75,6 +76,7 @@ def is_cut_short(completion_ids):
     """As if a scheduler had ended the process that grades, along with its parent, in the first call."""
     if not (note := Path(os.environ["NOTES"])).exists():
         note.touch()
+        rescue.GRACE = 600  # so that the step, which is still compiling, may end
         signal.raise_signal(signal.SIGTERM)
         return 0.0
     return 1.0

@@ -116,7 +116,7 @@ def test_sigterm_to_any_host_saves_the_step_and_ends_them_all(tmp_path, options,
 def test_a_process_that_a_reward_forks_can_still_be_terminated():
     script = """
 import multiprocessing, time
-from jaxpo.signals import deferred_termination
+from jaxpo.devices.signals import deferred_termination
 
 def waits():
     started.set()

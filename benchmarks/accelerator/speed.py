@@ -99,7 +99,7 @@ def _compare_with_the_card(
     groups = [(sizes.prompt_tokens - 1, [sizes.new_tokens] * sizes.group_size)] * sizes.prompts
     rate = (2 if architecture.lora else 3) * cost.forward_flops(config, groups) / update
     # A token must read every matrix, each prompt's keys and values, and on average half of each completion's.
-    layers = sum(leaf.size for leaf in jax.tree.leaves(architecture.plain.abstract_params()["layers"]))
+    layers = sum(leaf.size for leaf in jax.tree.leaves(architecture.base.abstract_params()["layers"]))
     cached = sizes.prompts * (sizes.prompt_tokens + sizes.group_size * sizes.new_tokens // 2)
     read = 2 * (layers + config.vocab_size * config.hidden_size) + cost.decoding_bytes(architecture, cached, 0)
     job.record("update, TFLOP/s", rate / 1e12)

@@ -100,11 +100,13 @@ class Evaluation:
         require(
             self.reward is None or not (self.loss or self.reduction), "--loss and --reduction apply without a --reward."
         )
-        for field in dataclasses.fields(self) if self.reward is None else ():
-            require(
-                field.name in ("batch_size", "ref", "loss", "reduction") or getattr(self, field.name) == field.default,
-                f"{flag(field.name)} needs a --reward.",
-            )
+        if self.reward is None:
+            for field in dataclasses.fields(self):
+                require(
+                    field.name in ("batch_size", "ref", "loss", "reduction")
+                    or getattr(self, field.name) == field.default,
+                    f"{flag(field.name)} needs a --reward.",
+                )
 
 
 def evaluate(run: str | os.PathLike[str] | None = None, /, **options: Any) -> dict[str, float]:
@@ -123,8 +125,9 @@ def evaluate(run: str | os.PathLike[str] | None = None, /, **options: Any) -> di
         options = {"reward": "env"} | options
     resolved = resolve(options_of(Inputs, Evaluation), options, "eval")
     inputs, settings = resolved.call(Inputs), resolved.call(Evaluation)
-    for name in ("decode_slots", "reward_threads") if settings.reward is None else ():
-        require(getattr(inputs, name) == getattr(Inputs, name), f"{flag(name)} needs a --reward.")
+    if settings.reward is None:
+        for name in ("decode_slots", "reward_threads"):
+            require(getattr(inputs, name) == getattr(Inputs, name), f"{flag(name)} needs a --reward.")
     measure = _preference_measure(inputs, record) if settings.reward is None else None
     is_as_trained = trains_on(record) == {None: "demonstrations", _pair_accuracy: "pairs"}.get(measure, "")
     if record and is_as_trained and not (settings.reward or settings.loss or settings.ref):

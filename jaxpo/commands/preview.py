@@ -76,7 +76,9 @@ def preview(source: str, given: Mapping[str, Any]) -> tuple[str, bool]:
     ]
     lines += _listed(overlong, f"over the limit of {limit:,} tokens, which --overlong drop would leave out")
     lines += _listed(refused, "that would stop a run")
-    return "\n".join(lines + ["", "No row would be left out."] * (not overlong and not refused)), not refused
+    if not overlong and not refused:
+        lines += ["", "No row would be left out."]
+    return "\n".join(lines), not refused
 
 
 def _format_of(row: Row, max_new_tokens: int | None) -> tuple[str, RowFormat]:
@@ -122,11 +124,13 @@ def _histogram(lengths: Sequence[int]) -> Iterator[str]:
     width = (most - least) // _BINS + 1
     counts = np.bincount((np.array(lengths) - least) // width)
     for number, count in enumerate(counts):
-        span = f"{least + number * width:,}" + f" to {min(least + (number + 1) * width - 1, most):,}" * (width > 1)
+        span = f"{least + number * width:,}"
+        if width > 1:
+            span += f" to {min(least + (number + 1) * width - 1, most):,}"
         yield f"  {span:>16}  {count:>9,}  {'#' * -(-count * _LONGEST_BAR // counts.max())}".rstrip()
 
 
 def _listed(items: Sequence[str], why: str) -> list[str]:
-    heading = f"{len(items):,} row{'s' * (len(items) != 1)} {why}:"
-    more = [f"  and {len(items) - _LISTED:,} more"] * (len(items) > _LISTED)
+    heading = f"{len(items):,} {'row' if len(items) == 1 else 'rows'} {why}:"
+    more = [f"  and {len(items) - _LISTED:,} more"] if len(items) > _LISTED else []
     return ["", heading, *(f"  {item}" for item in items[:_LISTED]), *more] if items else []

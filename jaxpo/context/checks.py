@@ -36,21 +36,28 @@ def check_terms(terms: Sequence[Term], ctx: Context, paired: bool, added: Collec
     if paired:
         provided = [name for name in PAIR_NAMES if ("logp" if head == "reward" else "score") not in name]
     else:
-        provided = [name for name in TRAINER_NAMES if name != "sampler_logp"] + ["value"] * (head == "value")
+        provided = [name for name in TRAINER_NAMES if name != "sampler_logp"]
+        if head == "value":
+            provided.append("value")
     provided = list(dict.fromkeys([*provided, *ctx.columns, *added]))
     # An online method's held-out rows reach only the rewards; a method that does not sample evaluates its loss.
     splits = [ctx.setup.rows["train"]] if ctx.is_online else list(ctx.setup.rows.values())
     numeric = {
         name for tasks in splits for task in tasks.sample for name, value in task.row.items() if is_number(value)
     }
-    from_data = sorted(numeric - {*provided, *TRAINER_NAMES, *PAIR_NAMES, *["value"] * (head is not None)})
+    reserved = {*provided, *TRAINER_NAMES, *PAIR_NAMES}
+    if head is not None:
+        reserved.add("value")
+    from_data = sorted(numeric - reserved)
+    for_reductions = ["mask", "group", "max_new_tokens"] if ctx.is_online else ["mask", "group"]
     for term in terms:
         for name in set(term.inputs) - set(provided):
-            for task in itertools.chain(*splits) if name in numeric or name in splits[0][0].row else ():
-                with rows.located(task):
-                    value = rows.column(task.row, name, "the loss")
-                    require(is_number(value), f"the loss needs a number in column {name!r}, not {value!r:.40}.")
-        _check_names(term, provided + from_data, ["mask", "group", *["max_new_tokens"] * ctx.is_online])
+            if name in numeric or name in splits[0][0].row:
+                for task in itertools.chain(*splits):
+                    with rows.located(task):
+                        value = rows.column(task.row, name, "the loss")
+                        require(is_number(value), f"the loss needs a number in column {name!r}, not {value!r:.40}.")
+        _check_names(term, provided + from_data, for_reductions)
     width = ctx.setup.origin.config.hidden_size if any("hidden" in term.inputs for term in terms) else 0
     for term in terms:
         try:
@@ -85,7 +92,7 @@ def warn_of_idle_settings(terms: Sequence[Term], ctx: Context) -> None:
     """
     mask = np.ones((4, 8), bool)
     for term in (term for term in terms if _AT_THE_START.keys() & term.inputs and "hidden" not in term.inputs):
-        formulas, numbers = split_terms([term], 1)
+        static_terms, hyperparameters = split_terms([term], 1)
         floats = numbers[term.name]["floats"]
         chosen = [name for name in floats if name in unwrap(term.loss)[1] or not is_built_in(term.loss)]
         if not chosen:
@@ -98,7 +105,10 @@ def warn_of_idle_settings(terms: Sequence[Term], ctx: Context) -> None:
 
         def matters(name: str, inputs: dict[str, Any]) -> bool:
             other = {term.name: numbers[term.name] | {"floats": floats | {name: floats[name] / 2}}}  # noqa: B023
-            found = (_value_and_gradient(formulas, n, inputs, {"mask": mask}, weights)[1] for n in (numbers, other))  # noqa: B023
+            found = (
+                _value_and_gradient(static_terms, n, inputs, {"mask": mask}, weights)[1]
+                for n in (hyperparameters, other)
+            )  # noqa: B023
             return not all(jax.tree.leaves(jax.tree.map(functools.partial(np.allclose, atol=1e-7), *found)))
 
         idle = [name for name in chosen if not matters(name, unmoved) and ("clip" in name or matters(name, moved))]
@@ -112,8 +122,10 @@ def warn_of_idle_settings(terms: Sequence[Term], ctx: Context) -> None:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _value_and_gradient(formulas: Any, numbers: Any, inputs: Any, fixed: Any, weights: Any) -> Any:
-    return jax.value_and_grad(lambda inputs: evaluate_terms(formulas, numbers, inputs | fixed, weights)[0])(inputs)
+def _value_and_gradient(static_terms: Any, hyperparameters: Any, inputs: Any, fixed: Any, weights: Any) -> Any:
+    return jax.value_and_grad(lambda inputs: evaluate_terms(static_terms, hyperparameters, inputs | fixed, weights)[0])(
+        inputs
+    )
 
 
 def _check_names(term: Term, offered: Collection[str], to_reductions: Collection[str]) -> None:
@@ -135,18 +147,18 @@ def check_shapes(terms: Sequence[Term], per_sequence: Collection[str], width: in
     mask = np.ones((6 if paired else 3, 5), bool)
     shapes = {"hidden": (*mask.shape, width)} | dict.fromkeys(per_sequence, mask.shape[:1])
 
-    def trace(term: Term, formulas: Any, weights: Any, numbers: Any) -> Any:
+    def trace(term: Term, static_terms: Any, weights: Any, hyperparameters: Any) -> Any:
         inputs = {name: jnp.zeros(shapes.get(name, mask.shape)) for name in per_token_names(term.inputs)}
         evaluate = evaluate_pair_terms if paired else evaluate_terms
-        return evaluate(formulas, numbers, inputs | {"mask": jnp.asarray(mask)}, weights)
+        return evaluate(static_terms, hyperparameters, inputs | {"mask": jnp.asarray(mask)}, weights)
 
     for term in terms:
-        formulas, numbers = split_terms([term], 1)
+        static_terms, hyperparameters = split_terms([term], 1)
         culprit = f"reduction {name_of(term.reduction)}"
         try:
             weights = reduction_weights([term], mask, np.arange(len(mask)), mask.shape[1])
             culprit = f"loss {name_of(term.loss)}"
-            jax.eval_shape(functools.partial(trace, term, formulas, weights), numbers)
+            jax.eval_shape(functools.partial(trace, term, static_terms, weights), hyperparameters)
         except InputError:
             raise
         except Exception as error:

@@ -54,8 +54,10 @@ def culprit(learner: Learner, batch: Batch, terms: Sequence[Term], ctx: Context)
         for term in terms:
             given = {name: fixed[name][rows] for name in {"mask", *inputs_needed([term])} - found.keys()}
             weights = reduction_weights([term], batch.mask[rows], batch.group[rows], batch.max_new_tokens)
-            formulas, numbers = split_terms([term], ctx.step)
-            if not _is_finite(_value_and_gradient(formulas, batch.paired, numbers, outputs, given, weights)):
+            static_terms, hyperparameters = split_terms([term], ctx.step)
+            if not _is_finite(
+                _value_and_gradient(static_terms, batch.paired, hyperparameters, outputs, given, weights)
+            ):
                 return f" The {term.name} term, {name_of(term.loss)}, fails on {place}."
     return " Every term is finite on every row, so the gradient overflows inside the model."
 
@@ -65,6 +67,8 @@ def _is_finite(arrays: Any) -> bool:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _value_and_gradient(formulas: Any, paired: bool, numbers: Any, outputs: Any, given: Any, weights: Any) -> Any:
+def _value_and_gradient(
+    static_terms: Any, paired: bool, hyperparameters: Any, outputs: Any, given: Any, weights: Any
+) -> Any:
     evaluate = evaluate_pair_terms if paired else evaluate_terms
-    return jax.value_and_grad(lambda own: evaluate(formulas, numbers, given | own, weights)[0])(outputs)
+    return jax.value_and_grad(lambda own: evaluate(static_terms, hyperparameters, given | own, weights)[0])(outputs)

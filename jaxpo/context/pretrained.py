@@ -198,7 +198,7 @@ def _run_weights(run: Path) -> Weights:
         params = checkpoint.read_params(run, step, _trained_shapes(run, architecture))
         if adapter is not None:
             factors = {name: np.stack(list(pieces.stream)) for name, pieces in params["layers"].items()}
-            params |= _base_of(run, record).read(architecture.plain)
+            params |= _base_of(run, record).read(architecture.base)
             params["layers"] = lora.merge(adapter, params["layers"], factors)
         return {name: value for name, value in params.items() if name != "scalar_head" or architecture.scalar_head}
 

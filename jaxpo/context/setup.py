@@ -187,7 +187,7 @@ class Setup(Workload):
             "trains_on": _RESPONSES.get(self._row_format.check, "samples"),
             "adapter": lora and dataclasses.asdict(lora) | {"base": self.origin.weights.address},
             **self.splits.facts(self.data),
-            "parameters": sum(leaf.size for leaf in jax.tree.leaves(self.architecture.plain.abstract_params())),
+            "parameters": sum(leaf.size for leaf in jax.tree.leaves(self.architecture.base.abstract_params())),
         }
 
     def defaults(self) -> dict[str, Any]:
@@ -239,7 +239,7 @@ class Setup(Workload):
     def _as_loaded(self) -> Architecture:
         """A head carries over only to a method that gives it the same meaning."""
         has_head = self.head is not None and self.head == self.origin.weights.head
-        return dataclasses.replace(self.architecture.plain, scalar_head=has_head)
+        return dataclasses.replace(self.architecture.base, scalar_head=has_head)
 
     @functools.cached_property
     def reference(self) -> Model:

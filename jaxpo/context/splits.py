@@ -98,7 +98,7 @@ class Splits:
         ids: Collection[int] = range(len(tasks))
         if len(tasks) > ALL_TOKENIZED:
             rest = self.counted(tasks.rest(), "Screening rows", len(tasks))
-            ids = [*range(len(tasks.plain)), *screening.in_doubt(rest, encoder, limit, length)]
+            ids = [*range(len(tasks.uncompressed)), *screening.in_doubt(rest, encoder, limit, length)]
         for id in self.counted(ids, "Tokenizing rows", len(ids)):
             if (found := length(id)) > limit:
                 if inputs.overlong == "error":
@@ -138,7 +138,8 @@ class Splits:
                 continue
             self.trained_on[role] = len(seen)
             about = f"{len(seen)} of {len(tasks)} {role} rows, from {self.rows[role][seen[0]].place}, are trained on"
-            about += " here or in the run that --model names" * ("train" in data and bool(start.record))
+            if "train" in data and start.record:
+                about += " here or in the run that --model names"
             if len(seen) < len(tasks):
                 logger.warning("%s, so they are left out.", about)
                 kept[role] = tasks.without(seen)

@@ -106,7 +106,8 @@ def record(world: World, count: int) -> Trajectories:
             actions.append(np.clip(expert(observations[-1]), *world.bounds).astype(np.float32))
             segment = world.act(0, actions[-1][None])
             observations += segment.observations
-        found += [Trajectories.of_one(observations, actions, True)] * segment.success
+        if segment.success:
+            found.append(Trajectories.of_one(observations, actions, True))
         if len(found) == count:
             break
     about = f"The expert of {world.name} succeeded {len(found)} times in {tries} tries of {world.horizon} actions"

@@ -105,7 +105,7 @@ class ControlSetup(Workload):
     def key(self, *path: int) -> jax.Array:
         """Steps count from 1 in every run, so one that goes on from another would otherwise replay its episodes."""
         is_shared = self.start is None or path[0] == EVALUATION
-        return super().key(*path, *[self._lineage] * (not is_shared))
+        return super().key(*path) if is_shared else super().key(*path, self._lineage)
 
     @functools.cached_property
     def _lineage(self) -> int:

@@ -98,7 +98,7 @@ def _rows_within(document: Any, source: str) -> list[Any] | None:
     def holds_rows(value: Any) -> bool:
         return isinstance(value, list) and any(isinstance(item, dict) and "role" not in item for item in value)
 
-    if not isinstance(document, dict) or names.KNOWN & set(map(names.plain, document)):
+    if not isinstance(document, dict) or names.KNOWN & set(map(names.normalized, document)):
         return None
     lists = [key for key, value in document.items() if holds_rows(value)]
     require(len(lists) < 2, f"{source} holds several lists of rows ({', '.join(lists)}). Save each as its own file.")

@@ -38,7 +38,7 @@ def numbered(source: str, rows: Iterable[Any]) -> Placed:
     return ((f"{source}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def plain(value: Any, is_nested: bool = False) -> Any:
+def as_json(value: Any, is_nested: bool = False) -> Any:
     """A row from Arrow or TFDS as JSON would hold it."""
     if type(value) in (str, int):
         return value
@@ -46,9 +46,9 @@ def plain(value: Any, is_nested: bool = False) -> Any:
         value = value.tolist()
     if isinstance(value, dict):
         # Arrow gives every message the fields of all the others, as nulls, which a chat template would take as set.
-        return {key: plain(item, True) for key, item in value.items() if item is not None or not is_nested}
+        return {key: as_json(item, True) for key, item in value.items() if item is not None or not is_nested}
     if isinstance(value, list | tuple):
-        return [plain(item, True) for item in value]
+        return [as_json(item, True) for item in value]
     if isinstance(value, bytes):
         try:
             return value.decode()
@@ -68,7 +68,7 @@ def _parquet(file: IO[bytes], source: str) -> Iterator[Any]:
                 # Through text, so that an answer of 0.1 is not 0.10000000149.
                 batch = batch.set_column(at, batch.schema.names[at], batch[at].cast("string").cast("float64"))
             is_plain = set(batch.schema.types) <= {pyarrow.string(), pyarrow.large_string(), pyarrow.int64()}
-            yield from batch.to_pylist() if is_plain else map(plain, batch.to_pylist())
+            yield from batch.to_pylist() if is_plain else map(as_json, batch.to_pylist())
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"{source} is a damaged or unfinished Parquet file: {first_line(error)}") from error
     except OverflowError as error:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from jaxpo.data.formats import plain
+from jaxpo.data.formats import as_json
 from jaxpo.errors import InputError, missing_extra
 
 EXTRA, PACKAGE = "hf", "datasets"
@@ -22,7 +22,7 @@ def read(name: str, split: str) -> Iterator[Any]:
         with contextlib.redirect_stdout(sys.stderr):
             rows = datasets.load_dataset(path, config or None, split=split)
         for batch in rows.iter(1024):
-            yield from (plain(dict(zip(batch, cells, strict=True))) for cells in zip(*batch.values(), strict=True))
+            yield from (as_json(dict(zip(batch, cells, strict=True))) for cells in zip(*batch.values(), strict=True))
     except Exception as error:  # it raises many types for an unknown name or split, or a failed download
         reason = " ".join(str(error).split())[:300]
         raise InputError(f"hf:{name}@{split} cannot be read: {type(error).__name__}: {reason}") from error

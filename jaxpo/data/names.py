@@ -10,7 +10,7 @@ KNOWN = TEXT | {"messages", "conversations", "label", "task_type"}
 
 
 @functools.lru_cache(maxsize=4096)
-def plain(name: str) -> str:
+def normalized(name: str) -> str:
     """`Task Type ` as `task_type`."""
     return re.sub(r"[\W_]+", "_", name.lower()).strip("_") or name
 
@@ -23,7 +23,7 @@ def renaming(names: tuple[str, ...]) -> tuple[tuple[str, str], ...] | None:
     """
     found = {name: name for name in names}
     for name in names:
-        if (new := plain(name)) not in found:
+        if (new := normalized(name)) not in found:
             found[new] = name
             if new in KNOWN or not name.isidentifier():
                 del found[name]

@@ -45,11 +45,12 @@ def located(task: Task) -> Iterator[None]:
 def parse_columns(spec: str | None) -> dict[str, str]:
     """`prompt=question,answer=solution` as a mapping from jaxpo's names to the data's."""
     mapping = {}
-    for part in spec.split(",") if spec else ():
-        ours, _, theirs = (name.strip() for name in part.partition("="))
-        require(ours and theirs, f"--columns {spec}: {part!r} is not NAME=COLUMN, as in prompt=question.")
-        require(ours not in mapping, f"--columns {spec} gives {ours} twice.")
-        mapping[ours] = theirs
+    if spec:
+        for part in spec.split(","):
+            ours, _, theirs = (name.strip() for name in part.partition("="))
+            require(ours and theirs, f"--columns {spec}: {part!r} is not NAME=COLUMN, as in prompt=question.")
+            require(ours not in mapping, f"--columns {spec} gives {ours} twice.")
+            mapping[ours] = theirs
     return mapping
 
 
@@ -86,7 +87,7 @@ def _mapped(row: Row, columns: Mapping[str, str]) -> Row:
         if isinstance(row.get(outer), dict) and inner in row[outer]:
             mapped[ours] = row[outer][inner]
             continue
-        if (found := theirs if theirs in row else names.plain(theirs)) not in row:
+        if (found := theirs if theirs in row else names.normalized(theirs)) not in row:
             missing = f"--columns names {theirs!r}, but the row's columns are {', '.join(row)}."
             raise InputError(missing + did_you_mean(theirs, row))
         mapped[ours] = row[found]

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxpo.data.sources import Row, Task, as_tasks
 
-PLAIN_ROWS = 8192
+UNCOMPRESSED_ROWS = 8192
 _BLOCK = 128  # rows that are compressed together
 _to_json = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 
@@ -22,32 +22,32 @@ class Store(Sequence[Task]):
     """Tasks whose ids count from 0, and then rows with their places, which are compressed."""
 
     def __init__(self, tasks: Iterable[Task], rest: Iterable[tuple[str, Row]] = ()) -> None:
-        self._plain, rest = list(tasks), iter(rest)
+        self._uncompressed, rest = list(tasks), iter(rest)
         self._blocks: list[tuple[bytes, int]] = []
         self._sizes = array.array("I")  # of each compressed row, as JSON
         self._kinds: dict[Hashable, Task] = {}  # the first of those with each set of columns and types
-        digest = hashlib.sha256(_to_json([task.row for task in self._plain])[1:-1].encode() + b", ")
+        digest = hashlib.sha256(_to_json([task.row for task in self._uncompressed])[1:-1].encode() + b", ")
         while block := list(itertools.islice(rest, _BLOCK)):
             fields = _fields_as_json([row for _, row in block])
             digest.update(("{" + "}, {".join(fields) + "}, ").encode())
             self._measure(block, fields)
             self._compress(block)
         self.fingerprint = digest.hexdigest()[:16]
-        self._kept: Any = range(len(self._plain) + len(self._sizes))
+        self._kept: Any = range(len(self._uncompressed) + len(self._sizes))
         self._open: tuple[int, list[tuple[str, Row]]] = -1, []
 
     @staticmethod
     def compressed(rows: Iterator[tuple[str, Row]]) -> "Store":
-        return Store(as_tasks(itertools.islice(rows, PLAIN_ROWS)), rows)
+        return Store(as_tasks(itertools.islice(rows, UNCOMPRESSED_ROWS)), rows)
 
     @property
     def sample(self) -> list[Task]:
-        """The plain rows, and one with each set of columns and types among the rest."""
-        return [*self._plain, *self._kinds.values()]
+        """The uncompressed rows, and one with each set of columns and types among the rest."""
+        return [*self._uncompressed, *self._kinds.values()]
 
     @property
-    def plain(self) -> list[Task]:
-        return self._plain
+    def uncompressed(self) -> list[Task]:
+        return self._uncompressed
 
     @property
     def ids(self) -> Sequence[int]:
@@ -56,11 +56,11 @@ class Store(Sequence[Task]):
     def rest(self) -> Iterator[tuple[int, int, Row]]:
         """The id, the size in bytes and the row of all that were compressed."""
         rows = (row for number in range(len(self._blocks)) for _, row in self._opened(number))
-        return zip(itertools.count(len(self._plain)), self._sizes, rows)
+        return zip(itertools.count(len(self._uncompressed)), self._sizes, rows)
 
     def rows(self) -> Iterator[Row]:
         """Every row that was read, in the order of their ids. It is several times as quick as their tasks."""
-        return itertools.chain((task.row for task in self._plain), (row for _, _, row in self.rest()))
+        return itertools.chain((task.row for task in self._uncompressed), (row for _, _, row in self.rest()))
 
     def without(self, ids: Sequence[int]) -> "Store":
         fewer = copy.copy(self)
@@ -82,9 +82,9 @@ class Store(Sequence[Task]):
         return map(self._task, self._kept)
 
     def _task(self, id: int) -> Task:
-        if id < len(self._plain):
-            return self._plain[id]
-        number, within = divmod(int(id) - len(self._plain), _BLOCK)
+        if id < len(self._uncompressed):
+            return self._uncompressed[id]
+        number, within = divmod(int(id) - len(self._uncompressed), _BLOCK)
         if (opened := self._open)[0] != number:
             opened = self._open = number, self._opened(number)
         place, row = opened[1][within]
@@ -96,7 +96,7 @@ class Store(Sequence[Task]):
         return marshal.loads(pyarrow.decompress(*self._blocks[number], "zstd", asbytes=True))
 
     def _measure(self, block: Sequence[tuple[str, Row]], fields: Sequence[str]) -> None:
-        for id, (place, row) in enumerate(block, len(self._plain) + len(self._sizes)):
+        for id, (place, row) in enumerate(block, len(self._uncompressed) + len(self._sizes)):
             if (kind := (*row, *map(type, row.values()))) not in self._kinds:
                 self._kinds[kind] = Task(row, place, id)
         self._sizes.extend(map(len, fields))

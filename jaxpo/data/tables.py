@@ -29,7 +29,7 @@ class _Header(NamedTuple):
 
     @property
     def known(self) -> set[str]:
-        return {names.plain(cell) for cell in self.cells if len(cell) < 40} & names.KNOWN
+        return {names.normalized(cell) for cell in self.cells if len(cell) < 40} & names.KNOWN
 
 
 def read(text: IO[str], source: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -38,12 +38,12 @@ def read(text: IO[str], source: str) -> Iterator[tuple[str, dict[str, Any]]]:
     if (header := _header(text, source)) is None:
         return
     named = [name.strip() for name in header.cells]
-    meant = (names.plain(name) if names.plain(name) in names.KNOWN else name for name in named if name)
+    meant = (names.normalized(name) if names.normalized(name) in names.KNOWN else name for name in named if name)
     for name, count in collections.Counter(meant).items():
         require(count == 1, f"{source}, line {header.line}: {count} columns are named {name!r}.")
     columns = {name: index for index, name in enumerate(named) if name}
     typed = _json_columns(_rows(text, header, columns, source), columns)
-    optional = {name for name in columns if name in typed or names.plain(name) == "answer"}
+    optional = {name for name in columns if name in typed or names.normalized(name) == "answer"}
     for line, row in _rows(text, header, columns, source):
         if any(row.values()):  # an index may number empty rows
             place = f"{source}, line {line}"
@@ -164,7 +164,7 @@ def _messages(cell: str, about: str) -> Any:
 
 def _json_columns(rows: Iterator[tuple[int, dict[str, str]]], columns: Iterable[str]) -> set[str]:
     """Those whose filled cells are all numbers, or all lists. It reads on only while some column may be one."""
-    kinds: dict[str, type | None] = {name: None for name in columns if names.plain(name) not in names.TEXT}
+    kinds: dict[str, type | None] = {name: None for name in columns if names.normalized(name) not in names.TEXT}
     while kinds and (found := next(rows, None)) is not None:
         for name, known in list(kinds.items()):
             if (cell := found[1][name]).strip():

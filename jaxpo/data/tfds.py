@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from jaxpo.data.formats import plain
+from jaxpo.data.formats import as_json
 from jaxpo.errors import InputError, first_line, missing_extra
 
 EXTRA, PACKAGE = "tfds", "tensorflow_datasets"
@@ -32,7 +32,7 @@ def read(name: str, split: str) -> Iterator[Any]:
         ):
             offline = {"download_config": tfds.download.DownloadConfig(try_download_gcs=False)}
             source = tfds.data_source(name, split=split, download_and_prepare_kwargs=offline)
-        yield from (plain(source[index]) for index in range(len(source)))
+        yield from (as_json(source[index]) for index in range(len(source)))
     except Exception as error:  # TFDS raises many types for an unknown name or split, or a failed download
         reason = first_line(error)
         raise InputError(f"tfds:{name}@{split} cannot be read: {type(error).__name__}: {reason}") from error

@@ -201,8 +201,8 @@ class Encoder:
         )
         return context, ids
 
-    def plain(self, text: str) -> str:
-        """Without the special tokens that it spells out, for a model's text that is kept and shown again later."""
+    def without_special_tokens(self, text: str) -> str:
+        """For a model's text that is kept and shown again later, and so must not spell one out."""
         while len(shorter := self.tokenizer.decode(self.tokenizer.encode(text, start=False))) < len(text):
             text = shorter
         return text

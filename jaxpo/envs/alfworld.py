@@ -50,7 +50,7 @@ def alfworld(*, commands: bool = True, open_games: int = 128, turns: int = 50) -
     engines = _Engines(open_games)
 
     def shown(scene: Scene) -> str:
-        return scene.text + f"\nCommands: {', '.join(scene.admissible)}" * commands
+        return f"{scene.text}\nCommands: {', '.join(scene.admissible)}" if commands else scene.text
 
     def reset(row: Row) -> tuple[Game, str]:
         file = str(rows.column(row, "game", "--env alfworld"))

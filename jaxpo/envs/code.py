@@ -86,7 +86,11 @@ def _told(failed: Sequence[tuple[Check, str]]) -> str:
         if check.is_shown:
             return f"This test failed:\n{check.source:.300}\n{problem}\nFix the program."
     kind = failed[0][1].partition(":")[0]
-    reason = f" ({kind})" if hasattr(builtins, kind) else " (it ran out of time)" * ("out of time" in kind)
+    reason = ""
+    if hasattr(builtins, kind):
+        reason = f" ({kind})"
+    elif "out of time" in kind:
+        reason = " (it ran out of time)"
     return f"A hidden test failed{reason}.\nFix the program."
 
 

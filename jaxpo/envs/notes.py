@@ -82,7 +82,7 @@ def notes(*, calls: Style = "text", turns: int = 4) -> Environment:
         is_token = re.fullmatch(r"\w+", desk.answer)
         require(is_token or not desk.is_delegated, "a delegated task's answer is a token of letters and digits.")
         require(desk.is_delegated or not calls_in(desk.answer), f"the answer {answer!r} would be taken for a call.")
-        opening = [{"role": "user", "content": _INSTRUCTIONS * (calls == "text") + prompt}]
+        opening = [{"role": "user", "content": _INSTRUCTIONS + prompt if calls == "text" else prompt}]
         return desk, prompt if calls == "bare" else opening
 
     def step(desk: Desk, action: str) -> tuple[Desk, Feedback]:

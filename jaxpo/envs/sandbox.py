@@ -50,7 +50,11 @@ def grade(program: str, checks: Sequence[bytes], limits: Limits) -> list[str]:
         verdicts.seek(0)
         text = verdicts.read(_OUTPUT_BYTES).decode(errors="replace")
     found = {int(number): problem for number, problem in re.findall(rf"^{secret} (\d+) (.*)$", text, re.MULTILINE)}
-    missing = "it ran out of time" if is_late else text.strip()[:200] * (not found) or "the program ended early"
+    missing = "the program ended early"
+    if is_late:
+        missing = "it ran out of time"
+    elif not found and text.strip():
+        missing = text.strip()[:200]
     # Addresses differ from run to run, and a resume must see the same text.
     return [re.sub(r" at 0x[0-9a-f]+", "", found.get(number, missing)) for number in range(1 + len(checks))]
 
@@ -102,7 +106,7 @@ def _walls(python: Path) -> list[str]:
     return [
         *(str(shutil.which("bwrap")), "--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--die-with-parent"),
         *(word for path in shown for word in ("--ro-bind-try", path, path)),
-        *("--tmpfs", str(packages), "--remount-ro", str(packages)) * packages.is_dir(),
+        *(("--tmpfs", str(packages), "--remount-ro", str(packages)) if packages.is_dir() else ()),
         *("--dev", "/dev", "--size", str(_SCRATCH_BYTES), "--tmpfs", "/tmp", "--chdir", "/tmp"),
         *("--remount-ro", "/dev", "--remount-ro", "/"),
     ]

@@ -110,9 +110,12 @@ class _Walk:
             if key not in done:
                 done[key] = item
                 self._visit(item)
-        for function in self.functions if self.names & {"tools", "__doc__", "getdoc"} else ():  # a tool's is a prompt
-            if function.__doc__:
-                self.parts[f"the docstring of {function.__name__}"].append(_digest(inspect.cleandoc(function.__doc__)))
+        if self.names & {"tools", "__doc__", "getdoc"}:  # a tool's is a prompt
+            for function in self.functions:
+                if function.__doc__:
+                    self.parts[f"the docstring of {function.__name__}"].append(
+                        _digest(inspect.cleandoc(function.__doc__))
+                    )
 
     def _visit(self, item: Any) -> None:
         if isinstance(item, Given):
@@ -145,12 +148,13 @@ class _Walk:
         for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
             if step.opname == "IMPORT_NAME" and type(level.argval) is int:
                 module = "." * level.argval + step.argval
-                inner = (f"{module}{'.' * bool(step.argval)}{one}" for one in names.argval or ())
+                inner = (f"{module}.{one}" if step.argval else module + one for one in names.argval or ())
                 for one in (module, *inner):
                     self._imported(one, function.__globals__.get("__package__"), attributes)
-        for step in steps if "import_module" in attributes else ():
-            if type(step.argval) is str and step.opname == "LOAD_CONST":
-                self._imported(step.argval, None, attributes)
+        if "import_module" in attributes:
+            for step in steps:
+                if type(step.argval) is str and step.opname == "LOAD_CONST":
+                    self._imported(step.argval, None, attributes)
 
     def _imported(self, module: str, package: str | None, attributes: frozenset[str]) -> None:
         """Inside a function, which would import it when it is first called."""
@@ -168,7 +172,7 @@ class _Walk:
         is_single = type(value) in SCALARS or type(value).__module__.startswith(("pathlib", "datetime", "uuid"))
         is_passing = is_single and (passing.CALL.search(text) or ("__file__" in text and str(value).startswith("/")))
         if is_passing or description.is_opaque:
-            spelt = text + spelt * (not is_passing)
+            spelt = text if is_passing else text + spelt
             used = {node.id for one in statements for node in ast.walk(one) if isinstance(node, ast.Name)}
             others = sorted(used & item.namespace.keys() - {item.name, "__file__"})
             description.code += [Global(item.namespace, other, item.attributes) for other in others]

@@ -81,7 +81,7 @@ def head_chunk(architecture: Architecture, vocabulary: int) -> int:
 def activation_bytes(architecture: Architecture, tokens: int) -> int:
     """On one device, at the turn from the forward pass to the backward one."""
     kept = _product_bytes(architecture) * keeps_products(architecture, tokens)
-    mask = _MASK_BYTES * tokens**2 * (architecture.kernel == "splash")
+    mask = _MASK_BYTES * tokens**2 if architecture.kernel == "splash" else 0
     return tokens * (kept + _recomputing_bytes(architecture)) + mask
 
 

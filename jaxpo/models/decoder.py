@@ -71,7 +71,7 @@ class Architecture:
         return Scoring(self.dtype, self.config.attention_cap)
 
     @property
-    def plain(self) -> Architecture:
+    def base(self) -> Architecture:
         return dataclasses.replace(self, lora=None, scalar_head=False)
 
     def bind(self, params: Params) -> Decoder:
@@ -282,7 +282,7 @@ class Decoder(nnx.Module):
         """The final hidden states of packed rows, in which no sequence has more than `longest` tokens."""
         architecture = self.architecture
         keeps = cost.keeps_products(architecture, tokens.size // batch_shards(architecture.mesh))
-        policy = jax.checkpoint_policies.save_only_these_names(*[KEPT] * keeps)
+        policy = jax.checkpoint_policies.save_only_these_names(*([KEPT] if keeps else []))
         recomputed = functools.partial(jax.checkpoint, policy=policy, prevent_cse=False)
         x, _ = self._through_layers(tokens, spans, longest, recomputed)
         return self._finish(x)

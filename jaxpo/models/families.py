@@ -44,7 +44,11 @@ class Family(NamedTuple):
 
 
 def _llama(given: Settings) -> dict[str, Any]:
-    return {"biased": _ATTENTION * bool(given.get("attention_bias")) + _MLP * bool(given.get("mlp_bias"))}
+    return {"biased": _biased_attention(given) + (_MLP if given.get("mlp_bias") else ())}
+
+
+def _biased_attention(given: Mapping[str, Any]) -> tuple[str, ...]:
+    return _ATTENTION if given.get("attention_bias") else ()
 
 
 def _mistral(given: Settings) -> dict[str, Any]:
@@ -57,12 +61,12 @@ def _qwen2(given: Settings) -> dict[str, Any]:
 
 
 def _qwen3(given: Settings) -> dict[str, Any]:
-    return _qwen2(given) | {"biased": _ATTENTION * bool(given.get("attention_bias")), "head_norms": True}
+    return _qwen2(given) | {"biased": _biased_attention(given), "head_norms": True}
 
 
 def _gemma2(given: Settings) -> dict[str, Any]:
     return _windows(given, lambda depth: depth % 2 == 0) | {
-        "biased": _ATTENTION * bool(given.get("attention_bias")),
+        "biased": _biased_attention(given),
         "result_norms": True,
         "norm_offset": 1.0,
         "embedding_scale": given["hidden_size"] ** 0.5,
@@ -186,7 +190,7 @@ def _rotary(theta: float, rope: Settings | None) -> Rotary:
         return Rotary(theta)
     needed = [
         "factor",
-        *("low_freq_factor", "high_freq_factor", "original_max_position_embeddings") * (kind == "llama3"),
+        *(("low_freq_factor", "high_freq_factor", "original_max_position_embeddings") if kind == "llama3" else ()),
     ]
     for key in needed:
         require(isinstance(given.get(key), int | float), f"has {kind} rotary scaling, but no number for its {key}.")

@@ -18,7 +18,7 @@ from jaxpo.models.decoder import Architecture
 from jaxpo.models.families import read_config, text_settings
 from jaxpo.planning.programs import Memory, Programs, Workload
 from jaxpo.planning.topology import Topology
-from jaxpo.rollout.layout import bucket
+from jaxpo.rollout.layout import padded_length
 from jaxpo.runs import folder
 
 _ESTIMATE_MARGIN = 0.9
@@ -151,7 +151,7 @@ def _has_margin(programs: Programs) -> bool:
 def _sequences_at_once(programs: Programs) -> int:
     """The largest --micro-batch-size whose strips are no longer than these."""
     (_, tokens), (_, group, prompt, length, *_) = programs.micro_batches, programs.workload
-    prompt = bucket(prompt - 1)  # as the flag is read
+    prompt = padded_length(prompt - 1)  # as the flag is read
     groups, rest = divmod(tokens, prompt + group * length)
     return max(groups * group + max(rest - prompt, 0) // length, 1)
 
@@ -163,7 +163,7 @@ def _flags(programs: Programs) -> str:
 
 
 def _describe(question: Question, topology: Topology, programs: Programs, memory: Memory, compiled: bool) -> list[str]:
-    parameters = sum(leaf.size for leaf in jax.tree.leaves(programs.architecture.plain.abstract_params()))
+    parameters = sum(leaf.size for leaf in jax.tree.leaves(programs.architecture.base.abstract_params()))
     count, tokens = programs.micro_batches
     hint = (
         " Install 'jax[tpu]' for the TPU compiler's."

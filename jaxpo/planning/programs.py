@@ -137,7 +137,7 @@ class Programs:
         )
 
         count, tokens = self.micro_batches
-        gradients = _bytes(self._state[0]) * (1 + (count > 1))
+        gradients = _bytes(self._state[0]) * (1 if count <= 1 else 2)
         rounded = 0 if architecture.lora else _bytes(self._state[0]) * itemsize // 4
         in_head = head * (itemsize if architecture.lora else itemsize + 8)
         in_head += 4 * 4 * vocabulary * min(cost.head_chunk(architecture, vocabulary), tokens)
@@ -156,13 +156,15 @@ class Programs:
         turn = Turn((0,) * self.workload.prompt_tokens, (0,) * length, logp=(0.0,) * length)
         batch = to_batch([Episode((0, 0), Task({}, "", group), (turn,)) for group in self._groups], length)
         batch = batch.with_columns(advantage=np.ones(len(self._groups)), ref_logp=np.zeros(batch.mask.shape))
-        terms = [Term("policy", losses.grpo), *[Term("kl", losses.kl_k3)] * self.workload.has_reference]
+        terms = [Term("policy", losses.grpo)]
+        if self.workload.has_reference:
+            terms.append(Term("kl", losses.kl_k3))
         shards = batch_shards(self.architecture.mesh)
         return forward.pack_loss(self.architecture, batch, terms, 1, self.micro_batch_size, shards)
 
     @functools.cached_property
     def _reference(self) -> Params:
-        return self.architecture.plain.abstract_for_inference()
+        return self.architecture.base.abstract_for_inference()
 
     @property
     def _frozen(self) -> Params:

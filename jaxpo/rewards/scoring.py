@@ -158,7 +158,8 @@ def score(
                     _warn_once(f"The reward {reward.name} returned NaN. Such episodes are counted as unscored.")
                 else:
                     parts[f"{name}_{index + 1}" if name in parts else name] = number
-                    terms += [reward.weight * number] * (name in summed)
+                    if name in summed:
+                        terms.append(reward.weight * number)
         total = sum(terms) if terms and not is_unscored else None
         scored.append(dataclasses.replace(episode, reward=total, rewards=parts))
     return scored
@@ -277,7 +278,8 @@ def event_loop() -> asyncio.AbstractEventLoop:
 
 
 def single_arguments(reward: Reward, episode: Episode) -> dict[str, Any]:
-    row, opening = conventions.with_reference(episode.task.row), episode.opening * is_built_in(reward.function)
+    row = conventions.with_reference(episode.task.row)
+    opening = episode.opening if is_built_in(reward.function) else ""
     values = (rows.prompt_text(row), opening + episode.completion, episode.completion_ids, episode)
     return asked_for(reward, {**row, **dict(zip(_SINGLE_NAMES, values, strict=True))})
 

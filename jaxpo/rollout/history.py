@@ -16,7 +16,7 @@ from jaxpo.devices.mesh import batch_shards, constrain, place
 from jaxpo.models import cost
 from jaxpo.models.attention.masks import KeyValue
 from jaxpo.models.decoder import Architecture, Model, Params
-from jaxpo.rollout.layout import Layout, Prompts, bucket, divide_up, power_of_two
+from jaxpo.rollout.layout import Layout, Prompts, divide_up, padded_length, power_of_two
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Int
@@ -78,7 +78,7 @@ class History:
         fitting = cost.extension_tokens(architecture, len(lengths) // self._shards * held.key.shape[2])
         most = min(max(fitting, _LEAST_READ), _MOST_READ)
         while unread := max(len(ids) - 1 - int(lengths[row]) for row, ids in contexts.items()):
-            size = min(max(bucket(unread), _LEAST_READ), most)
+            size = min(max(padded_length(unread), _LEAST_READ), most)
             tokens, counts = np.zeros((len(lengths), size), np.int32), np.zeros_like(lengths)
             for row, ids in contexts.items():
                 new = ids[lengths[row] : -1][:size]

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from jaxtyping import Int, Shaped
 
 
-def bucket(length: int) -> int:
+def padded_length(length: int) -> int:
     """The next of 8, 16, 24, 32, 48, 64, 96, ...: from 16 on, padding is at most a third."""
     if length <= 16:
         return 8 if length <= 8 else 16
@@ -22,7 +22,7 @@ def bucket(length: int) -> int:
 
 def prompt_room(prompts: Sequence[tuple[int, ...]], usual: int = 0) -> int:
     """What they are padded to. Up to twice their need, that is the `usual` size, which has been compiled already."""
-    needed, usual = bucket(max(map(len, prompts)) - 1), bucket(usual - 1)
+    needed, usual = padded_length(max(map(len, prompts)) - 1), padded_length(usual - 1)
     return usual if needed <= usual <= 2 * needed else needed
 
 

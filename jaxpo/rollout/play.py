@@ -37,7 +37,7 @@ def branch_point(episode: Episode, turn: int, token: int) -> Position:
     require(0 <= token < len(cut.ids), f"A turn of {len(cut.ids)} tokens has no token {token}.")
     ids, logp = cut.ids[:token], cut.logp and cut.logp[:token]
     stem = dataclasses.replace(cut, ids=ids, logp=logp, text="", feedback=None)
-    turns = episode.turns[:turn] + (stem,) * (token > 0)
+    turns = (*episode.turns[:turn], stem) if token > 0 else episode.turns[:turn]
     shared = sum(len(turn.ids) for turn in turns)
     lineage = tuple((owner, min(end, shared)) for owner, end in (*episode.lineage, (episode.id, shared)))
     stump = Episode(episode.id, episode.task, turns, preface=episode.preface, lineage=lineage)

@@ -33,7 +33,9 @@ def of_code(earlier: Mapping[str, Any], identity: Identity) -> list[str]:
 
 
 def check_code(run: Path, changed: list[str], is_accepted: bool, is_finished: bool) -> None:
-    listed = ", ".join(changed[:_LISTED]) + f" and {len(changed) - _LISTED} more" * (len(changed) > _LISTED)
+    listed = ", ".join(changed[:_LISTED])
+    if len(changed) > _LISTED:
+        listed += f" and {len(changed) - _LISTED} more"
     about = (
         f"{bucket.shown(run)} was trained with other code: {listed} {'has' if len(changed) == 1 else 'have'} changed."
     )

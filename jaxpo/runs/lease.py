@@ -66,6 +66,6 @@ def release(run: Path) -> None:
 
 
 def _taken(run: Path, holder: str) -> str:
-    return (
-        f"Another process is training in {bucket.shown(run)}" + f", on {holder.partition(' ')[0]}" * bool(holder) + "."
+    return f"Another process is training in {bucket.shown(run)}" + (
+        f", on {holder.partition(' ')[0]}." if holder else "."
     )

@@ -41,7 +41,8 @@ def draw(event: Mapping[str, Any]) -> dict[str, str]:
     timeline.set(yticks=range(1, len(paths) + 1), ylim=(len(paths) + 0.6, 0.4))
     phases = sorted({phase for path in paths for phase in path.get("phases", [])})
     keys = [Line2D([], [], color=_PHASES[p % len(_PHASES)], linewidth=4, label=f"phase {p + 1}") for p in phases]
-    keys += [Line2D([], [], label="guided", **_GUIDED)] * ("guided" in paths[0])
+    if "guided" in paths[0]:
+        keys.append(Line2D([], [], label="guided", **_GUIDED))
     keys += [Line2D([], [], color=_INK, markersize=5, linestyle="none", **style) for style in _ENDS.values()]
     figure.legend(handles=keys, loc="center right", fontsize=8, frameon=False)
     return {"title": title, "image": page.embedded(page.svg(figure))}

@@ -85,7 +85,7 @@ def _cell(curves: Curves, name: str, step: int) -> str:
     low, high = _interval(curves, name, step)
     if step in curves.get(f"{name}_low", {}):
         return f"{mean:.3f} ({low:.3f} to {high:.3f})"
-    return f"{mean:.3f}" + f" ± {high - mean:.3f}" * (step in curves.get(f"{name}_stderr", {}))
+    return f"{mean:.3f} ± {high - mean:.3f}" if step in curves.get(f"{name}_stderr", {}) else f"{mean:.3f}"
 
 
 def _interval(curves: Curves, name: str, step: int) -> tuple[float, float]:

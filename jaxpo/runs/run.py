@@ -164,6 +164,9 @@ def _finish(path: Path, is_finished: bool) -> None:
 
 def _record(setup: Workload, arguments: Mapping[str, Any], identity: Identity) -> dict[str, Any]:
     mesh, facts = setup.mesh, setup.facts()
+    devices = f"{mesh.size} of {jax.device_count()} devices ({mesh.devices.flat[0].device_kind})"
+    if jax.process_count() > 1:
+        devices += f" on {jax.process_count()} hosts"
     return folder.new_record(
         {**arguments, **setup.defaults()},
         setup.fingerprints(),
@@ -173,9 +176,8 @@ def _record(setup: Workload, arguments: Mapping[str, Any], identity: Identity) -
         caches=[],
         changes=[],
         measures=setup.measures,
-        defaulted=["dtype"] * (arguments["dtype"] is None),
-        devices=f"{mesh.size} of {jax.device_count()} devices ({mesh.devices.flat[0].device_kind})"
-        + f" on {jax.process_count()} hosts" * (jax.process_count() > 1),
+        defaulted=["dtype"] if arguments["dtype"] is None else [],
+        devices=devices,
         **facts,
     )
 

@@ -173,7 +173,7 @@ class Analysis:
         result = self._result(arm, name)
         if arm.baseline is None:
             is_baseline = any(other.baseline == arm.name for other in self.arms)
-            return Row(arm, values, start, result, None, "baseline" * is_baseline)
+            return Row(arm, values, start, result, None, "baseline" if is_baseline else "")
         baseline = self.by_name[arm.baseline]
         theirs = self._values(baseline, name)
         # Leaving out the seeds that failed would flatter an unstable arm, and stopping early invites a lucky look.

@@ -72,7 +72,7 @@ class Arm:
         return f"{self.table} ({describe(self.compared)})" if self.compared else self.table
 
 
-def plain(value: Any) -> Any:
+def as_recorded(value: Any) -> Any:
     """A setting as JSON, for tables and for the sweep's record."""
     if isinstance(value, list | tuple):
         return ",".join(show(item) for item in value)
@@ -84,7 +84,7 @@ def plain(value: Any) -> Any:
 
 def show(value: Any) -> str:
     """On one line, whatever it holds."""
-    value = plain(value)
+    value = as_recorded(value)
     text = f"{value:.12g}" if isinstance(value, float) else str(value).lower() if type(value) is bool else str(value)
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 

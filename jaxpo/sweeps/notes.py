@@ -17,7 +17,7 @@ def split_of(name: str) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def caption(analysis: Analysis) -> str:
@@ -30,8 +30,9 @@ def caption(analysis: Analysis) -> str:
         apart = f", with {counted(len(analysis.tuning_seeds), 'other seed')}" if analysis.tuning_seeds else ""
         text += f" Settings were chosen on {split_of(measure.choosing)}{apart}."
     if analysis.comparisons:
-        corrections = [counted(analysis.comparisons, "comparison")] * (analysis.comparisons > 1)
-        corrections += ["the settings tried"] * (tuned and not analysis.tuning_seeds)
+        corrections = [counted(analysis.comparisons, "comparison")] if analysis.comparisons > 1 else []
+        if tuned and not analysis.tuning_seeds:
+            corrections.append("the settings tried")
         text += " Differences are paired by seed"
         text += f", and their intervals are corrected for {' and '.join(corrections)}." if corrections else "."
     if analysis.has_shared_start:
@@ -48,10 +49,11 @@ def warnings(analysis: Analysis) -> list[str]:
         notes.append(f"{statuses['failed']} of {statuses.total()} runs failed.")
     if analysis.missing_metric:
         notes.append(analysis.missing_metric)
-    for name, means in analysis.also.items() if not left else ():
-        if not any(means):
-            logged = {key.partition("/")[2] for outcome in analysis.outcomes.values() for key in outcome.final}
-            notes.append(f"No run has the metric {name}, which also names.{did_you_mean(name, logged - {name})}")
+    if not left:
+        for name, means in analysis.also.items():
+            if not any(means):
+                logged = {key.partition("/")[2] for outcome in analysis.outcomes.values() for key in outcome.final}
+                notes.append(f"No run has the metric {name}, which also names.{did_you_mean(name, logged - {name})}")
     if measure.reported.startswith("train/"):
         notes.append(f"No held-out rows have this metric, so this is {measure.metric} in training.")
     elif _reports_the_choosing_rows(analysis) and any(len(arm.points) > 1 for arm in analysis.arms):
@@ -93,9 +95,12 @@ def _unlike_baseline(analysis: Analysis, arm: ArmResult) -> Iterator[str]:
 
 
 def _doubtful_choice(arm: ArmResult, metric: str) -> Iterator[str]:
-    for key, value in arm.chosen.settings.items() if arm.chosen else ():
-        if key.partition(".")[0] == metric:
-            yield f"Tuning {key} changes what {metric} means, so the choice may only be the kindest scale"
-        tried: Sequence[float] = sorted({p.settings[key] for p in arm.points if type(p.settings[key]) in (int, float)})
-        if len(tried) > 2 and value in (tried[0], tried[-1]) and value != 0:
-            yield f"The chosen {key}, {show(value)}, is the {'lowest' if value == tried[0] else 'highest'} tried"
+    if arm.chosen:
+        for key, value in arm.chosen.settings.items():
+            if key.partition(".")[0] == metric:
+                yield f"Tuning {key} changes what {metric} means, so the choice may only be the kindest scale"
+            tried: Sequence[float] = sorted(
+                {p.settings[key] for p in arm.points if type(p.settings[key]) in (int, float)}
+            )
+            if len(tried) > 2 and value in (tried[0], tried[-1]) and value != 0:
+                yield f"The chosen {key}, {show(value)}, is the {'lowest' if value == tried[0] else 'highest'} tried"

@@ -18,7 +18,7 @@ from jaxpo.identity.parts import GLOBAL
 from jaxpo.runs import folder
 from jaxpo.runs.procedure import Procedure
 from jaxpo.sweeps import first_names, record
-from jaxpo.sweeps.arms import ARM_KEYS, Arm, Settings, describe, plain
+from jaxpo.sweeps.arms import ARM_KEYS, Arm, Settings, as_recorded, describe
 from jaxpo.sweeps.contents import contents_of
 from jaxpo.sweeps.jobs import Job, in_sweep_terms, parts_on_disk
 from jaxpo.sweeps.reuse import Folders
@@ -47,7 +47,7 @@ def make_plan(spec: Spec, out: Path) -> Plan:
     with contextlib.chdir(spec.directory):
         for arm in spec.arms:
             points = [planner.point(arm, settings) for settings in arm.points]
-            compared = {key: plain(value) for key, value in arm.compared.items()}
+            compared = {key: as_recorded(value) for key, value in arm.compared.items()}
             arms.append(
                 {"name": arm.name, "table": arm.table, "compared": compared, "baseline": arm.baseline, "points": points}
             )
@@ -78,9 +78,13 @@ class _Planner:
         given = arm.fixed | arm.compared | settings
         options = {key: value for key, value in given.items() if not key.startswith(_WARM)}
         warm = {key.removeprefix(_WARM): value for key, value in given.items() if key.startswith(_WARM)}
-        is_for_each = warm.get("seed") == _EACH and warm.pop("seed")
-        start = self._warm_start(warm, options, f"The warm start of {arm.name}") if warm or is_for_each else None
-        model = start and start.name + f"-{_EACH}" * bool(is_for_each)
+        is_for_each = warm.get("seed") == _EACH
+        if is_for_each:
+            del warm["seed"]
+        start, model = None, None
+        if warm or is_for_each:
+            start = self._warm_start(warm, options, f"The warm start of {arm.name}")
+            model = f"{start.name}-{_EACH}" if is_for_each else start.name
         if options.get("wandb"):
             options.setdefault("wandb_group", arm.name)
         method = options.pop("method")
@@ -111,7 +115,7 @@ class _Planner:
                 ),
             )
         return {
-            "settings": {key: plain(value) for key, value in settings.items()},
+            "settings": {key: as_recorded(value) for key, value in settings.items()},
             "method": named.method,
             "warm_start": model,
             "runs": {str(seed): name for seed, name in names.items()},

@@ -60,7 +60,9 @@ def _comparison(analysis: Analysis) -> Figure:
             rest[0].errorbar(row.difference.mean, place, xerr=row.difference.margin, fmt="o", color=colour, ms=5)
     left.set_yticks(range(len(rows)), [_short(row.arm.name) for row in rows], parse_math=False)
     left.set_ylim(len(rows) - 0.5, -0.5)
-    key = "dots: seeds; bar: 95% interval" + "; cross: start" * any(row.start is not None for row in rows)
+    key = "dots: seeds; bar: 95% interval"
+    if any(row.start is not None for row in rows):
+        key += "; cross: start"
     page.label(left, f"{notes.split_of(measure.reported)} {measure.metric}", key)
     for right in rest:
         right.axvline(0, color=_BASELINE, lw=0.8)
@@ -79,7 +81,8 @@ def _families(analysis: Analysis) -> list[list[ArmResult]]:
         for arms in tables.values():
             for start in range(0, len(arms), len(_COLOURS)):
                 part = arms[start : start + len(_COLOURS)]
-                groups += [[]] * (len(groups[-1]) + len(part) > len(_COLOURS))
+                if len(groups[-1]) + len(part) > len(_COLOURS):
+                    groups.append([])
                 groups[-1] = groups[-1] + part
         families += [[first, *group] for group in groups]
     return families
@@ -94,7 +97,9 @@ def _curves(analysis: Analysis, arms: Sequence[ArmResult]) -> Figure | None:
         return None
     samples = any(one and one.costs["sampled tokens"].any() for found in bands.values() for one in found)
     has_tokens = any(one and one.costs["tokens"].any() for found in bands.values() for one in found)
-    costs = ("steps", *["sampled tokens" if samples else "tokens"] * (samples or has_tokens), "seconds")
+    costs = ["steps", "seconds"]
+    if samples or has_tokens:
+        costs.insert(1, "sampled tokens" if samples else "tokens")
     figure = Figure(figsize=(11, 0.6 + 2.6 * len(bands)), layout="constrained")
     lines = {}
     for (name, found), row in zip(
@@ -106,7 +111,7 @@ def _curves(analysis: Analysis, arms: Sequence[ArmResult]) -> Figure | None:
                     x, marker = one.costs[cost], "." if len(one.mean) < 12 else None
                     axes.fill_between(x, one.mean - one.margin, one.mean + one.margin, color=colour, alpha=0.13, lw=0)
                     (lines[arm.name],) = axes.plot(x, one.mean, color=colour, marker=marker, lw=1.4)
-            page.label(axes, f"{notes.split_of(name)} {metric}" * (cost == "steps"), cost)
+            page.label(axes, f"{notes.split_of(name)} {metric}" if cost == "steps" else "", cost)
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=cost != "seconds"))
             if "tokens" in cost:
                 axes.xaxis.set_major_formatter(EngFormatter(sep=""))

@@ -38,7 +38,7 @@ class Folders:
             if is_same and not self._is_stale(earlier, identity):
                 self.adopted[earlier] = whole
                 return earlier
-        stems = (stem + f"v{number}" * (number > 1) for number in itertools.count(1))
+        stems = (stem if number == 1 else f"{stem}v{number}" for number in itertools.count(1))
         usable = (own for own in stems if self._is_free(own) and not self._is_stale(own, identity))
         return next(own for own in usable if self._taken.setdefault(own, identity.parts) == identity.parts)
 

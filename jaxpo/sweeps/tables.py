@@ -76,16 +76,16 @@ def comparison(analysis: Analysis) -> Table:
         [
             arm.name,
             describe(arm.chosen.settings) if arm.chosen else "",
-            f"{len(values)} of {seeds}" * is_short,
+            f"{len(values)} of {seeds}" if is_short else "",
             "" if start is None else f"{start:.{digits}f}",
             _with_margin(mean, digits),
-            (arm.baseline or "") * has_several,
+            (arm.baseline or "") if has_several else "",
             _with_margin(difference, digits, "+"),
             verdict,
         ]
         for arm, values, start, mean, difference, verdict in analysis.rows
     ]
-    verdict = "Verdict" + " for this warm start" * analysis.has_shared_start
+    verdict = "Verdict for this warm start" if analysis.has_shared_start else "Verdict"
     heading = ["Arm", "Chosen", "Seeds", "Start", result, "Against", "Difference", verdict]
     kept = [column for column in range(len(heading)) if any(line[column] for line in lines)]
     return [[line[column] for column in kept] for line in (heading, *lines)]
@@ -105,7 +105,13 @@ def every_setting(analysis: Analysis) -> Table:
     means = [over_seeds(p.validation, n) if p.validation else None for (_, p), n in zip(points, counts, strict=True)]
     digits, measure = _digits(means), analysis.measure
     lines = [
-        [arm.name, describe(p.settings), str(len(p.validation)), _with_margin(mean, digits), "yes" * (p is arm.chosen)]
+        [
+            arm.name,
+            describe(p.settings),
+            str(len(p.validation)),
+            _with_margin(mean, digits),
+            "yes" if p is arm.chosen else "",
+        ]
         for (arm, p), mean in zip(points, means, strict=True)
     ]
     result = f"{notes.split_of(measure.choosing).capitalize()} {measure.metric}"

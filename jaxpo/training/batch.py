@@ -11,7 +11,7 @@ import numpy as np
 from jaxpo.codec import stored_by_name
 from jaxpo.errors import require
 from jaxpo.rollout.episodes import Episode, Turn
-from jaxpo.rollout.layout import bucket
+from jaxpo.rollout.layout import padded_length
 
 if TYPE_CHECKING:
     from jaxtyping import ArrayLike, Bool, Float, Int
@@ -90,7 +90,10 @@ def to_batch(episodes: Sequence[Episode], max_tokens: int | None = None) -> Batc
     require(episodes, "The step has no episodes to train on.")
     rows = [(index, turns) for index, episode in enumerate(episodes) for turns in _extending_runs(episode.turns)]
     longest = max(len(turns[-1].context) + len(turns[-1].ids) - len(turns[0].context) for _, turns in rows)
-    shape = (len(rows), min(bucket(longest), max_tokens) if max_tokens and max_tokens >= longest else bucket(longest))
+    shape = (
+        len(rows),
+        min(padded_length(longest), max_tokens) if max_tokens and max_tokens >= longest else padded_length(longest),
+    )
     tokens, temperature, logp = np.zeros(shape, np.int32), np.ones(shape, np.float32), np.zeros(shape, np.float32)
     mask, stop_banned = np.zeros(shape, bool), np.zeros(shape, bool)
     for row, (index, turns) in enumerate(rows):

@@ -19,7 +19,7 @@ from jaxpo.errors import require
 from jaxpo.models import attention, cost
 from jaxpo.models.decoder import Architecture, Model, Params, join_params
 from jaxpo.models.head import token_statistics
-from jaxpo.rollout.layout import bucket
+from jaxpo.rollout.layout import padded_length
 from jaxpo.training import memory
 from jaxpo.training.batch import Batch
 from jaxpo.training.objective import StaticTerm, Term, Weights, evaluate_terms, reduction_weights, split_terms
@@ -44,7 +44,7 @@ class MicroBatch(NamedTuple):
 
 
 def model_names(architecture: Architecture) -> tuple[str, ...]:
-    return ("logp", "entropy", "hidden", *["value"] * architecture.scalar_head)
+    return ("logp", "entropy", "hidden", "value") if architecture.scalar_head else ("logp", "entropy", "hidden")
 
 
 def forward(
@@ -74,7 +74,7 @@ class LanguageLoss:
     """The train step's loss function for a decoder. Equal ones share a compilation."""
 
     architecture: Architecture
-    formulas: tuple[StaticTerm, ...]
+    terms: tuple[StaticTerm, ...]
     paired: bool
     names: frozenset[str]  # what the model is asked for
     width: int
@@ -102,7 +102,7 @@ class LanguageLoss:
             inputs["ref_logp"] = jnp.where(inputs["is_reference"][:, None] > 0, unmoved["old_logp"], inputs["ref_logp"])
         evaluate = evaluate_pair_terms if self.paired else evaluate_terms
         loss, metrics = evaluate(
-            self.formulas, hyperparameters, inputs, Weights(term_weights, token_weights, sequence_weights)
+            self.terms, hyperparameters, inputs, Weights(term_weights, token_weights, sequence_weights)
         )
         if "sampler_logp" in columns:
             gap = jnp.where(columns["mask"], jnp.abs(inputs["old_logp"] - columns["sampler_logp"]), 0)
@@ -120,14 +120,16 @@ def pack_loss(
     lengths: Int[np.ndarray, " N"] | None = None,
 ) -> tuple[LanguageLoss, Stack, dict[str, Any]]:
     """A loss function, its micro-batches on the host, and its numbers. A row of length 0 still counts in means."""
-    formulas, hyperparameters = split_terms(terms, step)
+    static_terms, hyperparameters = split_terms(terms, step)
     asked = inputs_needed(terms) | (
         {"logp"} if "sampler_logp" in batch.columns or "old_logp" in inputs_needed(terms) else set()
     )
     needed = asked - {*model_names(architecture), "mask", "old_logp"}
     for name in sorted(needed):
         require(name in batch.columns, f"A loss asks for {name!r}, but no slot added that column to the batch.")
-    optional = {"old_logp", "sampler_logp", *["is_reference"] * ({"logp", "ref_logp"} <= asked)}
+    optional = {"old_logp", "sampler_logp"}
+    if {"logp", "ref_logp"} <= asked:
+        optional.add("is_reference")
     columns = {name: values for name, values in batch.columns.items() if name in needed | optional}
     per_token = {name: values for name, values in columns.items() if values.shape == batch.mask.shape}
     per_row = {name: values for name, values in columns.items() if name not in per_token}
@@ -141,7 +143,7 @@ def pack_loss(
     micro_batches = MicroBatch._make((packing.strips, packing.place, packing.column, of_tokens, of_rows))
     names = frozenset(asked.intersection(model_names(architecture)))
     longest = attention.sequence_bound(architecture.kernel, packing.longest)
-    function = LanguageLoss(architecture, formulas, batch.paired, names, packing.width, longest)
+    function = LanguageLoss(architecture, static_terms, batch.paired, names, packing.width, longest)
     return function, Stack(micro_batches, np.int32(packing.used)), hyperparameters
 
 
@@ -200,7 +202,7 @@ def inspect_pairs_alone(model: Model, batch: Batch, name: str) -> Float[np.ndarr
     by_size: dict[int, list[list[list[int]]]] = {}
     for row in range(0, len(lengths), 2):
         tokens = len(batch.prompts[row]) - 1 + int(lengths[row : row + 2].sum())
-        by_size.setdefault(bucket(max(tokens, _SHORTEST_ALONE)), []).append([[row, row + 1]])
+        by_size.setdefault(padded_length(max(tokens, _SHORTEST_ALONE)), []).append([[row, row + 1]])
     found = np.zeros(batch.mask.shape, np.float32)
     for size, strips in by_size.items():
         strips += [[]] * (-len(strips) % shards)

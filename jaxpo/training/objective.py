@@ -62,13 +62,13 @@ class Weights(NamedTuple):
 
 def split_terms(terms: Sequence[Term], step: int) -> tuple[tuple[StaticTerm, ...], dict[str, Any]]:
     """What is compiled in, and the numbers that are traced."""
-    formulas, hyperparameters = [], {}
+    static_terms, hyperparameters = [], {}
     for term in terms:
-        formula, floats = _split_function(term.name, term.loss, step)
+        static, floats = _split_function(term.name, term.loss, step)
         factor, factor_floats = _split_function(term.name, term.factor, step) if term.factor else (None, {})
-        formulas.append(formula._replace(factor=factor))
+        static_terms.append(static._replace(factor=factor))
         hyperparameters[term.name] = {"weight": np.float32(term.weight), "floats": floats, "factor": factor_floats}
-    return tuple(formulas), hyperparameters
+    return tuple(static_terms), hyperparameters
 
 
 def _split_function(term: str, bound: Function, step: int) -> tuple[StaticTerm, dict[str, np.float32]]:
@@ -99,7 +99,7 @@ _jitted = functools.lru_cache(maxsize=32)(jax.jit)
 
 
 def evaluate_terms(
-    formulas: Sequence[StaticTerm], hyperparameters: Mapping[str, Any], inputs: Mapping[str, Array], weights: Weights
+    terms: Sequence[StaticTerm], hyperparameters: Mapping[str, Any], inputs: Mapping[str, Array], weights: Weights
 ) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
     """A micro-batch's share of the loss and of each metric."""
     mask = inputs["mask"]
@@ -125,36 +125,34 @@ def evaluate_terms(
         )
         return (jnp.where(trained, values.reshape(-1), 0) * weights.sequence).sum()
 
-    def arguments_of(formula: StaticTerm) -> dict[str, Array]:
-        return {name: mask if name == "mask" else safe(inputs[name]) for name in formula.inputs}
+    def arguments_of(term: StaticTerm) -> dict[str, Array]:
+        return {name: mask if name == "mask" else safe(inputs[name]) for name in term.inputs}
 
     total, metrics = jnp.zeros(()), {}
-    for formula in formulas:
-        arguments = arguments_of(formula)
-        call = functools.partial(call_formula, formula, hyperparameters[formula.name]["floats"])
+    for term in terms:
+        arguments = arguments_of(term)
+        call = functools.partial(call_term, term, hyperparameters[term.name]["floats"])
         values, extras = call(arguments)
-        about = f"the loss {name_of(formula.function)}"
-        if formula.factor is not None:
+        about = f"the loss {name_of(term.function)}"
+        if term.factor is not None:
             require(jnp.shape(values) == mask.shape, f"To take importance weights, {about} must give [N, T] values.")
-            factor = call_formula(
-                formula.factor, hyperparameters[formula.name]["factor"], arguments_of(formula.factor)
-            )[0]
+            factor = call_term(term.factor, hyperparameters[term.name]["factor"], arguments_of(term.factor))[0]
             values, extras = values * factor, extras | {"factor": factor}
-        share = reduce(values, weights.terms[formula.name], f"The result of {about}")
-        total += hyperparameters[formula.name]["weight"] * share
-        if len(formulas) > 1:
-            metrics[f"loss/{formula.name}"] = share
+        share = reduce(values, weights.terms[term.name], f"The result of {about}")
+        total += hyperparameters[term.name]["weight"] * share
+        if len(terms) > 1:
+            metrics[f"loss/{term.name}"] = share
         if {"logp", "old_logp", "advantage"} <= arguments.keys():
             extras = {"clip_fraction": _is_clipped(call, arguments)} | extras
         for name, extra in extras.items():
-            metrics[f"{formula.name}/{name}"] = reduce(extra, weights.token, f"The metric {name} of {about}")
+            metrics[f"{term.name}/{name}"] = reduce(extra, weights.token, f"The metric {name} of {about}")
     return total, jax.lax.stop_gradient(metrics)
 
 
-def call_formula(
-    formula: StaticTerm, floats: Mapping[str, Array], arguments: Mapping[str, Array]
+def call_term(
+    term: StaticTerm, floats: Mapping[str, Array], arguments: Mapping[str, Array]
 ) -> tuple[Any, dict[str, Any]]:
-    result = formula.function(*(arguments[name] for name in formula.inputs), **floats, **dict(formula.constants))
+    result = term.function(*(arguments[name] for name in term.inputs), **floats, **dict(term.constants))
     has_metrics = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
     return (result[0], dict(result[1])) if has_metrics else (result, {})
 

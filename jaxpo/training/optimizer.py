@@ -51,8 +51,11 @@ class Optimizer:
         require(self.decay_steps is None or self.schedule != "constant", "--decay-steps needs a --schedule that falls.")
         require(0 <= self.adam_b1 < 1 and 0 <= self.adam_b2 < 1, "--adam-b1 and --adam-b2 must be in [0, 1).")
         require(self.adam_eps > 0, "--adam-eps must be positive.")
-        for name in ("adam_b1", "adam_b2", "adam_eps") if self.optimizer == "sgd" else ():
-            require(getattr(self, name) == getattr(Optimizer, name), f"{flag(name)} does not apply to --optimizer sgd.")
+        if self.optimizer == "sgd":
+            for name in ("adam_b1", "adam_b2", "adam_eps"):
+                require(
+                    getattr(self, name) == getattr(Optimizer, name), f"{flag(name)} does not apply to --optimizer sgd."
+                )
 
     def learning_rate(self, step: int, steps: int) -> float:
         return self.lr * self._share_of_peak(step, steps)

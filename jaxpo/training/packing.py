@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxpo.models.attention.masks import AttentionSpans
 from jaxpo.models.head import Targets
-from jaxpo.rollout.layout import bucket, divide_up, power_of_two
+from jaxpo.rollout.layout import divide_up, padded_length, power_of_two
 from jaxpo.training.batch import Batch
 
 if TYPE_CHECKING:
@@ -126,7 +126,7 @@ def pack(
 def strip_limits(batch: Batch, shards: int, most_tokens: int, micro_batch_size: int | None) -> tuple[int, int]:
     """The tokens of one shard if every length were its bucket's, and the longest strip."""
     sizes = list(map(len, blocks_of(batch, np.ones(len(batch.mask), int))))
-    together, prompt = 1 + batch.paired, bucket(max(map(len, batch.prompts)) - 1)
+    together, prompt = 1 + batch.paired, padded_length(max(map(len, batch.prompts)) - 1)
     unit, widest = together * batch.mask.shape[1], max(sizes) // together
     splits = min(divide_up(shards, len(sizes)), widest)
     padded = divide_up(len(sizes) * splits, shards) * (prompt + divide_up(widest, splits) * unit)
@@ -142,10 +142,10 @@ def strip_limits(batch: Batch, shards: int, most_tokens: int, micro_batch_size: 
 
 def _candidates(needed: int, padded: int, longest: int) -> Iterator[tuple[int, int]]:
     """Strip sizes and numbers of micro-batches, the cheapest first."""
-    size = power_of_two(padded) if padded <= _NOT_WORTH_TRIMMING else min(bucket(needed), max(padded, needed))
+    size = power_of_two(padded) if padded <= _NOT_WORTH_TRIMMING else min(padded_length(needed), max(padded, needed))
     while size < longest:
         yield size, 1
-        size = padded if size < padded < bucket(size + 1) else bucket(size + 1)
+        size = padded if size < padded < padded_length(size + 1) else padded_length(size + 1)
     micro_batches = max(divide_up(needed, longest), 1)
     while True:
         yield longest, micro_batches

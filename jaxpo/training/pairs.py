@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpo.errors import require
-from jaxpo.training.objective import StaticTerm, Term, Weights, call_formula
+from jaxpo.training.objective import StaticTerm, Term, Weights, call_term
 from jaxpo.usercode import name_of
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def final_value(value: Float[Array | np.ndarray, "N T"], mask: Bool[Array | np.n
 
 
 def pair_results(
-    formulas: Sequence[StaticTerm], hyperparameters: Mapping[str, Any], inputs: Mapping[str, Array]
+    terms: Sequence[StaticTerm], hyperparameters: Mapping[str, Any], inputs: Mapping[str, Array]
 ) -> dict[str, Float[Array, " N"]]:
     """Each pair's `loss` and metrics, from arrays with a row for each response.
 
@@ -63,26 +63,26 @@ def pair_results(
         return values
 
     results = {"loss": jnp.zeros(count)}
-    for formula in formulas:
-        floats, about = hyperparameters[formula.name]["floats"], f"the loss {name_of(formula.function)}"
-        values, extras = call_formula(formula, floats, arguments)
-        results["loss"] += hyperparameters[formula.name]["weight"] * checked(values, f"The result of {about}")
-        results |= {f"{formula.name}/{k}": checked(v, f"The metric {k} of {about}") for k, v in extras.items()}
-        if len(formulas) > 1:
-            results[f"loss/{formula.name}"] = values
-        if formula is formulas[0]:
-            results["accuracy"] = (1 + jnp.sign(call_formula(formula, floats, swapped)[0] - values)) / 2
+    for term in terms:
+        floats, about = hyperparameters[term.name]["floats"], f"the loss {name_of(term.function)}"
+        values, extras = call_term(term, floats, arguments)
+        results["loss"] += hyperparameters[term.name]["weight"] * checked(values, f"The result of {about}")
+        results |= {f"{term.name}/{k}": checked(v, f"The metric {k} of {about}") for k, v in extras.items()}
+        if len(terms) > 1:
+            results[f"loss/{term.name}"] = values
+        if term is terms[0]:
+            results["accuracy"] = (1 + jnp.sign(call_term(term, floats, swapped)[0] - values)) / 2
             shown = (f"{side}_{kind}" for kind in ("logp", "score") for side in _SIDES)
-            results |= {name: arguments[name] for name in shown if name in formula.inputs}
+            results |= {name: arguments[name] for name in shown if name in term.inputs}
     return results
 
 
 def evaluate_pair_terms(
-    formulas: Sequence[StaticTerm], hyperparameters: Mapping[str, Any], inputs: Mapping[str, Array], weights: Weights
+    terms: Sequence[StaticTerm], hyperparameters: Mapping[str, Any], inputs: Mapping[str, Array], weights: Weights
 ) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
     """A micro-batch's share of the mean over pairs, of the loss and of each metric."""
     share = weights.sequence.reshape(-1, 2).sum(axis=1)
-    results = pair_results(formulas, hyperparameters, inputs)
+    results = pair_results(terms, hyperparameters, inputs)
     means = {name: (jnp.where(share > 0, values, 0) * share).sum() for name, values in results.items()}
     return means.pop("loss"), jax.lax.stop_gradient(means)
 

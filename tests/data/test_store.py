@@ -19,7 +19,7 @@ ROWS = [{"prompt": f"{n}+1=", "completion": "1", "answer": str(n + 1), "weight":
 
 @pytest.fixture(autouse=True)
 def few_plain_rows(monkeypatch):
-    monkeypatch.setattr(store, "PLAIN_ROWS", 10)
+    monkeypatch.setattr(store, "UNCOMPRESSED_ROWS", 10)
     monkeypatch.setattr(splits, "ALL_TOKENIZED", 10)
 
 

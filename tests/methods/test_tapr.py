@@ -14,7 +14,7 @@ from jaxpo.sweeps.plan import make_plan
 from jaxpo.sweeps.spec import read_spec
 from tests import helpers, worlds
 
-CTX = types.SimpleNamespace(setup=types.SimpleNamespace(environment=worlds.echo()), sampling=jaxpo.Sampling(2))
+CTX = types.SimpleNamespace(environment=worlds.echo(), sampling=jaxpo.Sampling(2))
 PLAYED = {"env": "tests/worlds.py:echo", "group_size": 4, "max_new_tokens": 8}
 
 

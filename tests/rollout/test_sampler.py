@@ -10,7 +10,7 @@ import jaxpo
 from jaxpo.data.tokenizers import ByteTokenizer
 from jaxpo.models import cost
 from jaxpo.rollout import generate as generation
-from jaxpo.rollout.layout import bucket, plan_layout
+from jaxpo.rollout.layout import padded_length, plan_layout
 from jaxpo.rollout.sampler import draw
 from tests import helpers
 
@@ -220,5 +220,5 @@ def test_uneven_groups_take_few_shapes():
 
 
 def test_buckets_are_few_and_tight():
-    assert all(length <= bucket(length) <= max(16, 1.5 * length) for length in range(1, 5000))
-    assert len({bucket(length) for length in range(1, 4097)}) == 18
+    assert all(length <= padded_length(length) <= max(16, 1.5 * length) for length in range(1, 5000))
+    assert len({padded_length(length) for length in range(1, 4097)}) == 18

@@ -118,9 +118,10 @@ def _verified(episodes: Sequence[Episode], checked: Sequence[Episode]) -> list[E
 def _agreement(episodes: Sequence[Episode], verify: Slot | None) -> Metrics:
     """How well the score ranks each group as the verifier does. 0.5 is chance."""
     groups = collections.defaultdict(list)
-    for episode in episodes if verify else ():
-        if episode.reward is not None and "score" in episode.rewards:
-            groups[episode.group].append((episode.rewards["score"], episode.reward))
+    if verify:
+        for episode in episodes:
+            if episode.reward is not None and "score" in episode.rewards:
+                groups[episode.group].append((episode.rewards["score"], episode.reward))
     areas = [area for group in groups.values() if (area := concordance(*zip(*group, strict=True))) is not None]
     return {"score_auc": statistics.fmean(areas)} if areas else {}
 

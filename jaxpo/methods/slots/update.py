@@ -102,7 +102,7 @@ def minimize(
     def init(ctx: Context, updates: int = epochs * minibatches) -> None:
         size = ctx.training.batch_size
         require(minibatches <= size, f"--minibatches {minibatches} cannot split a --batch-size of {size}.")
-        check_terms(terms, ctx, paired, ["teacher_logp"] * (teacher is not None))
+        check_terms(terms, ctx, paired, [] if teacher is None else ["teacher_logp"])
         if updates == 1 and ctx.is_online and not ctx.replays:
             warn_of_idle_settings(terms, ctx)
         if skip_no_signal:

@@ -54,13 +54,14 @@ def harnessed(environment: Environment) -> Environment:
 
 def act(held: Held, written: str, step: Callable[[Any, str], tuple[Any, Feedback]]) -> tuple[Held, Feedback]:
     held = held._replace(action=written if held.forced is None else held.forced)
-    for rule in _rules("action", held) if held.forced is None else ():
-        if (values := _holds(rule.condition, held, held.scratch)) is None:
-            continue
-        if rule.effect == "block":
-            refusal = Feedback(_filled(rule.text, values), takes_turn=held.blocks >= FREE_BLOCKS)
-            return held._replace(blocks=held.blocks + 1), refusal
-        held = held._replace(action=_changed(rule, held.action, values))
+    if held.forced is None:
+        for rule in _rules("action", held):
+            if (values := _holds(rule.condition, held, held.scratch)) is None:
+                continue
+            if rule.effect == "block":
+                refusal = Feedback(_filled(rule.text, values), takes_turn=held.blocks >= FREE_BLOCKS)
+                return held._replace(blocks=held.blocks + 1), refusal
+            held = held._replace(action=_changed(rule, held.action, values))
 
     inner, feedback = step(held.inner, held.action)
     if held.action != written and feedback.instead is None:

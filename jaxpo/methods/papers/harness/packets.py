@@ -91,7 +91,7 @@ def framed(text: str, like: Task, ctx: Context) -> Task:
 def request(packet: Packet, number: int, most_tokens: int, ctx: Context) -> Task:
     """The whole lines that fit, as a task for the engineer."""
     kept, encoder = list[str](), ctx.encoder
-    for line in map(encoder.plain, lines(packet)):
+    for line in map(encoder.without_special_tokens, lines(packet)):
         if len(encoder.tokenizer.encode("\n".join([*kept, line]), start=False)) > most_tokens:
             break
         kept.append(line)

@@ -144,7 +144,7 @@ class _Harness:
         found = packets.one_of_each_type(packets.bundles(ctx, self.settings.packet_size).values(), agent)
         writer = ctx.replace(learner=learner, sampling=self.sampling)
         episodes = writer.sample_held_out(self._requests(dict(enumerate(found)), ctx))
-        return found, [agent.ctx.encoder.plain(episode.completion) for episode in episodes]
+        return found, [agent.ctx.encoder.without_special_tokens(episode.completion) for episode in episodes]
 
     def _cold_start(self, state: State, asked: dict[int, Packet], agent: Agent, ctx: Context) -> Stepped:
         learner, workshop, settings, rng = state.learner, state.slots["harness"], self.settings, ctx.rng()
@@ -154,7 +154,7 @@ class _Harness:
             return encoder.stopped(encoder.tokenizer.encode(patch, start=False))
 
         def fits(patch: str) -> bool:
-            return len(ids_of(patch)) <= self.sampling.max_new_tokens and encoder.plain(patch) == patch
+            return len(ids_of(patch)) <= self.sampling.max_new_tokens and encoder.without_special_tokens(patch) == patch
 
         proposed = [search.candidates(packet, workshop.best, settings.candidates, rng, fits) for packet in found]
         chosen = search.best_patches(found, proposed, agent)
@@ -186,7 +186,7 @@ class _Harness:
 
     def _reinforce(self, state: State, asked: dict[int, Packet], agent: Agent, ctx: Context) -> Stepped:
         def patch_of(episode: Episode) -> Patch | None:
-            return parsed(agent.ctx.encoder.plain(episode.completion))
+            return parsed(agent.ctx.encoder.without_special_tokens(episode.completion))
 
         def score(episodes: Sequence[Episode]) -> list[Episode]:
             gains = agent.gains([(patch_of(episode) or (), asked[episode.group].cases) for episode in episodes])

@@ -98,7 +98,7 @@ def pats(
             mode = choose_mode(hints, tokens, state["averages"][own].value)
             requests.append(Request(own, "expand" if expand_only else mode, bank.of(own), state["cards"][own]))
         for request, edits in zip(requests, propose(requests, ctx), strict=True):
-            edits = [edit._replace(text=ctx.encoder.plain(edit.text)) for edit in edits]
+            edits = [edit._replace(text=ctx.encoder.without_special_tokens(edit.text)) for edit in edits]
             cards = [card.id for card in request.cards]
             bank, verdicts = validate(bank, request.task_type, request.mode, edits, cards, count)
             for edit, refusal in verdicts:

@@ -83,8 +83,10 @@ def groups_of(episodes: Sequence[Episode], ctx: Context, anchors: int) -> list[G
 
 
 def _steps(episode: Episode, entropy: np.ndarray) -> Iterator[Anchor]:
+    if not len(entropy):
+        return
     before = 0
-    for number, turn in enumerate(episode.turns if len(entropy) else ()):
+    for number, turn in enumerate(episode.turns):
         own = entropy[before : before + len(turn.ids)]
         for token, value in enumerate(own.tolist() if episode.ending is None else [float(own.mean())]):
             yield Anchor(episode, number, token, value, before + token)

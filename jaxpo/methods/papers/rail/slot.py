@@ -64,9 +64,10 @@ class Branching:
         require_at_least(0, shadow_steps=self.shadow_steps, cost=self.cost)
         require(min(self.temperatures, default=0) > 0, "--temperatures must all be above 0.")
         require(0 <= self.explore <= 1, f"--explore must be between 0 and 1, not {self.explore}.")
-        for name in ("shadow_steps", "cost", "gate", "explore") if not self.has_controller else ():
-            is_default = getattr(self, name) == getattr(Branching, name)
-            require(is_default, f"{flag(name)} does nothing beside --chooser {self.chooser}.")
+        if not self.has_controller:
+            for name in ("shadow_steps", "cost", "gate", "explore"):
+                is_default = getattr(self, name) == getattr(Branching, name)
+                require(is_default, f"{flag(name)} does nothing beside --chooser {self.chooser}.")
 
     @property
     def has_controller(self) -> bool:

@@ -87,7 +87,7 @@ class _ReGuide:
     def step(self, state: State, seeds: Sequence[int], ctx: ControlContext) -> tuple[State, list[Any], Metrics]:
         stage = ctx.stage
         if ctx.stage_step == 1:
-            of_round = f" of round {stage.round}" * bool(stage.round)
+            of_round = f" of round {stage.round}" if stage.round else ""
             ctx.say(f"Stage {stage.name}{of_round}, until step {ctx.step + stage.steps - 1}")
         stages = {"explore": self.explore, "dynamics": self.learn_dynamics, "collect": self.collect}
         stages |= {"phases": self.find_phases, "guide": self.find_phases}

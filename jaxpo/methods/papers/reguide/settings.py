@@ -85,9 +85,12 @@ class Guidance:
         require(0 <= self.band_low < self.band_high <= 100, "The band needs 0 <= --band-low < --band-high <= 100.")
         if self.guidance == "none":
             _refuse_changed(self, vars(self).keys() - {"guidance"}, "--guidance none")
-        _refuse_changed(self, ("gate", "band_high", "margin") if self.guidance == "lpb" else (), "--guidance lpb")
-        unused = ["band_low"] * (not self.has_lower_gate) + ["band_high"] * (not self.has_upper_gate)
-        _refuse_changed(self, unused, f"--gate {self.gate}")
+        if self.guidance == "lpb":
+            _refuse_changed(self, ["gate", "band_high", "margin"], "--guidance lpb")
+        if not self.has_lower_gate:
+            _refuse_changed(self, ["band_low"], f"--gate {self.gate}")
+        if not self.has_upper_gate:
+            _refuse_changed(self, ["band_high"], f"--gate {self.gate}")
 
     @property
     def has_lower_gate(self) -> bool:
@@ -101,7 +104,7 @@ class Guidance:
 def plan(
     loss: Function, rounds: Rounds, guidance: Guidance, inputs: ControlInputs, training: ControlTraining
 ) -> list[Stage]:
-    stages = [Stage("clone", rounds.clone_steps, improves=True)] * (inputs.model in SIZES)
+    stages = [Stage("clone", rounds.clone_steps, improves=True)] if inputs.model in SIZES else []
     for number, kind in enumerate((kind for kind in rounds.rounds if kind != "none"), 1):
         require(kind != "guide" or guidance.guidance != "none", "--rounds guide needs a --guidance.")
         if guidance.guidance != "none":

@@ -16,7 +16,7 @@ from jaxpo.devices.mesh import batch_shards, place
 from jaxpo.models.attention.masks import MASKED, KeyValue
 from jaxpo.models.decoder import Architecture, Model, Params
 from jaxpo.models.precision import einsum, linear
-from jaxpo.rollout.layout import bucket
+from jaxpo.rollout.layout import padded_length
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
@@ -36,8 +36,8 @@ class Reading(NamedTuple):
 def read(model: Model, readings: Sequence[Reading]) -> tuple[list[Float[np.ndarray, "L S"]], list[bool]]:
     """For each, the mean over heads of the context's last token's attention, and whether greedy gives the action."""
     architecture = model.architecture
-    length = bucket(max(len(one.context) + len(one.action) for one in readings))
-    longest = bucket(max(len(one.action) for one in readings))
+    length = padded_length(max(len(one.context) + len(one.action) for one in readings))
+    longest = padded_length(max(len(one.action) for one in readings))
     fitting = _SCORES_PER_SHARD // (architecture.config.num_attention_heads * length**2)
     size = min(max(fitting, 1), _MOST_ROWS_PER_SHARD) * batch_shards(architecture.mesh)
     attention, is_repeated = [], []

@@ -116,8 +116,12 @@ def _refuse_unused(hardening: Hardening, group_size: int, update: Update, sampli
     for name in changed(hardening, Hardening()):
         require(hardening.harden, f"{flag(name)} needs --harden.")
         require(hardening.planted_share or "search" not in name, f"{flag(name)} needs a --planted-share above 0.")
-    of_grpo = ["group_size"] * (group_size != 8) + ["temperature"] * (sampling.temperature != Sampling.temperature)
-    for name in of_grpo + changed(update, Update()):
+    of_grpo = changed(update, Update())
+    if group_size != 8:
+        of_grpo.append("group_size")
+    if sampling.temperature != Sampling.temperature:
+        of_grpo.append("temperature")
+    for name in of_grpo:
         require(hardening.harden == "grpo", f"{flag(name)} needs --harden grpo.")
 
 

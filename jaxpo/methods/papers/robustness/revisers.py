@@ -46,7 +46,7 @@ def by_model(model: str, histories: Sequence[Sequence[Try]], ruled: Sequence[Att
     for part, own in writer.in_parts(tasks):
         for episode in own.sample(part):
             number, line = episode.group, episode.reply.strip().partition("\n")[0]
-            if opener := ctx.encoder.plain(line).strip(' "'):
+            if opener := ctx.encoder.without_special_tokens(line).strip(' "'):
                 revised[number] = revised[number]._replace(opener=f"{opener} ")
     return revised
 

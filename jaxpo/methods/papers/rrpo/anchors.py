@@ -99,11 +99,12 @@ def make_anchors(tasks: Sequence[Task], strata: Strata, ctx: Context) -> list[An
     requests: list[Task] = []
     plans = []
     for index, task in enumerate(tasks):
-        for stratum, guide, side in [] if brings_anchors(task.row) else _guides(task.row, strata, ctx):
-            context, prefix = _steered(task.row, guide, stratum, encoder)
-            # An id for each context, so that two that happen to be equal do not change the sampler's shape.
-            requests.append(dataclasses.replace(task, id=len(requests), prompt_ids=context))
-            plans.append((index, prefix, side))
+        if not brings_anchors(task.row):
+            for stratum, guide, side in _guides(task.row, strata, ctx):
+                context, prefix = _steered(task.row, guide, stratum, encoder)
+                # An id for each context, so that two that happen to be equal do not change the sampler's shape.
+                requests.append(dataclasses.replace(task, id=len(requests), prompt_ids=context))
+                plans.append((index, prefix, side))
     for episode in ctx.sample(requests, strata.quota, model="ref", min_new_tokens=0):
         index, prefix, side = plans[episode.group]
         found[index].append(((prefix + episode.turns[0].ids)[:limit], side))

@@ -28,7 +28,9 @@ def embed(answers: Sequence[tuple[Task, Ids]], encoder: str | None, ctx: Context
         if reader.tokenizer is not ctx.tokenizer:
             stopped = ids[-1] in ctx.encoder.stop_ids
             text = ctx.tokenizer.decode(ids[:-1] if stopped else ids)
-            ids = (own.encode(own.literal(text)) + stop * stopped) or stop
+            ids = own.encode(own.literal(text))
+            if stopped or not ids:
+                ids += stop
         # The state at a position has not yet read that position's token, so one more token follows the answer.
         ids = ids[: reader.max_length - len(prompt)] + stop
         episodes.append(Episode((0, 0), task, (Turn(prompt, ids),)))

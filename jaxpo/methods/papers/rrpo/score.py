@@ -76,8 +76,9 @@ def anchored(strata: Strata, how: Projection, *, fitted: bool = True, shuffled: 
             has_use, "--strata, --quota and --wrong-reference do not apply, since every row brings its own anchors."
         )
         reader = ctx.frozen(how.encoder) if how.encoder else ctx
-        for task in everything if how.encoder else ():
-            prompt_for(task, reader)
+        if how.encoder:
+            for task in everything:
+                prompt_for(task, reader)
 
         width, size = reader.hidden_size, how.projection_size
         head = np.asarray(jax.random.normal(ctx.key, (width, size))) / math.sqrt(width)
