@@ -90,29 +90,8 @@ def warn_of_idle_settings(terms: Sequence[Term], ctx: Context) -> None:
 
     The defaults of a built-in loss are passed over, since the user expects nothing of them.
     """
-    mask = np.ones((4, 8), bool)
-    for term in (term for term in terms if _AT_THE_START.keys() & term.inputs and "hidden" not in term.inputs):
-        static_terms, hyperparameters = split_terms([term], 1)
-        floats = numbers[term.name]["floats"]
-        chosen = [name for name in floats if name in unwrap(term.loss)[1] or not is_built_in(term.loss)]
-        if not chosen:
-            continue
-        rng, weights = np.random.default_rng(0), reduction_weights([term], mask, np.arange(len(mask)), mask.shape[1])
-        moved = {name: rng.uniform(0.1, 3, (len(mask), 1)) + rng.uniform(0, 1, mask.shape) for name in term.inputs}
-        moved = {name: -values if name.endswith("logp") else values for name, values in moved.items() if name != "mask"}
-        moved |= {"advantage": rng.normal(size=mask.shape)}
-        unmoved = moved | {old: moved[new] for old, new in _AT_THE_START.items() if {old, new} <= moved.keys()}
-
-        def matters(name: str, inputs: dict[str, Any]) -> bool:
-            other = {term.name: numbers[term.name] | {"floats": floats | {name: floats[name] / 2}}}  # noqa: B023
-            found = (
-                _value_and_gradient(static_terms, n, inputs, {"mask": mask}, weights)[1]
-                for n in (hyperparameters, other)
-            )  # noqa: B023
-            return not all(jax.tree.leaves(jax.tree.map(functools.partial(np.allclose, atol=1e-7), *found)))
-
-        idle = [name for name in chosen if not matters(name, unmoved) and ("clip" in name or matters(name, moved))]
-        if idle:
+    for term in terms:
+        if idle := _idle_settings(term):
             logger.warning(
                 "%s of the loss %s can have no effect: with one update on each batch the policy has not moved, so no "
                 "clip can bind. Add --epochs 2 or --minibatches 2.",
@@ -121,11 +100,32 @@ def warn_of_idle_settings(terms: Sequence[Term], ctx: Context) -> None:
             )
 
 
+def _idle_settings(term: Term) -> list[str]:
+    if "hidden" in term.inputs or not _AT_THE_START.keys() & term.inputs:
+        return []
+    static, usual = split_terms([term], 1)
+    floats = usual[term.name]["floats"]
+    chosen = [name for name in floats if name in unwrap(term.loss)[1] or not is_built_in(term.loss)]
+    if not chosen:
+        return []
+    rng, mask = np.random.default_rng(0), np.ones((4, 8), bool)
+    weights = reduction_weights([term], mask, np.arange(len(mask)), mask.shape[1])
+    moved = {name: rng.uniform(0.1, 3, (len(mask), 1)) + rng.uniform(0, 1, mask.shape) for name in term.inputs}
+    moved = {name: -values if name.endswith("logp") else values for name, values in moved.items() if name != "mask"}
+    moved |= {"advantage": rng.normal(size=mask.shape)}
+    unmoved = moved | {old: moved[new] for old, new in _AT_THE_START.items() if {old, new} <= moved.keys()}
+
+    def matters(name: str, inputs: dict[str, Any]) -> bool:
+        halved = {term.name: usual[term.name] | {"floats": floats | {name: floats[name] / 2}}}
+        gradients = (_value_and_gradient(static, own, inputs, {"mask": mask}, weights)[1] for own in (usual, halved))
+        return not all(jax.tree.leaves(jax.tree.map(functools.partial(np.allclose, atol=1e-7), *gradients)))
+
+    return [name for name in chosen if not matters(name, unmoved) and ("clip" in name or matters(name, moved))]
+
+
 @functools.partial(jax.jit, static_argnums=0)
-def _value_and_gradient(static_terms: Any, hyperparameters: Any, inputs: Any, fixed: Any, weights: Any) -> Any:
-    return jax.value_and_grad(lambda inputs: evaluate_terms(static_terms, hyperparameters, inputs | fixed, weights)[0])(
-        inputs
-    )
+def _value_and_gradient(terms: Any, hyperparameters: Any, inputs: Any, fixed: Any, weights: Any) -> Any:
+    return jax.value_and_grad(lambda own: evaluate_terms(terms, hyperparameters, own | fixed, weights)[0])(inputs)
 
 
 def _check_names(term: Term, offered: Collection[str], to_reductions: Collection[str]) -> None:

@@ -55,9 +55,8 @@ def culprit(learner: Learner, batch: Batch, terms: Sequence[Term], ctx: Context)
             given = {name: fixed[name][rows] for name in {"mask", *inputs_needed([term])} - found.keys()}
             weights = reduction_weights([term], batch.mask[rows], batch.group[rows], batch.max_new_tokens)
             static_terms, hyperparameters = split_terms([term], ctx.step)
-            if not _is_finite(
-                _value_and_gradient(static_terms, batch.paired, hyperparameters, outputs, given, weights)
-            ):
+            result = _value_and_gradient(static_terms, batch.paired, hyperparameters, outputs, given, weights)
+            if not _is_finite(result):
                 return f" The {term.name} term, {name_of(term.loss)}, fails on {place}."
     return " Every term is finite on every row, so the gradient overflows inside the model."
 
