@@ -26,16 +26,22 @@ def on_tiny(code):
 def shortened(code):
     """The same commands with few steps and little to evaluate."""
     code = re.sub(r'(--[\w-]*steps|"steps":) (\d+)', lambda flag: f"{flag[1]} {min(int(flag[2]), 3)}", code)
+    code = re.sub(r"\bsteps = (\d+)", lambda key: f"steps = {min(int(key[1]), 3)}", code)
+    code = re.sub(r"^seeds = \[0, 1, 2, 3, 4\]", "seeds = [0, 1]", code, flags=re.MULTILINE)
     code = code.replace("train reguide", "train reguide --updates-per-step 5")
     return re.sub(r'(--eval-size|"eval_size":|--episodes) \d+', r"\1 4", code)
+
+
+def name_of(path):
+    return str(path.relative_to(ROOT))
 
 
 def short_and_whole(paths):
     """The whole one is slow, and is left out where it is the same."""
     for path in paths:
-        yield pytest.param(path, shortened, id=path.name)
+        yield pytest.param(path, shortened, id=name_of(path))
         if path.suffix == ".ipynb" or any(kind == "sh" and shortened(code) != code for kind, code in snippets(path)):
-            yield pytest.param(path, str, id=f"{path.name}-whole", marks=pytest.mark.slow)
+            yield pytest.param(path, str, id=f"{name_of(path)}-whole", marks=pytest.mark.slow)
 
 
 def snippets(page):
@@ -53,7 +59,7 @@ def test_a_pages_snippets_run(page, sized, tmp_path, monkeypatch):
         if "gsm8k/" in code:
             (tmp_path / "gsm8k").symlink_to(helpers.public_data("gsm8k"))
         if file := re.match(r"# (\w+\.(?:py|toml|jsonl|patch))\n", code):
-            (tmp_path / file[1]).write_text(code)
+            (tmp_path / file[1]).write_text(sized(code))
         elif kind == "python":
             exec(code, {})
         elif kind == "sh":
@@ -75,7 +81,7 @@ def test_a_notebook_runs_in_a_kernel(path, sized, tmp_path, monkeypatch):
     assert notebook.cells[-1].outputs and list(tmp_path.glob("runs/*/report.html"))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -5,16 +5,13 @@ import datetime
 import itertools
 import statistics
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 _SECONDS_BETWEEN_LINES = 10
-_OF_A_STEP = ("reward", "gain", "search_gain", "agent/reward", "loss", "dynamics/loss")
-
-
 _UNANNOUNCED_ROWS = 2048
 
 Item = TypeVar("Item")
@@ -45,7 +42,8 @@ def counted(items: Iterable[Item], activity: str, total: int | None, quiet: bool
 
 
 class Display:
-    def __init__(self, done: int, steps: int, quiet: bool) -> None:
+    def __init__(self, done: int, steps: int, quiet: bool, headlines: Sequence[str] = ()) -> None:
+        self._headlines = ("reward", *headlines, "loss", "accuracy")
         self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, soft_wrap=True)
         columns = (MofNCompleteColumn(), BarColumn(bar_width=16), TextColumn("{task.description}"))
         self._bar = Progress(*columns, console=self._console, disable=quiet or not self._console.is_terminal)
@@ -65,7 +63,7 @@ class Display:
         self._seconds.append(metrics["step_seconds"])
         # The median passes over the steps that compiled.
         left = datetime.timedelta(seconds=round(statistics.median_low(self._seconds) * (self._steps - step)))
-        headline = next((f"{name} {metrics[name]:.3f}  " for name in _OF_A_STEP if name in metrics), "")
+        headline = next((f"{name} {metrics[name]:.3f}  " for name in self._headlines if name in metrics), "")
         rate = f"{metrics['tokens_per_second']:,.0f} tokens/s  " if "tokens_per_second" in metrics else ""
         text = f"{headline}{rate}{left} left"
         self._latest = text
@@ -78,7 +76,7 @@ class Display:
     def evaluated(self, step: int, metrics: Mapping[str, float]) -> None:
         self.doing(self._latest)
         for name, value in metrics.items():
-            if name.partition("/")[2] in ("reward", "gain", "canary", "loss", "accuracy"):
+            if name.partition("/")[2] in self._headlines:
                 spread = f" +/- {metrics[f'{name}_stderr']:.3f}" if f"{name}_stderr" in metrics else ""
                 if f"{name}_low" in metrics:
                     spread = f" ({metrics[f'{name}_low']:.3f} to {metrics[f'{name}_high']:.3f})"

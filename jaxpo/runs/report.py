@@ -14,8 +14,7 @@ from jaxpo.runs import folder, page
 from jaxpo.runs.logs import read_lines
 
 _COLOURS = {"train": "#2a6fbb", "eval": "#d9731a", "test": "#3d8f55"}
-_HEADLINES = ("reward", "gain", "canary", "loss", "accuracy")
-_FIRST = (*_HEADLINES, "completion_length", "grad_norm")
+_HEADLINES_IN_RELEASE_0_1 = ("gain", "canary")  # which recorded none
 _NOT_PLOTTED = ("step", "tokens", "sampled_tokens")
 _SHOWN_SAMPLES, _SHOWN_EVENTS, _SHOWN_CHARACTERS = 12, 1000, 20_000
 
@@ -30,10 +29,12 @@ def write_report(run: Path) -> Path:
             if value is not None:
                 curves[name][line["step"]] = value
     _add_missing_intervals(curves, record["rows"])
+    headlines = ["reward", *record.get("headlines", _HEADLINES_IN_RELEASE_0_1), "loss", "accuracy"]
+    first = [*headlines, "completion_length", "grad_norm"]
     plotted = [name for name in curves if "/" not in name or not name.startswith(("eval/", "test/"))]
     plotted = [name for name in plotted if name not in _NOT_PLOTTED]
-    varying = [name for name in plotted if name in _FIRST or len(set(curves[name].values())) > 1]
-    varying.sort(key=lambda name: _FIRST.index(name) if name in _FIRST else len(_FIRST))
+    varying = [name for name in plotted if name in first or len(set(curves[name].values())) > 1]
+    varying.sort(key=lambda name: first.index(name) if name in first else len(first))
     events = _events(run)
     html = page.render(
         "runs/report.html.jinja",
@@ -42,7 +43,7 @@ def write_report(run: Path) -> Path:
         arguments={flag(name): value for name, value in record["arguments"].items() if name != "method"},
         last_step=max(curves["step"], default=0),
         step_seconds=float(np.median(list(curves["step_seconds"].values()) or [0])),
-        results=_results(curves),
+        results=_results(curves, headlines),
         stages=_stages(record.get("stages", []), curves),
         plots={name: _plot(name, curves) for name in varying},
         constants={name: next(iter(curves[name].values())) for name in plotted if name not in varying},
@@ -56,7 +57,7 @@ def write_report(run: Path) -> Path:
     return run / folder.REPORT
 
 
-def _results(curves: Curves) -> list[dict[str, Any]]:
+def _results(curves: Curves, headlines: Sequence[str]) -> list[dict[str, Any]]:
     """Each held-out metric at the first and last evaluation, either of which may lack it."""
     results, names = [], [name for name in curves if name.startswith(("eval/", "test/"))]
     for name in (name for name in names if not _is_error(name, curves) and "_by_try_" not in name):  # those are drawn
@@ -64,7 +65,7 @@ def _results(curves: Curves) -> list[dict[str, Any]]:
         errors = curves.get(f"{name}_stderr", {})
         cells = {"before": _cell(curves, name, min(steps)), "after": _cell(curves, name, max(steps))}
         if any(curves[name].values()) or (errors and "_by_turn_" not in name):
-            results.append({"name": name, "headline": name.partition("/")[2] in _HEADLINES, **cells})
+            results.append({"name": name, "headline": name.partition("/")[2] in headlines, **cells})
     return results
 
 

@@ -88,7 +88,7 @@ def run(
             saved, state, log_sizes = restore_newest(path, steps, state, setup.mesh)
             setup.usage.sampled_tokens = checkpoint.sampled_tokens(path, saved)
             start = Progress(saved, state, log_sizes, setup.usage.sampled_tokens, checkpoint.is_evaluated(path, saved))
-        display = held.enter_context(contextlib.closing(Display(saved or 0, setup.steps, ctx.quiet)))
+        display = held.enter_context(contextlib.closing(Display(saved or 0, setup.steps, ctx.quiet, setup.headlines)))
         if is_last(saved, setup) and (start.is_evaluated or hosts.on_first(lambda: folder.is_finished(path))):
             display.say(f"{bucket.shown(path)} has already finished its {saved} steps. {setup.how_to_continue}")
         else:
@@ -176,6 +176,7 @@ def _record(setup: Workload, arguments: Mapping[str, Any], identity: Identity) -
         caches=[],
         changes=[],
         measures=setup.measures,
+        headlines=setup.headlines,
         defaulted=["dtype"] if arguments["dtype"] is None else [],
         devices=devices,
         **facts,

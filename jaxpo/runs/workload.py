@@ -36,6 +36,7 @@ class Workload(abc.ABC):
     Attributes:
         dependencies: Digests of other models and files, which a resume must find unchanged.
         measures: For a held-out metric, a digest of what computes it, so that a sweep compares only like with like.
+        headlines: The method's own metrics that the progress line and the report lead with.
         milestones: Steps after which to evaluate, besides those that the user asks for.
     """
 
@@ -45,6 +46,7 @@ class Workload(abc.ABC):
         self.measures: dict[str, str] = {}
         self.set_up_metrics: dict[str, float] | None = None
         self.usage = Usage()
+        self.headlines: list[str] = []
         self.milestones: frozenset[int] = frozenset()
 
     @property
@@ -144,6 +146,10 @@ class StepContext:
     def record_set_up(self, metrics: Mapping[str, float]) -> None:
         """In `init`, after long work: log these at step 0, and save a checkpoint there."""
         self.setup.set_up_metrics = (self.setup.set_up_metrics or {}) | dict(metrics)
+
+    def headline(self, *names: str) -> None:
+        """In `init`: show these metrics in the progress line, and first in the report, as the reward is."""
+        self.setup.headlines += [name for name in names if name not in self.setup.headlines]
 
     def say(self, text: str) -> None:
         """A line of progress."""

@@ -157,11 +157,9 @@ def rehearse(job: Job, *, dry: bool = False, other_devices: bool = False) -> lis
             if dry:
                 for source, _ in named.values():
                     if (library := library_of(source)) is not None:
-                        raise (
-                            _Enough
-                            if importlib.util.find_spec(library.PACKAGE)
-                            else missing_extra(source, library.EXTRA)
-                        )
+                        if importlib.util.find_spec(library.PACKAGE) is None:
+                            raise missing_extra(source, library.EXTRA)
+                        raise _Enough
             peers = peers_of(job.sweep, job.name)
             if inputs.chat is None and peers and "chat" in peers[0]["defaulted"]:
                 inputs = dataclasses.replace(inputs, chat=peers[0]["arguments"]["chat"])

@@ -80,3 +80,23 @@ def test_a_copy_outside_the_package_trains_and_resumes_as_the_original(method, s
         held_out = helpers.write_rows(tmp_path / "held.jsonl", helpers.HELD_PAIRS)
         results = [jaxpo.evaluate(run, data=held_out, mesh="data=1") for run in (copied, original)]
         assert results[0] == results[1] and "accuracy" in results[0]
+
+
+@pytest.mark.integration
+def test_a_methods_own_headline_leads_its_progress_line_and_its_report(rows_file, tmp_path, capsys):
+    def recipe():
+        method = jaxpo.methods.sft()
+
+        def init(ctx):
+            ctx.headline("mine")
+            return method.init(ctx)
+
+        def step(state, tasks, ctx):
+            state, episodes, metrics = method.step(state, tasks, ctx)
+            return state, episodes, metrics | {"mine": 0.25}
+
+        return dataclasses.replace(method, init=init, step=step)
+
+    page = helpers.train(recipe, rows_file, tmp_path / "run", steps=1, quiet=False).report.read_text()
+    assert "step 1/1  mine 0.250" in capsys.readouterr().err
+    assert re.findall(r'<img [^>]*alt="(\w+)', page)[:2] == ["mine", "loss"]

@@ -30,8 +30,8 @@ PAGES = {
     "metrics": "methods",
     "errors": "methods",
     "usercode": "methods",
-    "control": "reguide",
-    "pure": "own_loop",
+    "control": "../experiments/reguide/README",
+    "pure": "methods",
     "testing": "losses",
 }
 OPENING = """\

@@ -86,6 +86,7 @@ class _Harness:
         self.fine_tuning = rft(reward=reward, min_reward=SOLVED, group_size=1, sampling=exploring)
 
     def init(self, ctx: Context) -> State:
+        ctx.headline("gain", "search_gain", "agent/reward")
         workshop = Workshop({}, {}, [])
         require(ctx.environment, "harness patches the way that an agent meets an environment. Give an --env.")
         self.score.init(self._agent(workshop, ctx).ctx)

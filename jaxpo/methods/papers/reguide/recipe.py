@@ -79,6 +79,7 @@ class _ReGuide:
 
     def init(self, ctx: ControlContext) -> State:
         learning.check_loss(self.loss, ctx)
+        ctx.headline("dynamics/loss")
         setup, guided = ctx.setup, self.guidance.guided_steps or 0
         require(guided <= setup.sampler["denoising_steps"], f"--guided-steps {guided} is above --denoising-steps.")
         weights = _new_weights(0, ctx) if setup.start is None else setup.start.weights(setup.network)

@@ -48,6 +48,7 @@ def robustness(
 
     def init(ctx: Context) -> State:
         _check_run(ctx, hardening)
+        ctx.headline("canary")
         if searching.reviser != "rules":
             ctx.frozen(searching.reviser)
         if hardening.harden is None:
