@@ -154,17 +154,22 @@ def _class_name(cls: type, path: str) -> str:
 
 def _find_class(name: str) -> Any:
     """Only among modules that are already imported: reading a checkpoint never runs code."""
-    found = _find_own_class(name) or find_imported(name)
+    if name.startswith("jaxpo:") and name not in _OWN and (own := _search(_METHODS, name)):
+        _OWN[name] = own
+    found = _OWN.get(name) or find_imported(name)
+    if found is None and name.startswith("jaxpo."):  # it was stored by its file, which has moved since
+        found = _search("jaxpo.", name)
     return found if isinstance(found, type) else None
 
 
-def _find_own_class(name: str) -> type | None:
-    if name not in _OWN and name.startswith("jaxpo:"):
-        for module in [module for module in sys.modules if module.startswith(_METHODS)]:
-            found = vars(sys.modules[module]).get(name.removeprefix("jaxpo:"))
-            if isinstance(found, type) and found.__module__ == module:
-                _OWN[name] = found
-    return _OWN.get(name)
+def _search(package: str, name: str) -> type | None:
+    """The only class of this name that the package's imported modules define."""
+    found = []
+    for module in [module for module in sys.modules if module.startswith(package)]:
+        value = vars(sys.modules[module]).get(name.partition(":")[2])
+        if isinstance(value, type) and value.__module__ == module:
+            found.append(value)
+    return found[0] if len(found) == 1 else None
 
 
 def _build(name: str, fields: dict[str, Any]) -> Any:

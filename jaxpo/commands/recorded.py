@@ -13,6 +13,7 @@ from jaxpo.context.settings import ROW_OPTIONS
 from jaxpo.data import sources
 from jaxpo.errors import require
 from jaxpo.methods.papers.harness import files as patch_files
+from jaxpo.methods.recipes import RECIPES
 from jaxpo.rewards.scoring import split_weight
 from jaxpo.runs import bucket, folder
 from jaxpo.usercode import Function, find_imported
@@ -32,7 +33,9 @@ def trains_on(record: Record | None) -> str | None:
 
 def options_of_run(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
     record = folder.read_record(path)
-    arguments, is_online = record["arguments"], trains_on(record) == "samples"
+    arguments = record["arguments"]
+    # A user's recipe that took a reward is measured by it, whatever it trained on.
+    uses_reward = trains_on(record) == "samples" or (arguments.get("reward") and arguments["method"] not in RECIPES)
     inherited = [*ROW_OPTIONS, "overlong", "dtype", "seed"]
     options: dict[str, Any] = {"model": str(path.resolve())}
     if "data" not in given:
@@ -50,13 +53,13 @@ def options_of_run(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
         options |= {} if "env" in given else {"env": named_function("env", arguments["env"], record)}
         # Only whoever runs this command can do without the sandbox.
         inherited += [name for name in plain if name.startswith("env.") and name != "env.sandbox"]
-    if is_online or "reward" in given or arguments.get("env"):
+    if uses_reward or "reward" in given or arguments.get("env"):
         inherited += ["max_new_tokens", "min_new_tokens"]
-    if is_online and "reward" not in given:
+    if uses_reward and "reward" not in given:
         require(arguments.get("reward") or arguments.get("env"), f"The run {path} recorded no reward. Give --reward.")
         weighted = map(split_weight, (arguments.get("reward") or "env").split(","))
         options["reward"] = [(weight, named_function("reward", name, record)) for weight, name in weighted]
-    if is_online and _is_the_runs("reward", given, record):
+    if uses_reward and _is_the_runs("reward", given, record):
         inherited += [name for name in plain if name.startswith("reward.")]
     options |= {name: arguments[name] for name in inherited if name in arguments}
     if arguments["method"] == "harness":

@@ -22,7 +22,7 @@ _HINTS = {
     "teacher_logp": "Give a --teacher.",
     "value": "It comes with ppo's value head.",
     "chosen_score": "It is a loss for `jaxpo train reward`.",
-    "chosen_logp": "It is a loss for `jaxpo train dpo`.",
+    "chosen_logp": "It is a loss for `jaxpo train dpo`, or in a method of your own for minimize(..., paired=True).",
     "kl_baseline": "It is a loss for `jaxpo train kto`.",
 }
 _AT_THE_START = {"old_logp": "logp", "old_value": "value"}  # what each is, until the first update on a batch

@@ -127,6 +127,11 @@ class Context(StepContext):
         return self.setup.environment
 
     @property
+    def rows(self) -> Mapping[str, Sequence[Task]]:
+        """Every row that was read, by split. They need no tokenizer, so `init` can check them even in a dry run."""
+        return self.setup.rows
+
+    @property
     def splits(self) -> Mapping[str, Sequence[Task]]:
         """The rows that the run uses: those of `train`, and any that are held out."""
         return self.setup.data

@@ -166,6 +166,11 @@ class Setup(Workload):
         return self.architecture.mesh
 
     @property
+    def trains_on(self) -> str:
+        """`samples`, `demonstrations`, `pairs` or `labels`."""
+        return _RESPONSES.get(self._row_format.check, "samples")
+
+    @property
     def is_spent(self) -> bool:
         return self.training.has_spent(self.usage.sampled_tokens)
 
@@ -184,7 +189,7 @@ class Setup(Workload):
                 self.dependencies[f"the weights of {name}"] = "".join(map(files.digest, weight_files(Path(address))))
         return {
             "head": self.head,
-            "trains_on": _RESPONSES.get(self._row_format.check, "samples"),
+            "trains_on": self.trains_on,
             "adapter": lora and dataclasses.asdict(lora) | {"base": self.origin.weights.address},
             **self.splits.facts(self.data),
             "parameters": sum(leaf.size for leaf in jax.tree.leaves(self.architecture.base.abstract_params())),

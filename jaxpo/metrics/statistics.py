@@ -24,10 +24,13 @@ def mean_and_error(name: str, values: Sequence[float]) -> dict[str, float]:
     return clustered_mean_and_error(name, values, range(len(values))) if values else {}
 
 
-def clustered_mean_and_error(name: str, values: Sequence[float], clusters: Sequence[Hashable]) -> dict[str, float]:
+def clustered_mean_and_error(
+    name: str, values: Sequence[float], clusters: Sequence[Hashable], *, may_be_rate: bool = True
+) -> dict[str, float]:
     """The mean, with a standard error that allows for values of one cluster, such as a prompt, being alike.
 
-    A rate also gets `_low` and `_high`. At 0 or 1 its values have no spread, so its error comes from those.
+    Values that are all 0 or 1 are taken for a rate, unless `may_be_rate` is false. A rate also gets its Wilson interval
+    as `_low` and `_high`. At 0 or 1 its values have no spread, so its error comes from that interval.
     """
     mean, residuals = float(np.mean(values)), collections.defaultdict[Hashable, float](float)
     for value, cluster in zip(values, clusters, strict=True):
@@ -36,7 +39,7 @@ def clustered_mean_and_error(name: str, values: Sequence[float], clusters: Seque
         return {name: mean}
     spread = sum(residual**2 for residual in residuals.values()) / len(values) ** 2
     summary = {name: mean, f"{name}_stderr": math.sqrt(count / (count - 1) * spread)}
-    if set(values) <= {0, 1} and not _NO_RATE.search(name):
+    if may_be_rate and set(values) <= {0, 1} and not _NO_RATE.search(name):
         low, high = wilson(mean, min(mean * (1 - mean) / spread, len(values)) if spread else count)
         summary |= {f"{name}_low": low, f"{name}_high": high}
         summary[f"{name}_stderr"] = summary[f"{name}_stderr"] or (high - low) / (2 * Z_95)

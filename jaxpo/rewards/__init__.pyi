@@ -9,3 +9,4 @@ from .scoring import RewardSpec as RewardSpec
 from .scoring import call_each as call_each
 from .scoring import check_rewards as check_rewards
 from .scoring import load_reward as load_reward
+from .scoring import score as score

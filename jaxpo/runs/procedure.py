@@ -6,12 +6,14 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from jaxpo.codec import stored_by_name
 from jaxpo.rollout.episodes import Episode
 from jaxpo.training.step import Learner
 
 Metrics = dict[str, float]
 
 
+@stored_by_name
 class State(NamedTuple):
     """All that a method carries from one step to the next: its learner, and each slot's state by name."""
 

@@ -43,7 +43,7 @@ def counted(items: Iterable[Item], activity: str, total: int | None, quiet: bool
 
 class Display:
     def __init__(self, done: int, steps: int, quiet: bool, headlines: Sequence[str] = ()) -> None:
-        self._headlines = ("reward", *headlines, "loss", "accuracy")
+        self._headlines = headlines
         self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, soft_wrap=True)
         columns = (MofNCompleteColumn(), BarColumn(bar_width=16), TextColumn("{task.description}"))
         self._bar = Progress(*columns, console=self._console, disable=quiet or not self._console.is_terminal)
@@ -63,7 +63,8 @@ class Display:
         self._seconds.append(metrics["step_seconds"])
         # The median passes over the steps that compiled.
         left = datetime.timedelta(seconds=round(statistics.median_low(self._seconds) * (self._steps - step)))
-        headline = next((f"{name} {metrics[name]:.3f}  " for name in self._headlines if name in metrics), "")
+        shown = (*self._headlines, "reward" if "reward" in metrics else "loss")
+        headline = "".join(f"{name} {metrics[name]:.3f}  " for name in dict.fromkeys(shown) if name in metrics)
         rate = f"{metrics['tokens_per_second']:,.0f} tokens/s  " if "tokens_per_second" in metrics else ""
         text = f"{headline}{rate}{left} left"
         self._latest = text
@@ -76,7 +77,7 @@ class Display:
     def evaluated(self, step: int, metrics: Mapping[str, float]) -> None:
         self.doing(self._latest)
         for name, value in metrics.items():
-            if name.partition("/")[2] in self._headlines:
+            if name.partition("/")[2] in ("reward", "loss", "accuracy", *self._headlines):
                 spread = f" +/- {metrics[f'{name}_stderr']:.3f}" if f"{name}_stderr" in metrics else ""
                 if f"{name}_low" in metrics:
                     spread = f" ({metrics[f'{name}_low']:.3f} to {metrics[f'{name}_high']:.3f})"

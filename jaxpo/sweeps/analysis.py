@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxpo.errors import did_you_mean
+from jaxpo.metrics.statistics import Z_95
 from jaxpo.sweeps import doubts, statistics
 from jaxpo.sweeps.outcomes import Outcome, read_outcome
 from jaxpo.sweeps.spec import USUAL_METRICS
@@ -111,8 +112,13 @@ class Analysis:
 
     def rows_of(self, runs: Iterable[str], name: str) -> int | None:
         """How many held-out rows these runs measure the metric on."""
-        split, configs = name.partition("/")[0], (self.outcomes[run].config for run in runs)
-        return next((config["rows"].get(split) for config in configs if config and split != "train"), None)
+        split, outcomes = name.partition("/")[0], [self.outcomes[run] for run in runs]
+        for final in (outcome.final for outcome in outcomes):
+            # A rate may be over only some of the rows. At 0 or 1, the width of its own interval tells how many.
+            if final.get(name) in (0, 1) and f"{name}_low" in final:
+                width = final[f"{name}_high"] - final[f"{name}_low"]
+                return round(Z_95**2 * (1 - width) / width)
+        return next((one.config["rows"].get(split) for one in outcomes if one.config and split != "train"), None)
 
     @property
     def missing_metric(self) -> str | None:

@@ -22,6 +22,8 @@ from jaxpo.sweeps import contents, record
 from jaxpo.usercode import is_built_in, name_of, source_digest
 
 _DEEPEST = 12
+# A cached function holds the name of its module.
+_MOVED = {"jaxpo.envs.search": "jaxpo.envs.corpus"}
 
 
 def digest(chosen: Mapping[str, Any], options: Mapping[str, Any]) -> str:
@@ -56,6 +58,8 @@ def _object_digest(value: Any) -> str:
     seen: set[int] = set()
 
     def parts(item: Any, depth: int) -> Any:
+        if type(item) is str:
+            return _MOVED.get(item, item)
         if item is None or isinstance(item, int | float | str | bytes | Path | np.generic):
             return item
         if isinstance(item, np.ndarray | jax.Array):

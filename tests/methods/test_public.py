@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import jaxpo
-from jaxpo import codec
+from jaxpo import codec, methods
 from tests import helpers
 
 METHODS = Path(jaxpo.__file__).parent / "methods"
@@ -100,3 +100,45 @@ def test_a_methods_own_headline_leads_its_progress_line_and_its_report(rows_file
     page = helpers.train(recipe, rows_file, tmp_path / "run", steps=1, quiet=False).report.read_text()
     assert "step 1/1  mine 0.250" in capsys.readouterr().err
     assert re.findall(r'<img [^>]*alt="(\w+)', page)[:2] == ["mine", "loss"]
+
+
+@pytest.mark.integration
+def test_a_users_offline_recipe_that_took_a_reward_is_evaluated_by_it(rows_file, held_file, tmp_path):
+    def recipe(reward):
+        return jaxpo.methods.sft(reward=reward, max_new_tokens=4)
+
+    run = helpers.train(recipe, rows_file, tmp_path / "run", steps=0, reward="final_number", eval_data=held_file)
+    assert jaxpo.evaluate(run, max_new_tokens=4, mesh="data=1")["reward"] == run.curve("eval/reward")[0]
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "message"),
+    [
+        ("pats", {"data": "sums", "reward": "final_number", "task_type": "kind"}, "no column 'kind'"),
+        ("robustness", {"data": "notes", "env": "notes", "steps": 2}, "grpo or dpo to train"),
+    ],
+)
+def test_a_dry_run_checks_a_methods_settings_without_its_hub_model(method, options, message):
+    spec = {"method": method, "seeds": [0], "args": options | {"model": "nobody/nothing"}}
+    with pytest.raises(jaxpo.InputError, match=message):
+        jaxpo.sweep(spec, dry_run=True)
+
+
+@pytest.mark.integration
+def test_a_method_on_pairs_from_the_public_parts_evaluates_as_dpo_does(pairs_file, held_pairs, tmp_path):
+    def dpo(chosen_logp, rejected_logp, ref_chosen_logp, ref_rejected_logp):
+        values = jaxpo.losses.dpo(chosen_logp, rejected_logp, ref_chosen_logp, ref_rejected_logp)
+        return values, {"drop": ref_chosen_logp - chosen_logp}
+
+    def recipe():
+        terms = [jaxpo.Term("preference", dpo)]
+
+        def evaluate(state, tasks, ctx):
+            return methods.previews(tasks, ctx), methods.held_out_pairs(terms, tasks, ctx)
+
+        return methods.offline(methods.paired, methods.minimize(*terms, paired=True), evaluate, jaxpo.data.pair_rows())
+
+    options = {"steps": 1, "eval_data": held_pairs}
+    own, built_in = (helpers.train(m, pairs_file, tmp_path / str(n), **options) for n, m in enumerate((recipe, "dpo")))
+    assert own.curve("eval/loss") == pytest.approx(built_in.curve("eval/loss"), abs=1e-3)
+    assert own.curve("eval/preference/drop")[0] == own.curve("eval/preference/drop_stderr")[0] == 0

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 import jaxpo
+from jaxpo import codec
 from jaxpo.cli import main
 from jaxpo.runs import checkpoint, folder
 from jaxpo.sweeps import record
@@ -98,3 +99,15 @@ def test_such_a_sweep_keeps_its_runs_until_their_code_is_edited(coded, capsys):
     Path("mine.py").write_text(with_code.CODE.replace("0.25", "0.75"))
     assert jaxpo.sweep(with_code.SWEEP, out="sweep").arms["mean"].grape == 0.75
     assert "1 run to go" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("stored_as", "value"),
+    [
+        ("jaxpo.training.method:State", jaxpo.State(jaxpo.Learner({}, {}), {"score": 1})),
+        ("jaxpo.methods.rail.slot:Branching", jaxpo.methods.Branching(anchors=3)),
+    ],
+)
+def test_a_class_that_was_stored_by_its_file_is_found_after_the_file_has_moved(stored_as, value):
+    structure, _ = codec.encode(value)
+    assert codec.decode(structure | {"class": stored_as}, None) == value

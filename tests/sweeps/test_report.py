@@ -88,7 +88,15 @@ def test_arms_whose_clip_cannot_bind_are_announced_and_called_identical(caplog):
 
 def test_a_rate_of_0_on_every_seed_has_an_interval(simulator):
     simulator.result = lambda a, split: 0.0
-    assert "0.000 (0.000 to 0.004)" in str(sweep(spec(arms=TWO)))
+    results = sweep(spec(arms=TWO))
+    assert "0.000 (0.000 to 0.004)" in str(results)
+    # One that was measured on only 132 of the rows is as uncertain as those make it.
+    high = stats.binomtest(0, 132).proportion_ci(method="wilson").high
+    for file in results.path.glob("runs/*/metrics.jsonl"):
+        *earlier, last = file.read_text().splitlines()
+        last = json.dumps(json.loads(last) | {"test/reward_low": 0.0, "test/reward_high": high})
+        file.write_text("\n".join([*earlier, last, ""]))
+    assert "0.000 (0.000 to 0.028)" in str(jaxpo.report(results.path))
 
 
 @pytest.mark.parametrize(("seed", "is_said"), [(0, True), ("each", False)])

@@ -39,7 +39,7 @@ def kto(
         batch = prepare(tasks, ctx)[1]
         batch = batch.with_columns(ref_logp=ctx.inspect(batch, model="ref"))
         metrics = {"loss": ctx.loss(batch, terms)}
-        return previews(data.one_row_each(tasks), ctx), metrics | held_out_auc(batch, ctx)
+        return previews(tasks, ctx), metrics | held_out_auc(batch, ctx)
 
     update = minimize(*terms)
     slot = dataclasses.replace(as_slot(prepare), columns=("label", "kl_baseline"))

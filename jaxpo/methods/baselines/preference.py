@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from jaxpo import Batch, Context, Episode, Method, Metrics, Sampling, Slot, Task, Term, data, inputs_needed, losses
 from jaxpo.errors import require
 from jaxpo.methods import (
-    as_slot,
     held_out_pairs,
     minimize,
     offline,
@@ -53,7 +52,7 @@ def dpo(
 
     def evaluate(digest: str | None, tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Metrics]:
         metrics = held_out_pairs(terms, tasks, ctx, lambda batch: with_reference(digest, batch, ctx))
-        return previews(data.one_row_each(tasks), ctx), metrics
+        return previews(tasks, ctx), metrics
 
     method = offline(Slot(init, prepare), minimize(*terms, paired=True), evaluate, data.pair_rows())
     return with_eval_reward(method, reward, max_new_tokens)
@@ -70,4 +69,4 @@ def reward_model(*, loss: Function = losses.bradley_terry) -> Method:
     def evaluate(state: None, tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Metrics]:
         return [], held_out_pairs(terms, tasks, ctx)
 
-    return offline(as_slot(paired), minimize(*terms, paired=True), evaluate, data.pair_rows(), head="reward")
+    return offline(paired, minimize(*terms, paired=True), evaluate, data.pair_rows(), head="reward")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jaxpo import Batch, Context, Episode, Method, Metrics, Sampling, Task, Term, data, losses, reductions, to_batch
-from jaxpo.methods import as_slot, demonstrations, held_out_loss, minimize, offline, previews, with_eval_reward
+from jaxpo.methods import demonstrations, held_out_loss, minimize, offline, previews, with_eval_reward
 from jaxpo.rewards import RewardSpec
 from jaxpo.usercode import Function
 
@@ -32,5 +32,5 @@ def sft(
     def evaluate(state: None, tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Metrics]:
         return previews(tasks, ctx), {"loss": held_out_loss(terms, tasks, ctx)}
 
-    method = offline(as_slot(prepare), minimize(*terms), evaluate, data.demonstration_rows())
+    method = offline(prepare, minimize(*terms), evaluate, data.demonstration_rows())
     return with_eval_reward(method, reward, max_new_tokens)

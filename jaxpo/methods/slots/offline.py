@@ -7,13 +7,13 @@ from typing import Any
 from jaxpo.context.context import Context
 from jaxpo.context.method import Method, Slot
 from jaxpo.context.pretrained import Head
-from jaxpo.data import rows
+from jaxpo.data import preferences, rows
 from jaxpo.data.sources import Task
 from jaxpo.data.tokenize import RowFormat
 from jaxpo.errors import require
 from jaxpo.identity.parts import digest_with_settings
 from jaxpo.methods.slots.reward_models import with_models
-from jaxpo.methods.slots.standard import check_on_rows, require_environment, rewards
+from jaxpo.methods.slots.standard import as_slot, check_on_rows, require_environment, rewards
 from jaxpo.methods.slots.update import with_ref_logp
 from jaxpo.metrics.episodes import summarise_held_out
 from jaxpo.rewards.scoring import RewardSpec, resolve_rewards
@@ -23,6 +23,7 @@ from jaxpo.rollout.play import expert_actor, play
 from jaxpo.runs.procedure import Metrics, State
 from jaxpo.training.batch import to_batch
 from jaxpo.training.objective import Term
+from jaxpo.usercode import Function
 
 _PREVIEWS = 8
 _PREVIEW_TOKENS = 32
@@ -31,7 +32,13 @@ _PREVIEW_TOKENS = 32
 Evaluate = Callable[[Any, Sequence[Task], Context], tuple[list[Episode], Metrics]]
 
 
-def offline(prepare: Slot, update: Slot, evaluate: Evaluate, row_format: RowFormat, head: Head | None = None) -> Method:
+def offline(
+    prepare: Slot | Function,
+    update: Slot | Function,
+    evaluate: Evaluate,
+    row_format: RowFormat,
+    head: Head | None = None,
+) -> Method:
     """A method that trains on its rows' own responses, from two slots.
 
     Args:
@@ -41,7 +48,10 @@ def offline(prepare: Slot, update: Slot, evaluate: Evaluate, row_format: RowForm
         row_format: What to ask of each row.
         head: Give the model a scalar head, which scores whole responses if this is `reward`.
     """
+    return _offline(as_slot(prepare), as_slot(update), evaluate, row_format, head)
 
+
+def _offline(prepare: Slot, update: Slot, evaluate: Evaluate, row_format: RowFormat, head: Head | None) -> Method:
     def init(ctx: Context) -> State:
         budget = ctx.training.max_sampled_tokens
         require(budget is None, "This method samples nothing to train on, so it takes no --max-sampled-tokens.")
@@ -110,6 +120,8 @@ def demonstrations(tasks: Sequence[Task], ctx: Context) -> list[Episode]:
 
 def previews(tasks: Sequence[Task], ctx: Context) -> list[Episode]:
     """The start of the greedy answer to a few different prompts, for the report."""
+    if ctx.setup.trains_on in ("pairs", "labels"):
+        tasks = preferences.one_row_each(tasks)
     prompted: dict[tuple[int, ...], Task] = {}
     for task in tasks:
         if rows.demonstration_format(task.row) != "text":

@@ -20,7 +20,7 @@ from jaxpo.runs.procedure import Metrics
 from jaxpo.training.batch import Batch, to_batch
 from jaxpo.training.forward import inspect_pairs_alone
 from jaxpo.training.objective import Term, split_terms
-from jaxpo.training.pairs import pair_results
+from jaxpo.training.pairs import inputs_needed, pair_results
 from jaxpo.training.reference_cache import cached_logp, weights_digest
 
 _HELD_OUT_PAIRS_AT_ONCE = 256
@@ -37,20 +37,30 @@ def paired(tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Batch]:
 
 
 def held_out_pairs(
-    terms: Sequence[Term], tasks: Sequence[Task], ctx: Context, with_reference: Callable[[Batch], Batch] = lambda b: b
+    terms: Sequence[Term], tasks: Sequence[Task], ctx: Context, with_reference: Callable[[Batch], Batch] | None = None
 ) -> Metrics:
-    """The mean of a loss on pairs, and of its metrics. Pairs of one prompt are alike, so errors are over prompts."""
+    """The mean of a loss on pairs, and of its metrics. Pairs of one prompt are alike, so errors are over prompts.
+
+    `with_reference` adds the column `ref_logp` to a batch. By default the starting model gives it, if a term asks.
+    """
     static_terms, hyperparameters = split_terms(terms, ctx.step)
     results, prompts = collections.defaultdict[str, list[float]](list), list[tuple[int, ...]]()
     for start in range(0, len(tasks), _HELD_OUT_PAIRS_AT_ONCE):
-        batch = with_reference(paired(tasks[start : start + _HELD_OUT_PAIRS_AT_ONCE], ctx)[1])
+        _, batch = paired(tasks[start : start + _HELD_OUT_PAIRS_AT_ONCE], ctx)
+        if with_reference is not None:
+            batch = with_reference(batch)
+        elif "ref_logp" in inputs_needed(terms):
+            batch = batch.with_columns(ref_logp=inspect_pairs_alone(ctx.models["ref"], batch, "logp"))
         name = "value" if ctx.setup.head == "reward" else "logp"
         # As the reference is computed, so that a model that has not trained ties with it exactly.
         inputs = {**batch.columns, "mask": batch.mask, name: inspect_pairs_alone(ctx.models["policy"], batch, name)}
         for metric, values in _pair_results(static_terms, hyperparameters, inputs).items():
             results[metric] += np.asarray(values).tolist()
         prompts += batch.prompts[::2]
-    return {k: v for name in results for k, v in clustered_mean_and_error(name, results[name], prompts).items()}
+    metrics = Metrics()
+    for name, found in results.items():
+        metrics |= clustered_mean_and_error(name, found, prompts, may_be_rate=name == "accuracy")
+    return metrics
 
 
 def reference_digest(ctx: Context) -> str:

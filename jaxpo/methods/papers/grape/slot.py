@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxpo import Context, Episode, Metrics, Slot, by_group
 from jaxpo.errors import require, require_at_least
-from jaxpo.methods import rewards
+from jaxpo.rewards import score
 from jaxpo.usercode import Function
 
 from .judges import FunctionJudge, Judgement, ModelJudge, failure, load_judge
@@ -74,9 +74,9 @@ def rubric(
     scorer = _Scorer(file, None if judge is None else load_judge(judge), weighting, judge_patience)
 
     def init(ctx: Context) -> Tallies:
-        file.check(itertools.chain(*ctx.splits.values()))
+        file.check(itertools.chain(*ctx.rows.values()))
         if scorer.judge is not None:
-            tasks = itertools.chain(*ctx.splits.values())
+            tasks = itertools.chain(*ctx.rows.values())
             scorer.judge.check((task for task in tasks if any(item.criterion for item in file.items_for(task))), ctx)
         ctx.depends_on("--rubric", file.text)
         return {item.label: Tally() for item in items}
@@ -185,7 +185,7 @@ def _run_program(item: Item, episodes: Sequence[Episode], ctx: Context) -> list[
     """A program is always fully confident."""
     assert item.reward is not None
     with about(f"Rubric item {item.label}"):
-        scored = rewards(item.reward).step(None, episodes, ctx)[1]
+        scored = score([item.reward], episodes, ctx.step, ctx.training.steps)
         for episode in scored:
             problem = f"{item.reward.name} returned {episode.reward} on {episode.task.place}."
             require(episode.reward is None or 0 <= episode.reward <= 1, f"{problem} A score must be from 0 to 1.")

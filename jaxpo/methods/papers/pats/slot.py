@@ -60,7 +60,7 @@ def pats(
 
     def init(ctx: Context) -> PatsState:
         if task_type:
-            for task in ctx.data:
+            for task in ctx.rows["train"]:
                 with data.located(task):
                     data.column(task.row, task_type, "--task-type")
         propose.check(ctx)

@@ -128,10 +128,10 @@ def _refuse_unused(hardening: Hardening, group_size: int, update: Update, sampli
 
 def _check_run(ctx: Context, hardening: Hardening) -> None:
     training = ctx.training
-    is_mock = all(isinstance(tasks[0].start, Desk) for tasks in ctx.splits.values())
+    is_mock = all(isinstance(tasks[0].start, Desk) for tasks in ctx.rows.values())
     require(is_mock, "robustness runs only against its own mock tools. Give --env notes.")
     if hardening.harden is None:
-        require(len(ctx.splits) > 1, "The test searches held-out tasks. Give --eval-data or --test-data.")
+        require(len(ctx.rows) > 1, "The test searches held-out tasks. Give --eval-data or --test-data.")
         require(training.steps == 0, "Give --harden grpo or dpo to train, or --steps 0 only to test.")
         require(training.lora_rank is None, "--lora-rank needs --harden.")
     for role, tasks in ctx.splits.items():
