@@ -7,6 +7,7 @@ import contextlib
 import functools
 import logging
 import sys
+import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -44,9 +45,15 @@ def _is_news(record: logging.LogRecord) -> bool:
     return "_SignalingThread.run() raised" not in str(record.msg)
 
 
+def _is_not_from_orbax(record: logging.LogRecord) -> bool:
+    frames = traceback.format_tb(record.exc_info[2]) if record.exc_info else []
+    return not any("/orbax/" in text for text in (str(record.msg), *frames))
+
+
 @functools.cache
 def _ignore_late_writes() -> None:
-    """Those that end after a failed one find Orbax's event loop closed, and TensorStore prints that."""
+    """Orbax abandons the writes beside a failed one. asyncio then reports their errors, and TensorStore its loop."""
+    logging.getLogger("asyncio").addFilter(_is_not_from_orbax)
     usual = sys.unraisablehook
 
     def hook(raised: Any) -> None:
