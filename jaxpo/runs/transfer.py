@@ -8,6 +8,7 @@ import functools
 import logging
 import sys
 import traceback
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -37,7 +38,11 @@ def without_tracebacks() -> Iterator[None]:
     """When a write fails, each of Orbax's threads prints the error that the caller is given anyway."""
     _ignore_late_writes()
     logging.getLogger("absl").addFilter(_is_news)
-    yield
+    try:
+        yield
+    except Exception:
+        warnings.filterwarnings("ignore", "coroutine .* was never awaited", RuntimeWarning)  # the writes not yet begun
+        raise
     logging.getLogger("absl").removeFilter(_is_news)  # not after a failure, when other threads are still ending
 
 
