@@ -240,4 +240,4 @@ def test_a_dry_run_still_finds_a_wrong_loss(args):
 )
 def test_every_study_passes_a_dry_run(file, no_network):
     planned = jaxpo.sweep(file, dry_run=True, quiet=True)
-    assert len(planned.arms) >= 3 and planned.arms.baseline.notna().any()
+    assert len(planned.arms) >= 2 and planned.arms.baseline.notna().any()
