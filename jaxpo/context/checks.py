@@ -58,7 +58,7 @@ def check_terms(terms: Sequence[Term], ctx: Context, paired: bool, added: Collec
                         value = rows.column(task.row, name, "the loss")
                         require(is_number(value), f"the loss needs a number in column {name!r}, not {value!r:.40}.")
         _check_names(term, provided + from_data, for_reductions)
-    width = ctx.setup.origin.config.hidden_size if any("hidden" in term.inputs for term in terms) else 0
+    width = ctx.hidden_size if any("hidden" in term.inputs for term in terms) else 0
     for term in terms:
         try:
             check_shapes([term], [*from_data, "reward"], width, paired)
@@ -76,7 +76,7 @@ def check_skippable(terms: Sequence[Term], ctx: Context) -> None:
             f"--skip-no-signal would change the gradient: the {term.name} term also acts where the advantage is 0."
         )
         require("advantage" in term.inputs, problem)
-        shapes = {"hidden": (*mask.shape, ctx.setup.origin.config.hidden_size)} if "hidden" in term.inputs else {}
+        shapes = {"hidden": (*mask.shape, ctx.hidden_size)} if "hidden" in term.inputs else {}
         others = {name: rng.uniform(0.1, 1, shapes.get(name, mask.shape)) for name in term.inputs}
         others = {name: -values if name.endswith("logp") else values for name, values in others.items()}
         fixed = {"mask": mask, "advantage": np.zeros(mask.shape)}

@@ -149,8 +149,7 @@ class Context(StepContext):
     def more_tasks(self, number: int) -> list[Task]:
         """Further batches for this step, numbered from 1. Each number goes through the data in its own order."""
         require(self.step >= 1, "Steps count from 1: use ctx.at(step).tasks.")
-        size, seed = self.setup.training.batch_size, self.setup.inputs.seed
-        return tasks_for_step(self.data, size, seed, self.step, number)
+        return tasks_for_step(self.data, self.training.batch_size, self.seed, self.step, number)
 
     @property
     def tokenizer(self) -> Tokenizer:

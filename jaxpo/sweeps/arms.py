@@ -72,7 +72,7 @@ class Arm:
         return f"{self.table} ({describe(self.compared)})" if self.compared else self.table
 
 
-def as_recorded(value: Any) -> Any:
+def for_the_record(value: Any) -> Any:
     """A setting as JSON, for tables and for the sweep's record."""
     if isinstance(value, list | tuple):
         return ",".join(show(item) for item in value)
@@ -84,7 +84,7 @@ def as_recorded(value: Any) -> Any:
 
 def show(value: Any) -> str:
     """On one line, whatever it holds."""
-    value = as_recorded(value)
+    value = for_the_record(value)
     text = f"{value:.12g}" if isinstance(value, float) else str(value).lower() if type(value) is bool else str(value)
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 

@@ -18,7 +18,7 @@ from jaxpo.identity.parts import GLOBAL
 from jaxpo.runs import folder
 from jaxpo.runs.procedure import Procedure
 from jaxpo.sweeps import first_names, record
-from jaxpo.sweeps.arms import ARM_KEYS, Arm, Settings, as_recorded, describe
+from jaxpo.sweeps.arms import ARM_KEYS, Arm, Settings, describe, for_the_record
 from jaxpo.sweeps.contents import contents_of
 from jaxpo.sweeps.jobs import Job, in_sweep_terms, parts_on_disk
 from jaxpo.sweeps.reuse import Folders
@@ -47,7 +47,7 @@ def make_plan(spec: Spec, out: Path) -> Plan:
     with contextlib.chdir(spec.directory):
         for arm in spec.arms:
             points = [planner.point(arm, settings) for settings in arm.points]
-            compared = {key: as_recorded(value) for key, value in arm.compared.items()}
+            compared = {key: for_the_record(value) for key, value in arm.compared.items()}
             arms.append(
                 {"name": arm.name, "table": arm.table, "compared": compared, "baseline": arm.baseline, "points": points}
             )
@@ -115,7 +115,7 @@ class _Planner:
                 ),
             )
         return {
-            "settings": {key: as_recorded(value) for key, value in settings.items()},
+            "settings": {key: for_the_record(value) for key, value in settings.items()},
             "method": named.method,
             "warm_start": model,
             "runs": {str(seed): name for seed, name in names.items()},

@@ -121,9 +121,9 @@ def pack_loss(
 ) -> tuple[LanguageLoss, Stack, dict[str, Any]]:
     """A loss function, its micro-batches on the host, and its numbers. A row of length 0 still counts in means."""
     static_terms, hyperparameters = split_terms(terms, step)
-    asked = inputs_needed(terms) | (
-        {"logp"} if "sampler_logp" in batch.columns or "old_logp" in inputs_needed(terms) else set()
-    )
+    asked = inputs_needed(terms)
+    if "sampler_logp" in batch.columns or "old_logp" in asked:
+        asked.add("logp")
     needed = asked - {*model_names(architecture), "mask", "old_logp"}
     for name in sorted(needed):
         require(name in batch.columns, f"A loss asks for {name!r}, but no slot added that column to the batch.")
