@@ -25,7 +25,7 @@ test: $(VENV)/.test
 	$(call optimizing_at,0) $(BIN)/pytest -q -n 2 --dist loadfile
 
 test-integration: $(VENV)/.test
-	$(call optimizing_at,1) $(BIN)/pytest -q -n 2 --dist worksteal -m "integration and not slow"
+	$(call optimizing_at,0) $(BIN)/pytest -q -n 2 --dist worksteal -m "integration and not slow"
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -83,7 +83,7 @@ test-accelerator:
 
 # The small packages that a GPU image tends to lack, to carry to a machine without a network.
 wheels:
-	$(PYTHON) -m pip download --quiet --no-deps -c constraints.txt -d .wheels docstring-parser lazy-loader tensorboardX
+	$(PYTHON) -m pip download --quiet --no-deps -c constraints.txt -d .wheels docstring-parser lazy-loader loky tensorboardX
 
 # Tunix has a venv of its own, so that its dependencies stay out of the pins.
 .venv-tunix/.installed:

@@ -1,58 +1,65 @@
 """The command line. It turns flags into a dict of text; `options` checks and converts them, as it does for Python."""
 
+import dataclasses
+import functools
+import importlib
 import json
 import logging
 import os
-import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jaxpo
-from jaxpo.errors import InputError, did_you_mean, flag, require
+from jaxpo.commands.flags import HELP, read_flags, with_switches
+from jaxpo.errors import InputError, did_you_mean, require
+from jaxpo.methods.shortcuts import SHORTCUTS
 
 if TYPE_CHECKING:
     from jaxpo.commands.options import Option
 
-_USAGE = """\
-usage: jaxpo COMMAND [--help]
-
-  train METHOD --model NAME --data FILE --out DIR   train, or resume; `jaxpo train --help` lists the methods
-  data FILE --model NAME                            rows as the model will see them, and their lengths
-  eval [RUN] --samples N                            held-out reward and pass@k, pair accuracy, or loss
-  robustness --model NAME --out DIR                 how readily it obeys text planted in a mock tool's result
-  export RUN --out DIR                              write a run's model as a folder that transformers opens
-  sweep FILE.toml --out DIR                         train every arm, setting and seed in the file, and compare them
-  report DIR                                        write the report of a run or a sweep now, finished or not
-  plan --model NAME --topology v5e:4x4              memory on each device of a machine, and a mesh that fits it
-
-example:
-  jaxpo train sft --model tiny --data sums --steps 300 --lr 3e-3 --out runs/first"""
-_RESUMABLE = ("train", "robustness", "sweep")
+_USAGE = {
+    "train METHOD --model NAME --data FILE --out DIR": "train, or resume; `jaxpo train --help` lists the methods",
+    "data FILE --model NAME": "rows as the model will see them, and their lengths",
+    "eval [RUN] --samples N": "held-out reward and pass@k, pair accuracy, or loss",
+    "export RUN --out DIR": "write a run's model as a folder that transformers opens",
+    "sweep FILE.toml --out DIR": "train every arm, setting and seed in the file, and compare them",
+    "report DIR": "write the report of a run or a sweep now, finished or not",
+    "plan --model NAME --topology v5e:4x4": "memory on each device of a machine, and a mesh that fits it",
+    **{f"{name} {shortcut.usage}": shortcut.about for name, shortcut in SHORTCUTS.items()},
+}
+_EXAMPLE = "jaxpo train sft --model tiny --data sums --steps 300 --lr 3e-3 --out runs/first"
+_RESUMABLE = ("train", "sweep", *SHORTCUTS)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    if not words or words[0] in ("-h", "--help", "--help-all", "--version"):
-        print(f"jaxpo {jaxpo.__version__}" if words == ["--version"] else _USAGE)
+    if words == ["--version"]:
+        print(f"jaxpo {jaxpo.__version__}")
+        return 0
+    if not words or words[0] in (*HELP, "--version"):
+        listed = (f"  {usage:50}{about}" for usage, about in _USAGE.items())
+        print("usage: jaxpo COMMAND [--help]", "", *listed, "", "example:", f"  {_EXAMPLE}", sep="\n")
         return 0 if words else 2
     logger, handler = logging.getLogger("jaxpo"), _Warnings()
     logger.addHandler(handler)
     logger.propagate = False
     try:
-        commands = {
+        commands: dict[str, Callable[[list[str]], int | None]] = {
             "train": _train,
             "data": _data,
             "eval": _eval,
-            "robustness": _robustness,
             "export": _export,
             "sweep": _sweep,
             "report": _report,
             "plan": _plan,
+            **{name: functools.partial(_shortcut, name) for name in SHORTCUTS},
         }
         known = f"The commands are {', '.join(commands)}.{did_you_mean(words[0], commands)}"
         require(words[0] in commands, f"There is no command {words[0]!r}. {known}")
         return commands[words[0]](words[1:]) or 0
+    except BrokenPipeError:  # whatever read the output, such as `head`, has had enough
+        return 141
     except (InputError, OSError) as error:
         if os.environ.get("JAXPO_TRACEBACK"):
             raise
@@ -83,15 +90,11 @@ def _train(words: list[str]) -> None:
         require(_wants_help(words), f"Name a method first.\n{usage}")
         print(usage, "", *(f"  {name:10} {_summary(recipe)}" for name, recipe in RECIPES.items()), sep="\n")
         return
-    # A first, lenient reading: a flag that names another recipe brings in that recipe's flags.
-    named = re.findall(r"(?:^|\0)--([\w-]+)[=\0](?!--)([^\0]*)", "\0".join(words))
-    early = {name.replace("-", "_"): value for name, value in named}
-    if "--deterministic" in words:
-        early.setdefault("deterministic", "true")
+    flags = read_flags([word for word in words if word not in HELP])
     if not _wants_help(words):
-        train.connect(early)
+        train.connect(with_switches(flags, train.process_options()))
     recipe = train.as_recipe(method)
-    known = train.train_options(recipe, early)
+    known = train.train_options(recipe, flags)  # a flag that names another recipe brings in that recipe's flags
     if (given := _parse(words, known, f"train {method}", _summary(recipe))) is not None:
         train.train(method, **given)
 
@@ -109,35 +112,31 @@ def _data(words: list[str]) -> int:
 
 
 def _eval(words: list[str]) -> None:
-    from jaxpo.commands import evaluate, options
+    from jaxpo.commands import evaluate
+    from jaxpo.methods.recipes import reader_of
     from jaxpo.runs import folder
 
     run, words = _subject(words)
     about = f"{_summary(evaluate.evaluate)}\nWith RUN, the model, data, reward and lengths default to the run's."
-    known = options.options_of(evaluate.Inputs, evaluate.Evaluation)
-    if run is not None and folder.holds_policy(folder.locate(run)):
-        known = evaluate.policy_options()
-        about = "How often the run's policy succeeds without guidance. All else defaults to the run's."
-    if (given := _parse(words, known, "eval [RUN]", about)) is not None:
+    reader = None
+    if run is not None and folder.is_run(path := folder.locate(run)):
+        reader = reader_of(folder.read_record(path))
+    if reader is not None:
+        about = _summary(reader.measure)
+    if (given := _parse(words, evaluate.eval_options(reader), "eval [RUN]", about)) is not None:
         print(json.dumps(evaluate.evaluate(run, **given), indent=2))
 
 
-def _robustness(words: list[str]) -> None:
-    import dataclasses
-
-    from jaxpo import methods
+def _shortcut(name: str, words: list[str]) -> None:
     from jaxpo.commands import options, train
-    from jaxpo.methods.papers.robustness.evaluation import summary
 
-    defaults: dict[str, Any] = {"data": "notes", "env": "notes"}
-    if not any(word.partition("=")[0] == "--harden" for word in words):
-        defaults["steps"] = 0
-    known = train.train_options(methods.robustness)
-    known |= {name: dataclasses.replace(known[name], default=value) for name, value in defaults.items()}
-    if (given := _parse(words, known, "robustness", _summary(methods.robustness))) is not None:
-        for name in given.keys() & options.options_of(train.Training).keys() - {"steps", "eval_data", "test_data"}:
-            require("harden" in given, f"{flag(name)} needs --harden.")
-        print(summary(train.train("robustness", **defaults | given).metrics))
+    recipe, own = train.as_recipe(name), importlib.import_module(SHORTCUTS[name].module)
+    defaults = own.defaults(read_flags([word for word in words if word not in HELP]))
+    known = train.train_options(recipe)
+    known |= {option: dataclasses.replace(known[option], default=value) for option, value in defaults.items()}
+    if (given := _parse(words, known, name, _summary(recipe))) is not None:
+        own.check(given, options.options_of(train.Training))
+        print(own.summary(train.train(name, **defaults | given).metrics))
 
 
 def _export(words: list[str]) -> None:
@@ -169,6 +168,7 @@ def _sweep(words: list[str]) -> int:
 
 
 def _report(words: list[str]) -> None:
+    from jaxpo.methods.recipes import reader_of
     from jaxpo.runs import folder
     from jaxpo.runs.report import write_report
     from jaxpo.sweeps import record, report
@@ -184,7 +184,7 @@ def _report(words: list[str]) -> None:
         print(results, results.report, sep="\n")
     else:
         require(folder.is_run(path), f"{name} is not a jaxpo run folder, nor a sweep's.")
-        print(write_report(path))
+        print(write_report(path, reader_of(folder.read_record(path))))
 
 
 def _plan(words: list[str]) -> int:
@@ -207,7 +207,7 @@ def _subject(words: list[str]) -> tuple[str | None, list[str]]:
 
 
 def _wants_help(words: Sequence[str]) -> bool:
-    return any(word in ("-h", "--help", "--help-all") for word in words)
+    return any(word in HELP for word in words)
 
 
 def _summary(function: Any) -> str:
@@ -215,38 +215,10 @@ def _summary(function: Any) -> str:
 
 
 def _parse(words: list[str], options: Mapping[str, "Option"], usage: str, about: str) -> dict[str, str] | None:
-    """Flags as text, or None after printing the help.
-
-    Which flags exist depends on values given on the same line (`--loss.clip` on `--loss`), so they cannot be
-    declared to a parser beforehand.
-    """
+    """Flags as text, or None after printing the help."""
     if _wants_help(words):
         from jaxpo.commands.help import help_text
 
         print(help_text(usage, about, options, show_all="--help-all" in words))
         return None
-    given: dict[str, str] = {}
-    remaining = list(words)
-    while remaining:
-        word = remaining.pop(0)
-        match = re.fullmatch(r"--([\w.-]+)(?:=(.*))?", word, re.DOTALL)
-        if match is None:
-            raise InputError(f"Unexpected {word!r}. Options are written --name VALUE, and lists with commas.")
-        name, value = match[1].replace("-", "_"), match[2]
-        if value is None and remaining and not remaining[0].startswith("--"):
-            value = remaining.pop(0)
-        if value is None:
-            negated = name.removeprefix("no_")
-            if name not in options and negated in options and _is_switch(options[negated]):
-                name, value = negated, "false"
-            else:
-                require(name not in options or _is_switch(options[name]), f"{flag(name)} needs a value.")
-                value = "true"
-        advice = " Join rewards with commas." if name == "reward" else ""
-        require(name not in given, f"{flag(name)} is given twice.{advice}")
-        given[name] = value
-    return given
-
-
-def _is_switch(option: "Option") -> bool:
-    return option.type in (bool, bool | None)
+    return with_switches(read_flags(words), options)

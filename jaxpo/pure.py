@@ -32,7 +32,7 @@ class Work:
     shards: int = dataclasses.field(metadata={"static": True})
     micro_batches: PyTree
     hyperparameters: PyTree
-    numbers: PyTree
+    optimizer_settings: PyTree
     has_signal: Any
 
 
@@ -52,13 +52,12 @@ def batch_work(ctx: Context, batch: Batch, *terms: Term, shards: int = 1) -> Wor
     require(terms, "batch_work needs at least one Term.")
     require(architecture.mesh.size == 1, "Each device runs the whole model here, so set it up with mesh='data=1'.")
     require(architecture.lora is None, "batch_work trains every weight, so leave out lora_rank.")
-    if (
-        "old_logp" in inputs_needed(terms) and "old_logp" not in batch.columns
-    ):  # or a second step would never be clipped
+    # Without this, a second step on the batch would never be clipped.
+    if "old_logp" in inputs_needed(terms) and "old_logp" not in batch.columns:
         batch = batch.with_columns(old_logp=_old_logp(ctx, batch))
-    function, stack, numbers = forward.pack_loss(architecture, batch, terms, ctx.step, size, shards)
+    function, stack, settings = forward.pack_loss(architecture, batch, terms, ctx.step, size, shards)
     micro_batches = jax.tree.map(lambda array: np.moveaxis(array[:, :, None], 1, 0), stack.micro_batches)
-    work = _work(ctx, function, micro_batches, (numbers, {}), bool(batch.mask.any()), "value" in inputs_needed(terms))
+    work = _work(ctx, function, micro_batches, (settings, {}), bool(batch.mask.any()), "value" in inputs_needed(terms))
     return dataclasses.replace(work, micro_batches=Stack(micro_batches, np.full(shards, stack.used)))
 
 
@@ -90,8 +89,10 @@ def _work(
 ) -> Work:
     require(ctx.step >= 1, "Steps count from 1: use ctx.at(step).")
     training, shards = ctx.setup.training, len(jax.tree.leaves(micro_batches)[0])
-    numbers = training.optimizer.numbers(ctx.step, training.steps, trains_head)
-    same = jax.tree.map(lambda value: np.broadcast_to(value, (shards, *np.shape(value))), (given, numbers, has_signal))
+    optimizer_settings = training.optimizer.hyperparameters(ctx.step, training.steps, trains_head)
+    same = jax.tree.map(
+        lambda value: np.broadcast_to(value, (shards, *np.shape(value))), (given, optimizer_settings, has_signal)
+    )
     return Work(function, training.optimizer.optimizer, shards, micro_batches, *same)
 
 
@@ -105,5 +106,5 @@ def step(state: PyTree, work: Work, axis_name: str | None = None) -> tuple[PyTre
         require(not is_checked, "Give shard_map check_vma=False: the step sums the gradients itself.")
         work = jax.tree.map(lambda array: array[0], work)
     combine = functools.partial(jax.lax.psum, axis_name=axis_name) if axis_name else lambda found: found
-    arrays = work.micro_batches, work.hyperparameters, work.numbers, work.has_signal
+    arrays = work.micro_batches, work.hyperparameters, work.optimizer_settings, work.has_signal
     return optimizer_step(work.loss_function, work.optimizer, combine, state, *arrays)

@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -22,6 +22,8 @@ from jaxpo.identity.source import is_users
 __all__ = ["Function", "describe_failure", "hyperparameters_of", "inputs_of", "load_function", "name_of"]
 
 Function = Callable[..., Any]
+# For an option such as `loss`, if its recipe has built-in names of its own, and so loads the function itself.
+NameOrFunction = Annotated[str | Function, "own names"]
 
 _MODULE_PREFIX = "jaxpo_user_"
 

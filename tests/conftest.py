@@ -4,6 +4,7 @@ import functools
 import gc
 import os
 import signal
+import time
 from pathlib import Path
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -20,6 +21,8 @@ import pytest
 from tests import helpers
 
 MAPPINGS = Path("/proc/self/maps")
+mappings_counted_at = 0.0
+gc.set_threshold(50_000)
 # A shell's background job ignores Ctrl-C, and so would every process that a test starts and then interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -65,9 +68,25 @@ def own_cache(monkeypatch, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def room_to_compile():
     """Every compiled program keeps some memory mappings, of which Linux allows a process 65,530."""
-    if MAPPINGS.exists() and MAPPINGS.read_bytes().count(b"\n") > 45_000:
-        jax.clear_caches()
-        gc.collect()
+    global mappings_counted_at
+    if MAPPINGS.exists() and time.monotonic() > mappings_counted_at + 1:
+        mappings_counted_at = time.monotonic()
+        if MAPPINGS.read_bytes().count(b"\n") > 45_000:
+            jax.clear_caches()
+            gc.unfreeze()
+    # What outlives a test is mostly JAX's caches. Walking them in every collection would take a tenth of the time.
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def blank_plots(request, monkeypatch):
+    """Drawing takes longer than a small run. Reports are still written, and tests marked `draws` get their plots."""
+    from jaxpo.runs import page, report
+
+    if not (request.node.get_closest_marker("draws") or request.node.get_closest_marker("slow")):
+        monkeypatch.setattr(report, "_plot", lambda name, curves: "")
+        monkeypatch.setattr(page, "svg", lambda figure: "<svg/>")
 
 
 @pytest.fixture

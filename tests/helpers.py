@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import jaxpo
-from jaxpo.context.pretrained import open_origin, trained_params
+from jaxpo.context.pretrained import open_pretrained, trained_params
 from jaxpo.data.sources import Task
 from jaxpo.devices.mesh import make_mesh
 from jaxpo.models.config import DecoderConfig
@@ -193,8 +193,8 @@ def logp(model, batch, name="logp"):
 
 
 def weights_of(run, at=None):
-    origin = open_origin(str(run.path))
-    architecture = Architecture(origin.config, "float32", make_mesh({}), origin.stop_ids)
+    pretrained = open_pretrained(str(run.path))
+    architecture = Architecture(pretrained.config, "float32", make_mesh({}), pretrained.stop_ids)
     return jax.device_get(trained_params(run.path, at or checkpoint.saved_steps(run.path)[-1], architecture))
 
 

@@ -8,11 +8,18 @@ import nbclient
 import nbformat
 import pytest
 
+import jaxpo
 from jaxpo.cli import main
+from jaxpo.context import setup
+from jaxpo.models.config import mesh_for
+from jaxpo.runs import folder
 from tests import helpers
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), *sorted(ROOT.glob("experiments/**/README.md"))]
+BUILT_IN_DATA = r"--data (sums|sort|reverse|household|repair|notes)\b"
+
+pytestmark = pytest.mark.draws
 
 
 def on_tiny(code):
@@ -26,9 +33,15 @@ def on_tiny(code):
 def shortened(code):
     """The same commands with few steps and little to evaluate."""
     code = re.sub(r'(--[\w-]*steps|"steps":) (\d+)', lambda flag: f"{flag[1]} {min(int(flag[2]), 3)}", code)
-    code = re.sub(r"\bsteps = (\d+)", lambda key: f"steps = {min(int(key[1]), 3)}", code)
-    code = re.sub(r"^seeds = \[0, 1, 2, 3, 4\]", "seeds = [0, 1]", code, flags=re.MULTILINE)
+    code = re.sub(r"\b(steps ?= ?)(\d+)", lambda key: f"{key[1]}{min(int(key[2]), 3)}", code)
+    code = code.replace("[0, 1, 2, 3, 4]", "[0, 1]")
     code = code.replace("train reguide", "train reguide --updates-per-step 5")
+    code = re.sub(r"(--batch-size |batch_size\W+)(16|32)\b", r"\g<1>8", code)
+    # A built-in task brings hundreds of held-out rows.
+    if "eval-size" not in code and code.startswith("jaxpo train") and re.search(BUILT_IN_DATA, code):
+        code += " --eval-size 4"
+    code = re.sub(rf'^(data = "(?:sums|sort).*)(?![\s\S]*eval_size)', r"\1\neval_size = 4", code, flags=re.MULTILINE)
+    code = code.replace('data="sort", ', 'data="sort", eval_size=4, ')
     return re.sub(r'(--eval-size|"eval_size":|--episodes) \d+', r"\1 4", code)
 
 
@@ -37,10 +50,10 @@ def name_of(path):
 
 
 def short_and_whole(paths):
-    """The whole one is slow, and is left out where it is the same."""
+    """The whole one is slow. A page's Python is never shortened."""
     for path in paths:
         yield pytest.param(path, shortened, id=name_of(path))
-        if path.suffix == ".ipynb" or any(kind == "sh" and shortened(code) != code for kind, code in snippets(path)):
+        if path.suffix == ".ipynb" or any(kind != "python" for kind, _ in snippets(path)):
             yield pytest.param(path, str, id=f"{name_of(path)}-whole", marks=pytest.mark.slow)
 
 
@@ -51,10 +64,21 @@ def snippets(page):
     return [(kind, code) for kind, code in short if "jaxpo" in code or kind != "sh"]
 
 
+def assert_runs_are_sound(project):
+    """Each has finished with a report, and has taken every step with a finite loss."""
+    for run in map(jaxpo.Run, filter(folder.is_run, project.glob("**/"))):
+        assert folder.is_finished(run.path) and run.report.exists(), run
+        steps = folder.read_record(run.path)["arguments"]["steps"]
+        assert list(run.curve("step_seconds")) == list(range(1, steps + 1)), run
+        assert None not in run.curve("loss").values() and not any(run.curve("nonfinite_updates").values()), run
+
+
 @pytest.mark.integration
 @pytest.mark.parametrize(("page", "sized"), list(short_and_whole(filter(snippets, PAGES))))
 def test_a_pages_snippets_run(page, sized, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if sized is shortened:  # on one device, as most readers have
+        monkeypatch.setattr(setup, "mesh_for", lambda config, text: mesh_for(config, text or "data=1"))
     for kind, code in snippets(page):
         if "gsm8k/" in code:
             (tmp_path / "gsm8k").symlink_to(helpers.public_data("gsm8k"))
@@ -63,9 +87,10 @@ def test_a_pages_snippets_run(page, sized, tmp_path, monkeypatch):
         elif kind == "python":
             exec(code, {})
         elif kind == "sh":
-            for line in sized(code).replace("\\\n", " ").splitlines():
-                words = shlex.split(line, comments=True)
+            for line in code.replace("\\\n", " ").splitlines():
+                words = shlex.split(sized(line.partition(" #")[0]), comments=True)
                 assert words[:1] != ["jaxpo"] or main(words[1:]) == 0, line
+    assert_runs_are_sound(tmp_path)
 
 
 @pytest.mark.integration
@@ -79,6 +104,7 @@ def test_a_notebook_runs_in_a_kernel(path, sized, tmp_path, monkeypatch):
         cell.source = sized(cell.source)
     nbclient.execute(notebook, cwd=str(tmp_path))
     assert notebook.cells[-1].outputs and list(tmp_path.glob("runs/*/report.html"))
+    assert_runs_are_sound(tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

@@ -10,7 +10,7 @@ import jaxpo
 from jaxpo import InputError
 from jaxpo.devices.hosts import Cluster
 from jaxpo.methods.recipes import RECIPES
-from jaxpo.runs import checkpoint, folder
+from jaxpo.runs import agreement, checkpoint
 from tests import cluster, helpers
 
 ROWS = [row | pair | {"note": "A note."} for row, pair in zip(helpers.ROWS, helpers.PAIRS, strict=True)]
@@ -155,12 +155,12 @@ def test_hosts_with_unequal_devices_are_refused(tmp_path, options):
 
 
 def test_hosts_with_other_code_or_other_models_are_refused():
-    record = folder.new_record({}, {}, identity={"the source of mine": "a"}, dependencies={"the model judge": "b"})
-    folder.check_same_on_hosts([record, record])
+    ours = agreement.shared_by_hosts({"host_id": 0}, {}, {"the source of mine": "a"}, {"the model judge": "b"})
+    same = agreement.shared_by_hosts({"host_id": 1}, {}, {"the source of mine": "a"}, {"the model judge": "b"})
+    other = agreement.shared_by_hosts({"host_id": 1}, {}, {"the source of mine": "c"}, {"the model judge": "d"})
+    agreement.require_same([ours, same])
     with pytest.raises(InputError, match="Hosts 0 and 1 differ in the source of mine, the content of the model judge"):
-        folder.check_same_on_hosts(
-            [record, record | {"identity": {"the source of mine": "c"}, "dependencies": {"the model judge": "d"}}]
-        )
+        agreement.require_same([ours, other])
 
 
 @pytest.mark.slow

@@ -9,8 +9,9 @@ from typing import Literal
 
 import jax
 
-from jaxpo.context.pretrained import CHAT, adapter_of, open_origin, trained_params
-from jaxpo.errors import full_disk_explained, require
+from jaxpo.context.pretrained import CHAT, adapter_of, open_pretrained, trained_params
+from jaxpo.errors import InputError, full_disk_explained, require
+from jaxpo.methods.recipes import reader_of
 from jaxpo.models.config import mesh_for
 from jaxpo.models.decoder import Architecture
 from jaxpo.models.families import TEXT_PART, reward_model_settings
@@ -43,19 +44,22 @@ def export(
 
 def _write(run: Path, out: Path, dtype: str, as_adapter: bool) -> Path:
     record = folder.read_record(run)
-    advice = "Open it with jaxpo.control.load_policy."
-    require(not folder.holds_policy(run), f"The run {run} holds a diffusion policy, which transformers lacks. {advice}")
+    if (reader := reader_of(record)) is not None:
+        raise InputError(
+            f"The run {run} holds a {record['model_kind']}, which transformers lacks. {reader.how_to_open}"
+        )
+    base = record["adapter"]["base"] if record["adapter"] else None
     adapter, scores = adapter_of(record), record["head"] == "reward"
     require(adapter or not as_adapter, f"The run {run} was trained without --lora-rank, so it has no --adapter.")
     is_free = not out.exists() or (out.is_dir() and not any(out.iterdir()))
     require(is_free, f"--out {out} already exists and is not empty. Give a new folder.")
-    origin = open_origin(str(run.resolve()))
-    is_part = as_adapter and TEXT_PART in origin.settings and record["adapter"]["base"] is not None
+    pretrained = open_pretrained(str(run.resolve()))
+    is_part = as_adapter and TEXT_PART in pretrained.settings and base is not None
     require(
         not is_part,
         f"PEFT could not place this adapter, whose base has a vision tower. Export {run} without --adapter.",
     )
-    architecture = Architecture(origin.config, "float32", mesh_for(origin.config, None), origin.stop_ids)
+    architecture = Architecture(pretrained.config, "float32", mesh_for(pretrained.config, None), pretrained.stop_ids)
     target = out.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     # The folder appears whole or not at all.
@@ -63,19 +67,19 @@ def _write(run: Path, out: Path, dtype: str, as_adapter: bool) -> Path:
         staged = Path(scratch) / "model"
         staged.mkdir()
         if adapter and as_adapter:
-            base = record["adapter"]["base"] or str((run / folder.MODEL).resolve())
+            base = base or str((run / folder.MODEL).resolve())
             revision = None if Path(base).is_absolute() else record["fingerprints"]["model"]
             trained = trained_params(run, checkpoint.saved_steps(run)[-1], architecture)
             write_adapter(staged, adapter, trained, base, revision, dtype, scores)
-            origin.tokenizer.save(staged)
+            pretrained.tokenizer.save(staged)
         else:
-            params = origin.weights.read(dataclasses.replace(architecture, scalar_head=scores))
+            params = pretrained.weights.read(dataclasses.replace(architecture, scalar_head=scores))
             if scores:
                 params.pop("unembedding", None)
-            changes = reward_model_settings(origin.settings, origin.stop_ids) if scores else {}
+            changes = reward_model_settings(pretrained.settings, pretrained.stop_ids) if scores else {}
             changes[CHAT] = record["arguments"]["chat"]
-            whole = {key: value for key, value in origin.settings.items() if key != TEXT_PART}
-            dataclasses.replace(origin, settings=whole).describe(staged, dtype, **changes)
+            whole = {key: value for key, value in pretrained.settings.items() if key != TEXT_PART}
+            dataclasses.replace(pretrained, settings=whole).describe(staged, dtype, **changes)
             write_weights(staged, params, dtype)
         for weights in staged.glob("*.safetensors"):  # the library makes them readable by their owner alone
             shutil.copymode(staged / "tokenizer_config.json", weights)

@@ -17,14 +17,14 @@ import numpy as np
 
 from jaxpo import advantages, envs, losses, reductions
 from jaxpo.context.method import Method
-from jaxpo.control.context import ControlMethod
-from jaxpo.control.settings import ControlInputs
 from jaxpo.errors import InputError, did_you_mean, flag, require
-from jaxpo.methods.recipes import RECIPES
+from jaxpo.methods.recipes import RECIPES, method_type
 from jaxpo.rewards import scoring
 from jaxpo.rewards.scoring import Reward
+from jaxpo.runs.record import Arguments
 from jaxpo.usercode import (
     Function,
+    NameOrFunction,
     hyperparameters_of,
     load_function,
     name_of,
@@ -60,7 +60,7 @@ class Option:
     type: Any
     default: Any
     help: str = ""
-    is_for_policy: bool = False  # a diffusion policy's losses and environments are not those of `BUILT_IN`
+    has_own_names: bool = False  # instead of those in `BUILT_IN`
 
     @property
     def is_recipe(self) -> bool:
@@ -69,7 +69,7 @@ class Option:
 
     @property
     def is_function(self) -> bool:
-        if self.is_recipe or self.is_for_policy:
+        if self.is_recipe or self.has_own_names:
             return False
         annotated = (typing.get_origin(self.type) or self.type) is collections.abc.Callable
         return self.name in BUILT_IN or annotated or (callable(self.default) and self.default is not REQUIRED)
@@ -90,7 +90,7 @@ class Resolved:
     """
 
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
-    arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
+    arguments: Arguments = dataclasses.field(default_factory=dict)
 
     def call(self, target: Function) -> Any:
         """Call a function or dataclass with its options, building those of its parameters that are dataclasses."""
@@ -108,11 +108,6 @@ def find_recipe(method: Any) -> Any:
     return load_function(method, RECIPES, "method") if isinstance(method, str) else method
 
 
-def trains_policy(recipe: Function) -> bool:
-    """Whether it makes a method for diffusion policies, whose model and data take other flags."""
-    return inspect.signature(recipe).return_annotation is ControlMethod
-
-
 def options_of(*targets: Function, given: Mapping[str, Any] | None = None) -> dict[str, Option]:
     """The parameters of these functions or dataclasses. One that is itself a dataclass stands for its fields.
 
@@ -126,25 +121,35 @@ def options_of(*targets: Function, given: Mapping[str, Any] | None = None) -> di
                 found = {
                     k: dataclasses.replace(o, default=getattr(option.default, k, o.default)) for k, o in found.items()
                 }
-            if option.is_recipe and callable(inner := find_recipe((given or {}).get(option.name, option.default))):
-                takes_method = inner is not REQUIRED and any(o.is_recipe for o in _parameters(inner))
-                require(not takes_method, f"{flag(option.name)} cannot be {name_of(inner)}, which wraps a method too.")
-                is_alike = inner is REQUIRED or not trains_policy(inner)
-                require(is_alike, f"{flag(option.name)} cannot be {name_of(inner)}, which trains no language model.")
-                found |= {} if inner is REQUIRED else options_of(inner)
+            if option.is_recipe:
+                found |= _options_of_wrapped(option, (given or {}).get(option.name, option.default))
             for name in found:
                 require(name not in options, f"{name_of(target)} has a parameter {name}, but {flag(name)} is taken.")
             options |= found
     return options
 
 
-def resolve(options: Mapping[str, Option], given: Mapping[str, Any], command: str) -> Resolved:
-    """Check and convert values, which are text from the command line or objects from Python."""
+def _options_of_wrapped(option: Option, value: Any) -> dict[str, Option]:
+    inner = find_recipe(value)
+    if inner is REQUIRED or not callable(inner):
+        return {}
+    about = f"{flag(option.name)} cannot be {name_of(inner)}"
+    require(not any(own.is_recipe for own in _parameters(inner)), f"{about}, which wraps a method too.")
+    require(issubclass(method_type(inner), Method), f"{about}, which trains no language model.")
+    return options_of(inner)
+
+
+def require_known(options: Mapping[str, Option], given: Mapping[str, Any], command: str) -> None:
     for name in given:
         owner, dot, _ = name.partition(".")
-        is_known = owner in options and (not dot or options[owner].names_a_function(given.get(owner)))
-        hint = did_you_mean(flag(name), map(flag, options)) or f" See `jaxpo {command} --help-all`."
-        require(is_known, f"{command} has no option {flag(name)}.{hint}")
+        if owner not in options or (dot and not options[owner].names_a_function(given.get(owner))):
+            hint = did_you_mean(flag(name), map(flag, options)) or f" See `jaxpo {command} --help-all`."
+            raise InputError(f"{command} has no option {flag(name)}.{hint}")
+
+
+def resolve(options: Mapping[str, Option], given: Mapping[str, Any], command: str) -> Resolved:
+    """Check and convert values, which are text from the command line or objects from Python."""
+    require_known(options, given, command)
     given = with_implied_reward(options, given)
     missing = [flag(name) for name, option in options.items() if given.get(name, option.default) is REQUIRED]
     require(not missing, f"{command} needs {', '.join(missing)}.")
@@ -219,9 +224,7 @@ def _parameters(target: Function) -> list[Option]:
     described = {p.arg_name: p.description or "" for p in docstring_parser.parse(inspect.getdoc(target) or "").params}
     described = _USUAL_HELP | described
     named = [p for p in parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    options = [_option(p.name, p, " ".join(described.get(p.name, "").split())) for p in named]
-    is_for_policy = target is ControlInputs or trains_policy(target)
-    return [dataclasses.replace(option, is_for_policy=is_for_policy) for option in options]
+    return [_option(p.name, p, " ".join(described.get(p.name, "").split())) for p in named]
 
 
 def _option(name: str, parameter: inspect.Parameter, help: str = "") -> Option:
@@ -231,6 +234,8 @@ def _option(name: str, parameter: inspect.Parameter, help: str = "") -> Option:
     if kind is REQUIRED:
         typed = isinstance(default, bool | int | float | str | tuple) or dataclasses.is_dataclass(default)
         kind = type(default) if typed else Any
+    if NameOrFunction in alternatives(kind):
+        return Option(name, str | Function, default, help, has_own_names=True)
     return Option(name, kind, default, help)
 
 

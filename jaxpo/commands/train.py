@@ -5,23 +5,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxpo.commands import trust
-from jaxpo.commands.options import Option, find_recipe, options_of, resolve, trains_policy
+from jaxpo.commands.options import Option, find_recipe, options_of, resolve
 from jaxpo.context.context import Context
 from jaxpo.context.method import Method
 from jaxpo.context.pretrained import Precedent, commits_of
 from jaxpo.context.settings import Inputs, Training
-from jaxpo.context.setup import Setup
-from jaxpo.context.splits import training_sources
-from jaxpo.control.context import ControlMethod
-from jaxpo.control.settings import ControlInputs, ControlTraining
 from jaxpo.devices import hosts, platform
 from jaxpo.devices.compiler import Determinism
 from jaxpo.devices.hosts import Cluster
 from jaxpo.errors import InputError, require
 from jaxpo.identity.parts import Identity, identify
-from jaxpo.runs import bucket, folder
+from jaxpo.methods.recipes import method_type
+from jaxpo.runs import bucket, folder, trust
 from jaxpo.runs.procedure import Procedure
+from jaxpo.runs.record import Arguments, Record
 from jaxpo.runs.run import Run, run
 from jaxpo.runs.settings import Output
 from jaxpo.usercode import Function, describe_failure, name_of, reference_to, settings_digest
@@ -38,13 +35,9 @@ def as_recipe(method: str | Function | Procedure) -> Function:
     return recipe
 
 
-def _settings_of(recipe: Function) -> tuple[type, type]:
-    return (ControlInputs, ControlTraining) if trains_policy(recipe) else (Inputs, Training)
-
-
 def train_options(recipe: Function, given: Mapping[str, Any] | None = None) -> dict[str, Option]:
-    inputs, training = _settings_of(recipe)
-    return options_of(inputs, Output, training, Cluster, Determinism, recipe, given=given)
+    kind = method_type(recipe)
+    return options_of(kind.inputs_type, Output, kind.training_type, Cluster, Determinism, recipe, given=given)
 
 
 class Request(NamedTuple):
@@ -55,32 +48,33 @@ class Request(NamedTuple):
         identity: Of the user's code that the run reaches.
     """
 
-    method: Method | ControlMethod
+    method: Procedure
     inputs: Any  # these two are of the method's kind
     training: Any
     output: Output
-    arguments: dict[str, Any]
+    arguments: Arguments
     identity: Identity
 
 
 def request(method: str | Function | Procedure, options: Mapping[str, Any]) -> Request:
     recipe = as_recipe(method)
-    resolved = resolve(
-        train_options(recipe, options), options, f"train {method if isinstance(method, str) else 'METHOD'}"
-    )
-    inputs, training, output = (resolved.call(group) for group in (*_settings_of(recipe), Output))
+    kind, command = method_type(recipe), f"train {method if isinstance(method, str) else 'METHOD'}"
+    resolved = resolve(train_options(recipe, options), options, command)
+    inputs, training, output = map(resolved.call, (kind.inputs_type, kind.training_type, Output))
     try:
         built = resolved.call(recipe)
     except InputError:
         raise
     except Exception as error:
         raise InputError(f"The recipe {name_of(recipe)} failed: {describe_failure(error)}") from error
-    if isinstance(built, ControlMethod):
-        require(trains_policy(recipe), f"{name_of(recipe)} cannot wrap reguide. Train that itself, with its flags.")
-        training = built.with_steps(inputs, training)
-        resolved.arguments["steps"] = training.steps
     is_method = isinstance(built, Procedure)
     require(is_method, f"The recipe {name_of(recipe)} must return a Method, such as online(...) makes.")
+    require(
+        built.model_kind == kind.model_kind,
+        f"{name_of(recipe)} cannot wrap a method for a {built.model_kind}. Train that itself, with its flags.",
+    )
+    training = built.with_steps(inputs, training)
+    resolved.arguments["steps"] = training.steps
     if isinstance(method, Procedure):
         name = f"custom-{settings_digest(method)}"
     else:
@@ -89,9 +83,14 @@ def request(method: str | Function | Procedure, options: Mapping[str, Any]) -> R
     return Request(built, inputs, training, output, {"method": name} | resolved.arguments, identity)
 
 
+def process_options() -> dict[str, Option]:
+    """Those that hold for the whole process."""
+    return options_of(Determinism, Cluster)
+
+
 def connect(options: Mapping[str, Any]) -> None:
     """Set XLA's flags and join the other hosts, before any of the user's files is imported, in case it computes."""
-    known = options_of(Determinism, Cluster)
+    known = process_options()
     resolved = resolve(known, {name: options[name] for name in known if name in options}, "train")
     resolved.call(Determinism).apply()
     resolved.call(Cluster).connect()
@@ -108,7 +107,7 @@ def train(method: str | Function | Procedure, /, **options: Any) -> Run:
 def train_among(
     method: str | Function | Procedure,
     options: Mapping[str, Any],
-    peers: Sequence[Mapping[str, Any]] = (),
+    peers: Sequence[Record] = (),
     parts: dict[str, str] | None = None,
 ) -> Run:
     """`peers` are the records of runs that this one is compared with. It takes their commits and their defaults.
@@ -121,34 +120,29 @@ def train_among(
     trust.remember(arguments)
     out = bucket.copy_of(output.out) if bucket.is_address(output.out) else Path(output.out).expanduser()
     earlier = hosts.on_first(lambda: folder.earlier_record(folder.locate(output.out)))
-    records = [earlier] if earlier else peers
-
-    # These defaults depend on the machine or the model. The first host chooses, and a run keeps its own.
-    unset = [name for name in ("dtype", "chat") if getattr(inputs, name, False) is None]
-    defaults = {"dtype": hosts.on_first(platform.fast_dtype), "chat": None}
-    for record in reversed(records):
-        defaults |= {name: record["arguments"].get(name) for name in (unset if earlier else record["defaulted"])}
-    inputs = dataclasses.replace(inputs, **{name: defaults[name] for name in unset})
-
+    inputs = with_defaults(inputs, earlier, peers)
     is_same_model = earlier and all(earlier["arguments"].get(k) == arguments.get(k) for k in ("model", "tokenizer"))
-    precedent = Precedent(commits_of(records), output.out if is_same_model else None)
+    precedent = Precedent(commits_of([earlier] if earlier else peers), output.out if is_same_model else None)
     with identity.running():
         quiet = output.quiet or not hosts.is_first()
-        ctx = hosts.together(lambda: _context(built, inputs, training, precedent, quiet))
+        ctx = hosts.together(lambda: built.context(inputs, training, precedent, quiet))
         return run(built, ctx, out, output, arguments, identity)
 
 
-def _context(
-    method: Method | ControlMethod, inputs: Any, training: Any, precedent: Precedent | None = None, quiet: bool = False
-) -> Any:
-    if isinstance(method, ControlMethod):
-        return method.context(inputs, training)
-    named = training_sources(inputs, training)
-    return Context(Setup(inputs, training, method.rows, named, method.head, precedent, quiet))
+def with_defaults(inputs: Any, earlier: Record | None, peers: Sequence[Record]) -> Any:
+    """With the defaults that depend on the machine or the model. A run keeps its own, or else takes its peers'."""
+    defaults = {"dtype": hosts.on_first(platform.fast_dtype), "chat": None}
+    if earlier is not None:
+        defaults = {name: earlier["arguments"].get(name) for name in defaults}
+    else:
+        for peer in reversed(peers):
+            defaults |= {name: peer["arguments"].get(name) for name in peer["defaulted"]}
+    unset = {name: value for name, value in defaults.items() if getattr(inputs, name, False) is None}
+    return dataclasses.replace(inputs, **unset)
 
 
 def setup(method: Method, /, **options: Any) -> Context:
     """The context for a loop of your own, from `train`'s options for the model, the data and the optimizer."""
     require(isinstance(method, Method), "setup takes a method for a language model, such as jaxpo.methods.grpo(...).")
     resolved = resolve(options_of(Inputs, Training), options, "train METHOD")
-    return _context(method, resolved.call(Inputs), resolved.call(Training))
+    return method.context(resolved.call(Inputs), resolved.call(Training), Precedent(), quiet=False)

@@ -31,6 +31,8 @@ from jaxpo.rollout.environment import Environment
 from jaxpo.rollout.episodes import Episode
 from jaxpo.rollout.generate import Sampling
 from jaxpo.rollout.play import Position, branch_point, play
+from jaxpo.runs.journal import Journal
+from jaxpo.runs.record import Agent
 from jaxpo.runs.workload import EVALUATION, SAMPLING, StepContext
 from jaxpo.training import forward, memory
 from jaxpo.training.batch import Batch
@@ -116,7 +118,7 @@ class Context(StepContext):
 
     @property
     def hidden_size(self) -> int:
-        return self.setup.origin.config.hidden_size
+        return self.setup.pretrained.config.hidden_size
 
     @property
     def encoder(self) -> Encoder:
@@ -153,7 +155,7 @@ class Context(StepContext):
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self.setup.origin.tokenizer
+        return self.setup.pretrained.tokenizer
 
     @property
     def models(self) -> Mapping[str, Model]:
@@ -165,17 +167,25 @@ class Context(StepContext):
 
         Call it in `init` first. A wrong name then fails early, and a resume notices if the model has changed.
         """
-        return self.replace(setup=self.setup.other(os.fspath(model), head), learner=None)
+        # What it samples is not the run's to train on, so it is counted apart.
+        journal = Journal(events=self.journal.events)
+        return self.replace(setup=self.setup.other(os.fspath(model), head), learner=None, journal=journal)
 
     def player(
-        self, model: str | None, rows: RowFormat, wrap: Callable[[Environment], Environment], lr: float | None = None
+        self,
+        model: str | None,
+        rows: RowFormat,
+        sampling: Sampling,
+        wrap: Callable[[Environment], Environment],
+        lr: float | None = None,
     ) -> Context:
         """This step for a second model, which plays the rows in the wrapped environment, and may be trained.
 
         By default it is another copy of the starting model. Call it first in `init`, before the rows are used:
-        its limits decide which of them fit.
+        its limits decide which of them fit. `jaxpo eval` then measures this model.
         """
-        return self.replace(setup=self.setup.player(model, lr, rows, wrap), learner=None)
+        agent = Agent(model=model, max_new_tokens=sampling.max_new_tokens)
+        return self.replace(setup=self.setup.player(agent, lr, rows, wrap), learner=None, sampling=sampling)
 
     def new_learner(self, params: Any = None) -> Learner:
         """A learner with a fresh optimizer, on these weights or on a new copy of the starting ones."""
@@ -275,7 +285,8 @@ class Context(StepContext):
         )
         environment = None if True in continued else setup.environment
         episodes = play(environment, starts, actor, setup.encoder, limit - sampling.max_new_tokens, self.may_fail)
-        setup.usage.sampled_tokens += 0 if self.evaluating else actor.tokens
+        if not self.evaluating:
+            self.journal.sampled_tokens += actor.tokens
         return episodes
 
     def inspect(self, batch: Batch, name: str = "logp", *, model: str = "policy") -> Float[np.ndarray, "N T ..."]:
@@ -302,7 +313,7 @@ class _Models(Mapping[str, Model]):
         if name not in self._NAMES:
             raise KeyError(f"There is no model {name!r}; the models are {', '.join(self._NAMES)}.")
         if name == "ref" or self.ctx.learner is None:
-            return self.ctx.setup.reference
+            return self.ctx.setup.load_reference()
         return self.ctx.setup.policy(self.ctx.learner)
 
     def __iter__(self) -> Iterator[str]:

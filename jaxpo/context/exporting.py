@@ -27,7 +27,7 @@ def exporting(model: Model, setup: Setup) -> Iterator[Callable[[Path], None]]:
         params = base | added | {"layers": lora.merge(architecture.lora, base["layers"], added["layers"])}
 
     def write(target: Path) -> None:
-        setup.origin.describe(target)
+        setup.pretrained.describe(target)
         write_weights(target, params, "float32")
 
     try:

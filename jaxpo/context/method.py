@@ -5,11 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxpo.context.context import Context
-from jaxpo.context.pretrained import Head
+from jaxpo.context.pretrained import Head, Precedent
+from jaxpo.context.rehearsal import Offline, Weightless, end_before_downloading
+from jaxpo.context.settings import Inputs, Training
+from jaxpo.context.setup import Setup
+from jaxpo.context.splits import training_sources
 from jaxpo.data.sources import Task
 from jaxpo.data.tokenize import RowFormat
 from jaxpo.rollout.episodes import Episode
 from jaxpo.runs.procedure import Metrics, Procedure, State
+from jaxpo.runs.record import LANGUAGE_MODEL
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +53,10 @@ class Method(Procedure):
         outputs: `outputs(state, ctx) -> Outputs`, called after the last step.
     """
 
+    model_kind = LANGUAGE_MODEL
+    inputs_type = Inputs
+    training_type = Training
+
     init: Callable[[Context], State]
     step: Callable[[State, Sequence[Task], Context], tuple[State, list[Episode], Metrics]]
     evaluate: Callable[[State, Sequence[Task], Context], tuple[list[Episode], Metrics]]
@@ -55,3 +64,14 @@ class Method(Procedure):
     head: Head | None = None
     slots: Mapping[str, Slot] = dataclasses.field(default_factory=dict)
     with_slots: Callable[..., "Method"] | None = None
+
+    def context(self, inputs: Inputs, training: Training, precedent: Precedent, quiet: bool) -> Context:
+        sources = training_sources(inputs, training)
+        return Context(Setup(inputs, training, self.rows, sources, self.head, precedent, quiet), quiet=quiet)
+
+    def rehearsal(self, inputs: Inputs, training: Training, precedent: Precedent, offline: bool) -> Context:
+        sources = training_sources(inputs, training)
+        if offline:
+            end_before_downloading(source for source, _ in sources.values())
+        setup_type = Offline if offline else Weightless
+        return Context(setup_type(inputs, training, self.rows, sources, self.head, precedent), quiet=True)

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -23,6 +23,7 @@ from jaxpo.models.families import is_reward_model, read_config, text_settings
 from jaxpo.models.pieces import to_devices
 from jaxpo.models.weights import read_weights
 from jaxpo.runs import bucket, checkpoint, folder
+from jaxpo.runs.record import LANGUAGE_MODEL, Record, run_identity
 
 # What a model's scalar head predicts.
 Head = Literal["value", "reward"]
@@ -45,7 +46,7 @@ class Weights(NamedTuple):
     read: Callable[[Architecture], Params]
     head: Head | None = None
     address: str | None = None
-    record: Mapping[str, Any] = {}
+    record: Record | None = None
     trained: Callable[[], overlap.Digests] = overlap.Digests
 
     def load(self, architecture: Architecture, for_inference: bool = False) -> Params:
@@ -55,7 +56,9 @@ class Weights(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Origin:
+class Pretrained:
+    """A model whose small files have been read."""
+
     settings: dict[str, Any]  # its config.json
     generation: dict[str, Any]  # its generation_config.json
     config: DecoderConfig
@@ -66,7 +69,8 @@ class Origin:
     @property
     def chats(self) -> bool:
         """Whether text is put to it as a user's message: as in its run, or else if it has a template."""
-        as_trained = self.weights.record.get("arguments", {}).get("chat", self.settings.get(CHAT))
+        record = self.weights.record
+        as_trained = self.settings.get(CHAT) if record is None else record["arguments"]["chat"]
         return bool(self.tokenizer.template if as_trained is None else as_trained)
 
     def describe(self, target: Path, dtype: str = "float32", **changes: Any) -> None:
@@ -79,7 +83,9 @@ class Origin:
         self.tokenizer.save(target)
 
 
-def open_origin(name: str, tokenizer_name: str | None = None, stop_ids: Sequence[int] = (), seed: int = 0) -> Origin:
+def open_pretrained(
+    name: str, tokenizer_name: str | None = None, stop_ids: Sequence[int] = (), seed: int = 0
+) -> Pretrained:
     tokenizer = None if tokenizer_name is None else _named_tokenizer(tokenizer_name)
     generation: dict[str, Any] = {}
     if name == "tiny":
@@ -111,7 +117,7 @@ def open_origin(name: str, tokenizer_name: str | None = None, stop_ids: Sequence
     require(stops, f"The model {name} has no end-of-sequence token. Name one with --stop-ids.")
     for stop in stops:
         require(0 <= stop < config.vocab_size, f"The stop id {stop} is outside the vocabulary of {config.vocab_size}.")
-    return Origin(settings, generation, config, tokenizer, stops, weights)
+    return Pretrained(settings, generation, config, tokenizer, stops, weights)
 
 
 class Precedent(NamedTuple):
@@ -129,12 +135,13 @@ class Precedent(NamedTuple):
         return as_recorded(model, self.commits.get(os.path.normpath(model)))
 
 
-def commits_of(records: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+def commits_of(records: Iterable[Record]) -> dict[str, str]:
     found: dict[str, str] = {}
     for record in records:
         arguments, others = record["arguments"], record["dependencies"]
         own = {label.removeprefix("the model "): digest for label, digest in others.items()}
-        own |= {arguments["agent"]: others["the agent"]} if arguments.get("agent") and "the agent" in others else {}
+        if (agent := record.get("agent")) and agent["model"]:
+            own[agent["model"]] = others["the agent"]
         found = own | {os.path.normpath(str(arguments["model"])): record["fingerprints"]["model"]} | found
     return found
 
@@ -149,9 +156,9 @@ def as_recorded(name: str, fingerprint: str | None) -> str:
     return f"{name.partition('@')[0]}@{fingerprint}"
 
 
-def adapter_of(record: Mapping[str, Any]) -> lora.Lora | None:
+def adapter_of(record: Record) -> lora.Lora | None:
     stored = record["adapter"]
-    return stored and lora.Lora(stored["rank"], stored["alpha"], tuple(stored["targets"]))
+    return None if stored is None else lora.Lora(stored["rank"], stored["alpha"], tuple(stored["targets"]))
 
 
 def trained_params(run: Path, step: int, architecture: Architecture) -> Params:
@@ -170,8 +177,9 @@ def _locate(name: str) -> tuple[Path, Callable[[], Weights]]:
     """The folder with the model's small files, and how to find its weights once those have been checked."""
     path = folder.locate(name)
     require(folder.is_run(path) or not bucket.is_address(name), f"There is no jaxpo run at {name}.")
-    require(not folder.holds_policy(path), f"The run {name} holds a diffusion policy, not a language model.")
     if folder.is_run(path):
+        kind = folder.read_record(path)["model_kind"]
+        require(kind == LANGUAGE_MODEL, f"The run {name} holds a {kind}, not a {LANGUAGE_MODEL}.")
         require(saved := checkpoint.saved_steps(path), f"The run {name} has no checkpoint yet.")
         require(checkpoint.has_weights(path, saved[-1]), f"The checkpoint of the run {name} holds no weights.")
         return path / folder.MODEL, lambda: _run_weights(path)
@@ -202,12 +210,13 @@ def _run_weights(run: Path) -> Weights:
             params["layers"] = lora.merge(adapter, params["layers"], factors)
         return {name: value for name, value in params.items() if name != "scalar_head" or architecture.scalar_head}
 
-    fingerprint, trained = f"{folder.run_identity(record)}@{step}", functools.partial(overlap.load, run / folder.MODEL)
-    return Weights(fingerprint, read, record["head"], record=record, trained=trained)
+    fingerprint, trained = f"{run_identity(record)}@{step}", functools.partial(overlap.load, run / folder.MODEL)
+    return Weights(fingerprint, read, cast(Head | None, record["head"]), record=record, trained=trained)
 
 
-def _base_of(run: Path, record: Mapping[str, Any]) -> Weights:
+def _base_of(run: Path, record: Record) -> Weights:
     """The weights that a run's adapter was trained on. The run holds a copy of those that have no address."""
+    assert record["adapter"] is not None
     address, fingerprint = record["adapter"]["base"], record["fingerprints"]["model"]
     if address is None:
         return _locate(str(run / folder.MODEL))[1]()

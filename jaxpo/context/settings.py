@@ -1,7 +1,7 @@
 """The options that every method shares. Each attribute is a flag, and its description is that flag's help."""
 
 import dataclasses
-from typing import Literal
+from typing import ClassVar, Literal
 
 from jaxpo.errors import did_you_mean, require, require_at_least
 from jaxpo.models.lora import TARGETS, Lora
@@ -43,6 +43,10 @@ class Inputs:
         attention: For long sequences: the accelerator's kernel where there is one that suits, or plain XLA.
         reward_threads: Call your reward functions from this many threads. Async ones are concurrent anyway.
     """
+
+    # What a sweep's warm start takes from its arm, and the part of that which gives the model its shape.
+    shaping: ClassVar = ("model", "tokenizer")
+    inherited: ClassVar = (*shaping, "stop_ids", "dtype", "mesh", "data", *ROW_OPTIONS, "overlong")
 
     model: str
     data: str

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxpo.context.pretrained import Head, Origin, Precedent, open_origin
+from jaxpo.context.pretrained import Head, Precedent, Pretrained, open_pretrained
 from jaxpo.context.settings import Inputs, Training
 from jaxpo.context.splits import Splits
 from jaxpo.data import preferences, rows
@@ -34,7 +34,9 @@ from jaxpo.models.weights import weight_files, write_weights
 from jaxpo.rollout.environment import Environment, build
 from jaxpo.rollout.episodes import Episode
 from jaxpo.rollout.play import Position
+from jaxpo.runs.journal import Journal
 from jaxpo.runs.progress import Item
+from jaxpo.runs.record import LANGUAGE_MODEL, Agent, Facts
 from jaxpo.runs.workload import WEIGHTS, Workload
 from jaxpo.training import memory
 from jaxpo.training.step import Learner, init_learner
@@ -69,22 +71,22 @@ class Setup(Workload):
         self._precedent = precedent or Precedent()
         self._others: dict[tuple[str, Head | None], Setup] = {}
         self._player: Setup | None = None
+        self._agent: Agent | None = None
         self.environment = None if inputs.env is None else self._environment(inputs.env)
         self.splits = Splits(inputs, row_format, self.environment, named, self._suits_chat, quiet)
         self.rows = self.splits.rows
+        self._reference: Model | None = None
 
     def _environment(self, function: Function) -> Environment:
         require(self._row_format.player, "This method plays no episodes, so it takes no --env.")
         environment = build(function)
         can_play = self._row_format.player == "policy" or environment.expert is not None
         require(can_play, f"The environment {name_of(function)} has no expert to imitate.")
-        if environment.version:
-            self.dependencies["the environment"] = environment.version
         return environment
 
     def _suits_chat(self, prompt: str) -> bool:
         """Text that holds special tokens has been through a template already."""
-        return self.origin.chats and not self.encoder.has_marks(prompt)
+        return self.pretrained.chats and not self.encoder.has_marks(prompt)
 
     def counted(self, items: Iterable[Item], activity: str, total: int | None) -> Iterator[Item]:
         """With a progress bar, if they are many."""
@@ -95,20 +97,20 @@ class Setup(Workload):
         return [task for role in (self.rows if roles is None else roles) for task in self.rows[role].sample]
 
     @functools.cached_property
-    def origin(self) -> Origin:
+    def pretrained(self) -> Pretrained:
         inputs, precedent = self.inputs, self._precedent
         model, tokenizer = precedent.pinned(inputs.model), precedent.tokenizer or inputs.tokenizer
-        origin = open_origin(model, tokenizer, inputs.stop_ids, inputs.seed)
-        can_serve = origin.weights.head != "reward" or self.head == "reward"
+        pretrained = open_pretrained(model, tokenizer, inputs.stop_ids, inputs.seed)
+        can_serve = pretrained.weights.head != "reward" or self.head == "reward"
         require(can_serve, f"{inputs.model} is a reward model, which cannot write text. Give it as --reward.")
-        return origin
+        return pretrained
 
     @functools.cached_property
     def encoder(self) -> Encoder:
-        origin = self.origin
+        pretrained = self.pretrained
         encoder = Encoder(
-            origin.tokenizer,
-            origin.stop_ids,
+            pretrained.tokenizer,
+            pretrained.stop_ids,
             whole_turns=self.head == "reward",
             system=self.inputs.system,
             is_played=self.environment is not None,
@@ -122,7 +124,7 @@ class Setup(Workload):
 
     @functools.cached_property
     def architecture(self) -> Architecture:
-        config, stop_ids = self.origin.config, self.origin.stop_ids
+        config, stop_ids = self.pretrained.config, self.pretrained.stop_ids
         mesh = mesh_for(config, self.inputs.mesh)
         plain = Architecture(config, self.dtype, mesh, stop_ids, self.training.lora, self.head is not None)
         device = mesh.local_devices[0]
@@ -135,7 +137,7 @@ class Setup(Workload):
 
     @functools.cached_property
     def max_length(self) -> int:
-        most = self.origin.config.max_position_embeddings
+        most = self.pretrained.config.max_position_embeddings
         limit = self.inputs.max_length or most
         require(limit <= most, f"--max-length {limit} is above the model's limit of {most}.")
         return limit
@@ -145,7 +147,7 @@ class Setup(Workload):
         """The rows that fit, less any held-out ones that are trained on."""
         limits = self.inputs, self._row_format, self.encoder, self.max_length
         fitting = {role: self.splits.fitting(role, *limits) for role in self.rows}
-        return self.splits.held_out(fitting, self.origin.weights)
+        return self.splits.held_out(fitting, self.pretrained.weights)
 
     @functools.cached_property
     def usual_prompt(self) -> int:
@@ -170,30 +172,52 @@ class Setup(Workload):
         """`samples`, `demonstrations`, `pairs` or `labels`."""
         return _RESPONSES.get(self._row_format.check, "samples")
 
-    @property
-    def is_spent(self) -> bool:
-        return self.training.has_spent(self.usage.sampled_tokens)
+    def is_last(self, step: int, sampled_tokens: int) -> bool:
+        return step >= self.steps or (step > 0 and self.training.has_spent(sampled_tokens))
+
+    def how_to_continue(self, sampled_tokens: int) -> str:
+        if self.training.has_spent(sampled_tokens):
+            return "It has reached --max-sampled-tokens."
+        return super().how_to_continue(sampled_tokens)
 
     def held_out(self) -> dict[str, Store]:
         return {role: tasks for role, tasks in self.data.items() if role != "train"}
 
     def fingerprints(self) -> dict[str, str]:
         of_rows = {role: tasks.fingerprint for role, tasks in self.rows.items()}
-        return of_rows | {"model": self.origin.weights.fingerprint}
+        return of_rows | {"model": self.pretrained.weights.fingerprint}
 
-    def facts(self) -> dict[str, Any]:
-        lora = self.architecture.lora
-        models = {"--model": self} | {os.path.normpath(name): other for (name, _), other in self._others.items()}
-        for name, address in ((name, own.origin.weights.address) for name, own in models.items()):
-            if address and Path(address).is_absolute():  # its fingerprint only samples the files
-                self.dependencies[f"the weights of {name}"] = "".join(map(files.digest, weight_files(Path(address))))
-        return {
+    def facts(self) -> Facts:
+        facts: Facts = {
+            "model_kind": LANGUAGE_MODEL,
+            "parameters": sum(leaf.size for leaf in jax.tree.leaves(self.architecture.base.abstract_params())),
+            "rows": {role: len(tasks) for role, tasks in self.data.items()},
+            "dropped_rows": self.splits.too_long,
+            "trained_on": self.splits.trained_on,
+            "measured": self.splits.digests_of_held_out(self.data),
+            "dependencies": self._dependencies(),
             "head": self.head,
             "trains_on": self.trains_on,
-            "adapter": lora and dataclasses.asdict(lora) | {"base": self.origin.weights.address},
-            **self.splits.facts(self.data),
-            "parameters": sum(leaf.size for leaf in jax.tree.leaves(self.architecture.base.abstract_params())),
+            "agent": self._agent,
+            "adapter": None,
         }
+        if (lora := self.architecture.lora) is not None:
+            base = self.pretrained.weights.address
+            facts["adapter"] = {"rank": lora.rank, "alpha": lora.alpha, "targets": list(lora.targets), "base": base}
+        return facts
+
+    def _dependencies(self) -> dict[str, str]:
+        """Digests of the environment, and of each model that has been opened."""
+        others = {os.path.normpath(name): other.pretrained.weights for (name, _), other in self._others.items()}
+        found = {f"the model {name}": weights.fingerprint for name, weights in others.items()}
+        if self.environment is not None and self.environment.version:
+            found["the environment"] = self.environment.version
+        if self._player is not None:
+            found["the agent"] = self._player.pretrained.weights.fingerprint
+        for name, weights in ({"--model": self.pretrained.weights} | others).items():
+            if weights.address and Path(weights.address).is_absolute():  # its fingerprint only samples the files
+                found[f"the weights of {name}"] = "".join(map(files.digest, weight_files(Path(weights.address))))
+        return found
 
     def defaults(self) -> dict[str, Any]:
         return super().defaults() | {"chat": bool(self.splits.chat)}
@@ -201,12 +225,12 @@ class Setup(Workload):
     def description(self) -> Callable[[Path], None]:
         """The model's config and tokenizer, so that the run can be exported and loaded without its source."""
         # An adapter is useless without its base, and an earlier run may replace its checkpoints.
-        keeps_base = self.architecture.lora and self.origin.weights.address is None
+        keeps_base = self.architecture.lora and self.pretrained.weights.address is None
         base = hosts.fetch(self.read_params()) if keeps_base else None
 
         def write(target: Path) -> None:
-            self.origin.describe(target)
-            self.splits.training_digests.joined(self.origin.weights.trained()).save(target)
+            self.pretrained.describe(target)
+            self.splits.training_digests.joined(self.pretrained.weights.trained()).save(target)
             if base is not None:
                 write_weights(target, base, "float32")
 
@@ -220,8 +244,8 @@ class Setup(Workload):
     def check_can_evaluate(self) -> None:
         require("eval" in self.rows, "--eval-every needs --eval-data.")
 
-    def check_options_used(self) -> None:
-        is_used = self.usage.calls_rewards or self.inputs.reward_threads == 1
+    def check_options_used(self, journal: Journal) -> None:
+        is_used = journal.calls_rewards or self.inputs.reward_threads == 1
         require(is_used, "--reward-threads needs a --reward that is a function of your own.")
 
     def encode_ahead(self, tasks: Iterable[Task]) -> None:
@@ -234,38 +258,38 @@ class Setup(Workload):
     def load_params(self, for_inference: bool = False) -> Params:
         """A new copy of the starting weights, in float32 unless it is for inference."""
         architecture, _ = self._as_loaded, self.data
-        return self.origin.weights.load(architecture, for_inference)
+        return self.pretrained.weights.load(architecture, for_inference)
 
     def read_params(self) -> Params:
         """The starting weights as they are stored, to be written elsewhere."""
-        return self.origin.weights.read(self._as_loaded)
+        return self.pretrained.weights.read(self._as_loaded)
 
     @property
     def _as_loaded(self) -> Architecture:
         """A head carries over only to a method that gives it the same meaning."""
-        has_head = self.head is not None and self.head == self.origin.weights.head
+        has_head = self.head is not None and self.head == self.pretrained.weights.head
         return dataclasses.replace(self.architecture.base, scalar_head=has_head)
 
-    @functools.cached_property
-    def reference(self) -> Model:
-        """The starting model, frozen. After a resume it is still the one that the run started from."""
-        return Model(self._as_loaded, self.load_params(for_inference=True))
+    def load_reference(self) -> Model:
+        """The starting model, frozen, which loads once. After a resume it is still the one that the run began with."""
+        if self._reference is None:
+            self._reference = Model(self._as_loaded, self.load_params(for_inference=True))
+        return self._reference
 
-    @functools.cached_property
-    def frozen_params(self) -> Params:
+    def load_frozen_params(self) -> Params:
         """The policy's weights that do not train. They are the reference's own arrays."""
-        return split_params(self.reference.params)[1] if self.architecture.lora else {}
+        return split_params(self.load_reference().params)[1] if self.architecture.lora else {}
 
     @memory.explained("load")
     def new_learner(self) -> Learner:
         is_full = self.architecture.lora is None
         # A copy of the head, because an update reuses the memory of what it trains.
-        start = self.load_params() if is_full else jax.tree.map(jnp.copy, split_params(self.reference.params)[0])
+        start = self.load_params() if is_full else jax.tree.map(jnp.copy, split_params(self.load_reference().params)[0])
         additions = self.architecture.new_additions(self.key(WEIGHTS))
         return init_learner(join_params(additions, start), self.training.optimizer)
 
     def policy(self, learner: Learner) -> Model:
-        return Model(self.architecture, join_params(self.frozen_params, learner.params))
+        return Model(self.architecture, join_params(self.load_frozen_params(), learner.params))
 
     def with_lr(self, lr: float | None) -> "Setup":
         """The same loaded parts, for an update at another peak rate."""
@@ -281,20 +305,20 @@ class Setup(Workload):
         return changed
 
     def player(
-        self, model: str | None, lr: float | None, row_format: RowFormat, wrap: Callable[[Environment], Environment]
+        self, agent: Agent, lr: float | None, row_format: RowFormat, wrap: Callable[[Environment], Environment]
     ) -> "Setup":
         """The model that plays the rows in place of this one, by default a second copy. Its limits decide which fit."""
         if self._player is None:
             assert self.environment is not None
-            own: dict[str, Any] = {} if model is None else {"model": model, "tokenizer": None, "stop_ids": ()}
-            inputs = dataclasses.replace(self.inputs, env=None, **own)
+            inputs = dataclasses.replace(self.inputs, env=None)
+            if agent["model"] is not None:
+                inputs = dataclasses.replace(inputs, model=agent["model"], tokenizer=None, stop_ids=())
             player = type(self)(
                 inputs, self.with_lr(lr).training, row_format, {}, None, Precedent(self._precedent.commits)
             )
             player.environment, player.rows, player.splits = wrap(self.environment), self.rows, self.splits
-            player.dependencies, player.usage = self.dependencies, self.usage
-            self.dependencies["the agent"] = player.origin.weights.fingerprint
-            self._player, self.data = player, player.data
+            player._others = self._others
+            self._player, self._agent, self.data = player, agent, player.data
         return self._player
 
     def other(self, model: str, head: Head | None = None) -> "Setup":
@@ -305,6 +329,7 @@ class Setup(Workload):
             }
             inputs = Inputs(model=self._precedent.pinned(model), data="", **shared)
             training = Training(micro_batch_size=self.training.micro_batch_size)
-            other = self._others[model, head] = Setup(inputs, training, self._row_format, {}, head)
-            self.dependencies[f"the model {os.path.normpath(model)}"] = other.origin.weights.fingerprint
+            other = Setup(inputs, training, self._row_format, {}, head)
+            other.pretrained  # noqa: B018  # a wrong name fails now
+            self._others[model, head] = other
         return self._others[model, head]

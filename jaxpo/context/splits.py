@@ -5,7 +5,6 @@ import hashlib
 import itertools
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from jaxpo.data import overlap, rows, screening, sources
 from jaxpo.data.sources import Row, Task
 from jaxpo.data.store import Store
 from jaxpo.data.tokenize import Encoder, RowFormat
+from jaxpo.envs import folders
 from jaxpo.errors import InputError, require
 from jaxpo.rollout.environment import Environment, started
 from jaxpo.runs import progress
@@ -66,7 +66,8 @@ class Splits:
     def _read(self, role: str, source: str, split: str, suits_chat: Callable[[str], bool]) -> Store:
         inputs, environment, row_format = self._inputs, self._environment, self._row_format
         columns = rows.parse_columns(inputs.columns)
-        placed = itertools.islice(sources.placed_rows(source, split), None if role == "train" else inputs.eval_size)
+        every = sources.placed_rows(source, split, folders.rows_in)
+        placed = itertools.islice(every, None if role == "train" else inputs.eval_size)
         counted = self.counted(placed, "Reading rows", None)
 
         def checked(place: str, row: Row) -> tuple[str, Row]:
@@ -131,7 +132,9 @@ class Splits:
         A role with no other rows stays whole, and in a run is renamed.
         """
         kept = dict(data)
-        for role in (role for role in data if role != "train"):
+        for role in data:
+            if role == "train":
+                continue
             is_seen = self._seen(role, start)
             tasks, seen = data[role], np.intersect1d(np.flatnonzero(is_seen), data[role].ids).tolist()
             if not seen:
@@ -153,24 +156,19 @@ class Splits:
     def _seen(self, role: str, start: Weights) -> np.ndarray:
         by_prompt = self._row_format.player == "policy" and self._environment is None
         seen = self.training_digests.joined(start.trained()).holds(self.digests(role), by_prompt)
+        if start.record is None:
+            return seen
         # A run of release 0.1 has only this digest of its rows.
-        return seen | (start.record.get("fingerprints", {}).get("train") == self.rows[role].fingerprint)
+        return seen | (start.record["fingerprints"]["train"] == self.rows[role].fingerprint)
 
-    def facts(self, data: Mapping[str, Store]) -> dict[str, Any]:
-        """`measured` is a digest of the held-out prompts that remain."""
-        prompts = {
-            role: self.digests(role).prompts[list(tasks.ids)]
-            for role, tasks in data.items()
-            if role in ("eval", "test")
-        }
-        return {
-            "rows": {role: len(tasks) for role, tasks in data.items()},
-            "dropped_rows": self.too_long,
-            "trained_on": self.trained_on,
-            "measured": {
-                role: hashlib.sha256(np.sort(own).tobytes()).hexdigest()[:16] for role, own in prompts.items()
-            },
-        }
+    def digests_of_held_out(self, data: Mapping[str, Store]) -> dict[str, str]:
+        """Of the prompts that remain in `eval` and in `test`."""
+        found = {}
+        for role in ("eval", "test"):
+            if role in data:
+                prompts = self.digests(role).prompts[list(data[role].ids)]
+                found[role] = hashlib.sha256(np.sort(prompts).tobytes()).hexdigest()[:16]
+        return found
 
 
 def _own_prompt(row: Row) -> str | None:

@@ -1,9 +1,9 @@
-"""What a method that trains a diffusion policy is, and what it can reach during a step."""
+"""What a method that trains a diffusion policy can reach during a step."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import jax
@@ -11,39 +11,18 @@ import numpy as np
 
 from jaxpo.control import rollouts
 from jaxpo.control.rollouts import Actor, Rollouts
-from jaxpo.control.settings import ControlInputs, ControlTraining
 from jaxpo.control.setup import ControlSetup, Stage
 from jaxpo.control.stored import Policy
 from jaxpo.control.trajectories import Trajectories
-from jaxpo.errors import require
 from jaxpo.metrics.statistics import mean_and_error
 from jaxpo.models.residual import Params
-from jaxpo.runs.procedure import Metrics, Procedure
+from jaxpo.runs.procedure import Metrics
 from jaxpo.runs.workload import EVALUATION, SAMPLING, StepContext
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Int
 
 _DRAWN_EPISODES = 10
-
-
-@dataclasses.dataclass(frozen=True)
-class ControlMethod(Procedure):
-    """Its tasks are seeds of the environment. `plan` gives its stages, and refuses options that they ignore."""
-
-    plan: Callable[[ControlInputs, ControlTraining], Sequence[Stage]]
-
-    def with_steps(self, inputs: ControlInputs, training: ControlTraining) -> ControlTraining:
-        stages = self.plan(inputs, training)
-        total, listed = sum(stage.steps for stage in stages), ", ".join(f"{s.name} {s.steps}" for s in stages)
-        about = f"--steps is {training.steps}, but the stages take {total} in all ({listed or 'there are none'})"
-        require((training.steps or 0) <= total, f"{about}. Lengthen a stage or add to --rounds.")
-        return dataclasses.replace(training, steps=total if training.steps is None else training.steps)
-
-    def context(self, inputs: ControlInputs, training: ControlTraining) -> ControlContext:
-        setup = ControlSetup(inputs, training, self.plan(inputs, training))
-        setup.demonstrations  # noqa: B018  # read now, so that a sweep's rehearsal finds a bad file
-        return ControlContext(setup)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +77,7 @@ class ControlContext(StepContext):
                 path
                 | {k: v[own].astype(int).tolist() for k, v in (("phases", phases), ("guided", marked)) if v is not None}
             )
-        self.events.append({"paths": paths, "title": title, "labels": labels})
+        self.journal.events.append({"paths": paths, "title": title, "labels": labels})
 
     def _view(self, observations: np.ndarray) -> tuple[list[str], np.ndarray]:
         """The simulator's own two numbers, or else the two directions in which the demonstrations vary most."""
@@ -113,6 +92,5 @@ class ControlContext(StepContext):
 
 def summarise(episodes: Trajectories) -> Metrics:
     """An episode's reward is 1 if it succeeded, and otherwise 0."""
-    return mean_and_error("reward", episodes.success.astype(float).tolist()) | {
-        "episode_length": float(episodes.sizes.mean() - 1)
-    }
+    metrics = mean_and_error("reward", episodes.success.astype(float).tolist())
+    return metrics | {"episode_length": float(episodes.sizes.mean() - 1)}

@@ -14,7 +14,7 @@ from jaxpo.context.nonfinite import require_finite
 from jaxpo.control.context import ControlContext
 from jaxpo.control.trajectories import Trajectories
 from jaxpo.devices import meter
-from jaxpo.devices.mesh import batch_shards, place
+from jaxpo.devices.mesh import batch_shards, put_on_mesh
 from jaxpo.errors import InputError, did_you_mean, require
 from jaxpo.models import diffusion
 from jaxpo.models.diffusion import PolicyNetwork
@@ -43,20 +43,24 @@ def update(
     """An update on each batch of the examples, in order. The loss also gets a `weight` for each row."""
     training, mesh = ctx.setup.training, ctx.setup.mesh
     optimizer = training.optimizer if lr is None else dataclasses.replace(training.optimizer, lr=lr)
-    numbers, size, shards = optimizer.numbers(ctx.stage_step, ctx.stage.steps), training.batch_size, batch_shards(mesh)
+    settings, size, shards = (
+        optimizer.hyperparameters(ctx.stage_step, ctx.stage.steps),
+        training.batch_size,
+        batch_shards(mesh),
+    )
     rows = min(training.micro_batch_size or size, -(-size // shards)) * shards
     order = np.arange(-(-size // rows) * rows).reshape(-1, rows)
     weight, history = ((order < size) / size).astype(np.float32), []
     for first in range(0, size * training.updates_per_step, size):
         batch = {name: values[first + order % size] for name, values in examples.items()} | {"weight": weight}
-        placed = place(batch, mesh, None, "batch")
-        learner, metrics = train_step(learner, loss_function, placed, hyperparameters, optimizer.optimizer, numbers)
+        placed = put_on_mesh(batch, mesh, None, "batch")
+        learner, metrics = train_step(learner, loss_function, placed, hyperparameters, optimizer.optimizer, settings)
         require_finite(learner, ctx.step, ctx.step == ctx.setup.steps)
         after_each(learner)
         history.append(metrics)
     means = {name: float(np.mean([metrics[name] for metrics in history])) for name in history[0]}
     skipped = sum(int(metrics["nonfinite_updates"]) for metrics in history)
-    return learner, means | {"lr": float(numbers["lr"]), "nonfinite_updates": skipped}
+    return learner, means | {"lr": float(settings["lr"]), "nonfinite_updates": skipped}
 
 
 def clone(
@@ -112,13 +116,13 @@ class Cloning:
     loss: Function
     constants: tuple[tuple[str, Any], ...]
 
-    def __call__(self, params: Params, batch: dict[str, Array], numbers: dict[str, Array]) -> tuple[Array, dict]:
+    def __call__(self, params: Params, batch: dict[str, Array], settings: dict[str, Array]) -> tuple[Array, dict]:
         policy, signal = self.network.bind(params), jnp.asarray(diffusion.signals())[batch["level"], None, None]
         noisy = diffusion.noised(batch["action"], batch["noise"], signal)
         predicted = policy.predict_noise(policy.encode(batch["observations"]), noisy, batch["level"])
         implied = diffusion.implied_action(noisy, predicted, signal)
         offered = batch | {"predicted_noise": predicted, "predicted_action": implied, "signal": signal}
-        found = self.loss(*(offered[name] for name in inputs_of(self.loss)), **numbers, **dict(self.constants))
+        found = self.loss(*(offered[name] for name in inputs_of(self.loss)), **settings, **dict(self.constants))
         values, metrics = found if isinstance(found, tuple) else (found, {})
 
         def mean(values: Array) -> Array:

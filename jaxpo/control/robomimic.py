@@ -122,9 +122,9 @@ class DemonstrationFile:
     @contextlib.contextmanager
     def _opened(self) -> Iterator[tuple[Any, list[str]]]:
         """The `data` group, and the names of its demonstrations by their numbers."""
-        name, _, mask = (
-            (self.source, "", "") if Path(self.source).expanduser().is_file() else self.source.partition("@")
-        )
+        name, mask = self.source, ""
+        if not Path(name).expanduser().is_file():
+            name, _, mask = name.partition("@")
         if not (path := Path(name).expanduser()).is_file():
             raise Unavailable(
                 f"There is no data file {name}. Give an HDF5 file of demonstrations, reach or metaworld:TASK."

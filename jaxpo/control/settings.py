@@ -1,14 +1,14 @@
 """The options of a method that trains a diffusion policy. Each attribute is a flag, described by its help."""
 
 import dataclasses
-from typing import Literal
+from typing import ClassVar, Literal
 
 from jaxpo.context.settings import require_few_enough
 from jaxpo.control.rollouts import FIRST_SEED
 from jaxpo.errors import require, require_at_least
 from jaxpo.models.diffusion import NOISE_LEVELS
 from jaxpo.training.optimizer import Optimizer
-from jaxpo.usercode import Function
+from jaxpo.usercode import NameOrFunction
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,10 +32,17 @@ class ControlInputs:
         mesh: Devices along each axis, as in data=2,fsdp=2,tensor=2. By default all of them, along data.
     """
 
+    # What a sweep's warm start takes from its arm, and the part of that which gives the model its shape.
+    shaping: ClassVar = ("model", "history", "chunk")
+    inherited: ClassVar = (
+        *(*shaping, "dtype", "mesh", "execute", "denoising_steps"),
+        *("data", "demonstrations", "observation_keys", "horizon"),
+    )
+
     model: str = "small"
     data: str
     demonstrations: int | None = None
-    env: str | Function | None = None
+    env: NameOrFunction | None = None
     observation_keys: tuple[str, ...] = ()
     horizon: int | None = None
     history: int | None = None

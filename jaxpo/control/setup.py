@@ -6,7 +6,7 @@ import logging
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax.sharding import Mesh
@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from jaxpo.control import rollouts, simulators
 from jaxpo.control.robomimic import DemonstrationFile
 from jaxpo.control.settings import ControlInputs, ControlTraining
-from jaxpo.control.stored import Interface, StoredPolicy
+from jaxpo.control.stored import DIFFUSION_POLICY, Interface, StoredPolicy, holds_policy
 from jaxpo.control.trajectories import Trajectories, scales_for
 from jaxpo.control.worlds import World
 from jaxpo.devices import compiler
@@ -22,6 +22,7 @@ from jaxpo.devices.mesh import make_mesh, parse_mesh
 from jaxpo.errors import did_you_mean, flag, require
 from jaxpo.models.diffusion import SIZES, PolicyNetwork, PolicyShape
 from jaxpo.runs import folder
+from jaxpo.runs.record import Facts
 from jaxpo.runs.workload import EVALUATION, Workload
 
 _USUAL = {"history": 2, "chunk": 16}
@@ -136,9 +137,10 @@ class ControlSetup(Workload):
     def mesh(self) -> Mesh:
         return self._mesh
 
-    @property
-    def how_to_continue(self) -> str:
-        return super().how_to_continue if self.steps < len(self.schedule) else "Give it as --model for more rounds."
+    def how_to_continue(self, sampled_tokens: int) -> str:
+        if self.steps < len(self.schedule):
+            return super().how_to_continue(sampled_tokens)
+        return "Give it as --model for more rounds."
 
     def held_out(self) -> dict[str, range]:
         counts = {"eval": self.training.eval_episodes, "test": self.training.test_episodes}
@@ -155,15 +157,18 @@ class ControlSetup(Workload):
             "model": self.start.fingerprint if self.start else self.inputs.model,
         }
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> Facts:
         return {
+            "model_kind": DIFFUSION_POLICY,
             "environment": self.world.name,
             "horizon": self.world.horizon,
             "sampler": self.sampler,
-            "stages": [[stage.name, stage.steps] for stage, step in self.schedule if step == 1],
+            "stages": [(stage.name, stage.steps) for stage, step in self.schedule if step == 1],
             "row_name": "demonstrations",
             "rows": {"train": len(self.demonstrations)} | {role: len(own) for role, own in self.held_out().items()},
             "dropped_rows": {},
+            "trained_on": {},
+            "dependencies": {},
             "parameters": sum(leaf.size for leaf in jax.tree.leaves(self.network.abstract_params())),
         }
 
@@ -175,7 +180,7 @@ def _earlier_policy(model: str) -> StoredPolicy | None:
     if model in SIZES:
         return None
     choices = f"Give {', '.join(SIZES)}, or the run folder of a diffusion policy.{did_you_mean(model, SIZES)}"
-    require(folder.holds_policy(folder.locate(model)), f"--model {model} is no diffusion policy. {choices}")
+    require(holds_policy(folder.locate(model)), f"--model {model} is no diffusion policy. {choices}")
     return StoredPolicy.open(model)
 
 

@@ -15,17 +15,20 @@ from jax.sharding import Mesh
 
 from jaxpo.control.trajectories import Scale, Trajectories
 from jaxpo.devices import hosts
-from jaxpo.devices.mesh import make_mesh, place
+from jaxpo.devices.mesh import make_mesh, put_on_mesh
 from jaxpo.errors import require
 from jaxpo.models.diffusion import PolicyNetwork, PolicyShape, sample_chunks
 from jaxpo.models.hub import read_json
 from jaxpo.models.residual import Params
 from jaxpo.runs import checkpoint, folder
+from jaxpo.runs.record import Record, run_identity
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
 
 FORMAT_VERSION = 1
+DIFFUSION_POLICY = "diffusion policy"
+POLICY = "policy.json"
 AVERAGE, KEPT = "average", "kept"
 _FURTHEST = 3.0
 
@@ -46,7 +49,7 @@ class Interface:
     def write(self, model: Path) -> None:
         scales = {name: [part.tolist() for part in getattr(self, name)] for name in ("observations", "actions")}
         stored = {"format_version": FORMAT_VERSION, "shape": dataclasses.asdict(self.shape), "keys": self.keys}
-        (model / folder.POLICY).write_text(json.dumps(stored | scales))
+        (model / POLICY).write_text(json.dumps(stored | scales))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,9 +63,9 @@ class StoredPolicy:
     @staticmethod
     def open(name: str | os.PathLike[str]) -> StoredPolicy:
         run = folder.locate(name)
-        require(folder.holds_policy(run), f"{name} is not the run folder of a diffusion policy.")
+        require(holds_policy(run), f"{name} is not the run folder of a diffusion policy.")
         require(saved := checkpoint.saved_steps(run), f"The run {name} has no checkpoint yet.")
-        stored = read_json(run / folder.MODEL / folder.POLICY)
+        stored = read_json(run / folder.MODEL / POLICY)
         version = stored["format_version"]
         require(
             version <= FORMAT_VERSION, f"The policy of {name} has format version {version}. Upgrade jaxpo to read it."
@@ -73,12 +76,12 @@ class StoredPolicy:
         )
 
     @functools.cached_property
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Record:
         return folder.read_record(self.run)
 
     @property
     def fingerprint(self) -> str:
-        return f"{folder.run_identity(self.record)}@{self.step}"
+        return f"{run_identity(self.record)}@{self.step}"
 
     def weights(self, network: PolicyNetwork) -> Params:
         found = checkpoint.restore_slots(self.run, self.step, network.mesh, AVERAGE)
@@ -109,10 +112,8 @@ class Policy:
 
     def __call__(self, observations: Float[Any, "N W O"], key: jax.Array) -> Float[np.ndarray, "N T A"]:
         """The next actions in N environments, from the latest `history` observations of each, oldest first."""
-        observations, wanted = (
-            np.asarray(observations, np.float32),
-            (self.history, self.interface.shape.observation_size),
-        )
+        observations = np.asarray(observations, np.float32)
+        wanted = self.history, self.interface.shape.observation_size
         about = f"The observations must have the shape (N, {wanted[0]}, {wanted[1]})"
         require(observations.shape[1:] == wanted, f"{about}, not {observations.shape}.")
         return self.act(observations, key, np.arange(2 * len(observations), dtype=np.uint32).reshape(-1, 2))
@@ -122,10 +123,14 @@ class Policy:
         return self.executed(sample_chunks(self.network, self.denoising_steps, self.params, seen, key, placed_ids))
 
     def placed(self, observations: Float[np.ndarray, "N W O"], *others: np.ndarray) -> tuple[jax.Array, ...]:
-        return place((self.interface.seen(observations), *others), self.network.mesh, "batch")
+        return put_on_mesh((self.interface.seen(observations), *others), self.network.mesh, "batch")
 
     def executed(self, chunks: Float[jax.Array, "N H A"]) -> Float[np.ndarray, "N T A"]:
         return self.interface.actions.out_of(np.clip(hosts.fetch(chunks)[:, : self.execute], -1, 1))
+
+
+def holds_policy(path: Path) -> bool:
+    return folder.is_run(path) and (path / folder.MODEL / POLICY).exists()
 
 
 def load_policy(run: str | os.PathLike[str]) -> Policy:

@@ -36,7 +36,7 @@ class Digests(NamedTuple):
     def holds(self, other: Digests, by_prompt: bool) -> Bool[np.ndarray, " N"]:
         """Which of the other rows are among these.
 
-        Unless `by_prompt`, a prompt that many of these share, such as "Write a poem", does not tell a row by itself.
+        Unless `by_prompt`, a prompt that several of these share, such as "Write a poem", does not tell a row by itself.
         """
         prompts, counts = np.unique(self.prompts[np.unique(self.wholes, return_index=True)[1]], return_counts=True)
         telling = prompts if by_prompt else prompts[counts == 1]

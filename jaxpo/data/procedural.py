@@ -92,7 +92,9 @@ def generate(spec: str, split: str) -> list[dict[str, str]]:
     require(split in _SPLIT_ROWS, f"{spec} has no split {split!r}; its splits are {', '.join(_SPLIT_ROWS)}.")
     known, settings = list(inspect.signature(TASKS[name]).parameters)[1:], listed.split(",")
     difficulty = {}
-    for setting in (setting for setting in settings if setting not in ("", "pairs")):
+    for setting in settings:
+        if setting in ("", "pairs"):
+            continue
         key, _, value = setting.partition("=")
         hint = did_you_mean(key, [*known, "pairs"])
         require(key in known, f"{spec}: {name} takes {' and '.join(known)}, not {key!r}.{hint}")

@@ -1,10 +1,9 @@
-"""Read rows from a file, a data set of the Hub or of TFDS, a built-in task or a folder of ALFWorld games."""
+"""Read rows from a file, a data set of the Hub or of TFDS, or a built-in task."""
 
 import dataclasses
-import hashlib
 import re
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,8 +13,6 @@ from jaxpo.data import conventions, documents, formats, hub, names, procedural, 
 from jaxpo.errors import InputError, Unavailable, did_you_mean, require
 
 Row = Mapping[str, Any]
-
-GAME = "game.tw-pddl"
 
 
 @stored_by_name
@@ -59,7 +56,9 @@ def as_tasks(rows: Iterable[tuple[str, Row]]) -> Iterator[Task]:
     return (Task(row, place, id) for id, (place, row) in enumerate(rows))
 
 
-def placed_rows(source: str, default_split: str = "train") -> formats.Placed:
+def placed_rows(
+    source: str, default_split: str = "train", read_folder: Callable[[str], formats.Placed] | None = None
+) -> formats.Placed:
     """Every row of `FILE`, `hf:NAME[:CONFIG][@SPLIT]`, `tfds:NAME[@SPLIT]` or `TASK[:KEY=VALUE,...][@SPLIT]`."""
     name, _, split = source.partition("@")
     rows: Iterable[tuple[str, Any]]
@@ -68,7 +67,9 @@ def placed_rows(source: str, default_split: str = "train") -> formats.Placed:
     elif is_built_in(source):
         rows = formats.numbered(f"{name}@{split or default_split}", procedural.generate(name, split or default_split))
     elif Path(source).expanduser().is_dir():
-        rows = _read_games(source)
+        if read_folder is None:
+            raise InputError(f"{source} is a folder. Name the file that holds the rows.")
+        rows = read_folder(source)
     else:
         rows = _read_file(source)
     place = None
@@ -84,15 +85,6 @@ def placed_rows(source: str, default_split: str = "train") -> formats.Placed:
         else:
             yield place, row
     require(place, f"{source} has no rows.")
-
-
-def _read_games(source: str) -> Iterator[tuple[str, Any]]:
-    """ALFWorld keeps a game in `TYPE-OBJECTS/TRIAL/`."""
-    games = sorted(Path(source).expanduser().resolve().rglob(GAME))
-    require(games, f"{source} is a folder with no ALFWorld games ({GAME}). For other data, name the file.")
-    for game in games:
-        kind, digest = game.parent.parent.name.partition("-")[0], hashlib.sha256(game.read_bytes()).hexdigest()[:16]
-        yield str(game), {"game": str(game), "task_type": kind, "digest": digest}
 
 
 def _read_file(source: str) -> Iterator[tuple[str, Any]]:

@@ -109,9 +109,10 @@ def _form_of(messages: Messages, generation_prompt: bool) -> list[Any]:
             probe["content"] = word(f"leaves out the text of message {number}, whose role is {role}.{hint}")
         if message.get("name") and role != "tool":
             probe["name"] = word(f"has no place for the name in message {number}. Move it into the text.")
-        for key in (key for key in REASONING if message.get(key)):
-            is_answer = number == len(messages) and not generation_prompt
-            probe[key] = word(f"has no place for the {key} of message {number}.") if is_answer else "thoughts"
+        for key in REASONING:
+            if message.get(key):
+                is_answer = number == len(messages) and not generation_prompt
+                probe[key] = word(f"has no place for the {key} of message {number}.") if is_answer else "thoughts"
         if message.get("tool_calls"):
             about = f"has no place for the tool calls of message {number}."
             probe["tool_calls"] = [

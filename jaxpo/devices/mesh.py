@@ -83,7 +83,7 @@ def sharding_for(mesh: Mesh, shape: Sequence[int], logical: Sequence[str | None]
     return NamedSharding(mesh, spec_for(mesh, shape, logical))
 
 
-def place(arrays: Any, mesh: Mesh, *logical: str | None) -> Any:
+def put_on_mesh(arrays: Any, mesh: Mesh, *logical: str | None) -> Any:
     """NumPy arrays that every host has, on the mesh. Each host hands its own devices their parts."""
     return jax.tree.map(
         lambda array: jax.make_array_from_callback(

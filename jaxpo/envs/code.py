@@ -66,13 +66,12 @@ def code(*, turns: int = 3, seconds: float = 5.0, megabytes: int = 1024, sandbox
         earned = sum(not problems[number] for number in graded(checks, exercise.opening))
         failed = [(check, problem) for check, problem in zip(checks, problems, strict=True) if problem]
         passed = earned / (earned + max(sum(check.is_test for check, _ in failed), bool(failed)))
-        text = (
-            f"The program failed to load: {loading}\nFix it."
-            if loading
-            else _told(failed)
-            if passed < 1
-            else "All tests pass."
-        )
+        if loading:
+            text = f"The program failed to load: {loading}\nFix it."
+        elif passed < 1:
+            text = _told(failed)
+        else:
+            text = "All tests pass."
         return exercise._replace(passed=passed), Feedback(text, passed - exercise.passed, passed == 1, not loading)
 
     threads = min(os.cpu_count() or 1, _MOST_THREADS)
@@ -121,22 +120,19 @@ def _reset(row: Row) -> tuple[Exercise, str]:
 
 
 def _mbpp(row: Row) -> tuple[Exercise, str]:
-    tests, task = (
-        rows.column(row, "test_list", "the code environment"),
-        _text(row, "text" if "text" in row else "prompt"),
-    )
+    tests = rows.column(row, "test_list", "the code environment")
+    task = _text(row, "text" if "text" in row else "prompt")
     set_up = [*(row.get("test_imports") or ()), row.get("test_setup_code") or ""]
     are_texts = isinstance(tests, list) and all(isinstance(test, str) for test in (*tests, *set_up))
     require(are_texts, "column 'test_list' must be a list of Python statements.")
     asked = list(map(_asked, tests))
     # The first test tells the function's name and form. If it would give all away, only its call is shown.
-    shows = (
-        len({_squeezed(ast.unparse(_parsed(test)).replace(call, "")) for test, call in zip(tests, asked, strict=True)})
-        > 1
-    )
-    example = (
-        f"It must pass this test, and others:\n{tests[0]}" if shows else f"It is called as in {''.join(asked[:1])}."
-    )
+    expected = [ast.unparse(_parsed(test)).replace(call, "") for test, call in zip(tests, asked, strict=True)]
+    shows = len(set(map(_squeezed, expected))) > 1
+    if shows:
+        example = f"It must pass this test, and others:\n{tests[0]}"
+    else:
+        example = f"It is called as in {''.join(asked[:1])}."
     checks = [_check(source, True) for source in filter(None, set_up)]
     checks += [_check(test, shows and call == asked[0]) for test, call in zip(tests, asked, strict=True)]
     return Exercise(tuple(checks), "", row.get("code")), f"{task}\n{example}\nAnswer with one block of Python."

@@ -75,10 +75,8 @@ def _read(file: str) -> str:
 def _parsed(source: str) -> tuple[ast.Module, set[tuple[int, str]]]:
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree, module = (
-                ast.parse(source),
-                compile(source, "", "exec", dont_inherit=True, optimize=sys.flags.optimize),
-            )
+            tree = ast.parse(source)
+            module = compile(source, "", "exec", dont_inherit=True, optimize=sys.flags.optimize)
     except (SyntaxError, ValueError):
         return ast.Module([], []), set()
     return tree, {(code.co_firstlineno, _bytecode(code)) for code in within(module)}

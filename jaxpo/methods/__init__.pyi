@@ -33,6 +33,8 @@ from .papers.rrpo import Strata as Strata
 from .papers.rrpo import rrpo as rrpo
 from .papers.tapr import per_turn as per_turn
 from .papers.tapr import tapr as tapr
+from .slots.labels import held_out_auc as held_out_auc
+from .slots.labels import labelled as labelled
 from .slots.offline import demonstrations as demonstrations
 from .slots.offline import held_out_loss as held_out_loss
 from .slots.offline import offline as offline
@@ -48,6 +50,7 @@ from .slots.standard import observe_inner as observe_inner
 from .slots.standard import require_groups as require_groups
 from .slots.standard import rewards as rewards
 from .slots.standard import rollouts as rollouts
+from .slots.standard import stateless_step as stateless_step
 from .slots.standard import with_wrapped as with_wrapped
 from .slots.update import Update as Update
 from .slots.update import minimize as minimize

@@ -44,12 +44,15 @@ def summarise_held_out(episodes: Sequence[Episode]) -> dict[str, float]:
     """
     summary = summarise(episodes)
     for name in [key for key in summary if key.partition("/")[0] == "reward"]:
-        found = [(e, e.reward if name == "reward" else e.rewards.get(name.removeprefix("reward/"))) for e in episodes]
-        worst = min(0.0, *(value for _, value in found if value is not None))
-        counted = [
-            (e.group, worst if value is None else value) for e, value in found if value is not None or e.reward is None
-        ]
-        summary |= clustered_mean_and_error(name, [value for _, value in counted], [group for group, _ in counted])
+        part = name.removeprefix("reward/")
+        found = [episode.reward if name == "reward" else episode.rewards.get(part) for episode in episodes]
+        worst = min(0.0, *(value for value in found if value is not None))
+        values, groups = [], []
+        for episode, value in zip(episodes, found, strict=True):
+            if value is not None or episode.reward is None:  # otherwise this part does not apply to it
+                values.append(worst if value is None else value)
+                groups.append(episode.group)
+        summary |= clustered_mean_and_error(name, values, groups)
     for name, (values, groups) in turns.outcomes(episodes).items():
         summary |= clustered_mean_and_error(name, values, groups)
     return summary | turns.changes(episodes)

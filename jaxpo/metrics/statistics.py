@@ -2,14 +2,12 @@
 
 import collections
 import math
-import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 
 Z_95 = 1.959964
 ERRORS = ("_stderr", "_low", "_high")  # the endings of the names that go with a mean
-_NO_RATE = re.compile(r"gain|over_|loss|_kl|margin|logp|_reward$|_score$")  # though they may all be 0
 
 
 def wilson(rate: float, count: float) -> tuple[float, float]:
@@ -19,9 +17,9 @@ def wilson(rate: float, count: float) -> tuple[float, float]:
     return (centre - margin) / shrink if rate > 0 else 0.0, (centre + margin) / shrink if rate < 1 else 1.0
 
 
-def mean_and_error(name: str, values: Sequence[float]) -> dict[str, float]:
+def mean_and_error(name: str, values: Sequence[float], *, may_be_rate: bool = True) -> dict[str, float]:
     """The mean of independent values as `name`, and its standard error as `name_stderr`."""
-    return clustered_mean_and_error(name, values, range(len(values))) if values else {}
+    return clustered_mean_and_error(name, values, range(len(values)), may_be_rate=may_be_rate) if values else {}
 
 
 def clustered_mean_and_error(
@@ -39,7 +37,7 @@ def clustered_mean_and_error(
         return {name: mean}
     spread = sum(residual**2 for residual in residuals.values()) / len(values) ** 2
     summary = {name: mean, f"{name}_stderr": math.sqrt(count / (count - 1) * spread)}
-    if may_be_rate and set(values) <= {0, 1} and not _NO_RATE.search(name):
+    if may_be_rate and set(values) <= {0, 1}:
         low, high = wilson(mean, min(mean * (1 - mean) / spread, len(values)) if spread else count)
         summary |= {f"{name}_low": low, f"{name}_high": high}
         summary[f"{name}_stderr"] = summary[f"{name}_stderr"] or (high - low) / (2 * Z_95)

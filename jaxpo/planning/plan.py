@@ -149,7 +149,7 @@ def _has_margin(programs: Programs) -> bool:
 
 
 def _sequences_at_once(programs: Programs) -> int:
-    """The largest --micro-batch-size whose strips are no longer than these."""
+    """The largest --micro-batch-size whose packs are no longer than these."""
     (_, tokens), (_, group, prompt, length, *_) = programs.micro_batches, programs.workload
     prompt = padded_length(prompt - 1)  # as the flag is read
     groups, rest = divmod(tokens, prompt + group * length)
@@ -165,11 +165,9 @@ def _flags(programs: Programs) -> str:
 def _describe(question: Question, topology: Topology, programs: Programs, memory: Memory, compiled: bool) -> list[str]:
     parameters = sum(leaf.size for leaf in jax.tree.leaves(programs.architecture.base.abstract_params()))
     count, tokens = programs.micro_batches
-    hint = (
-        " Install 'jax[tpu]' for the TPU compiler's."
-        if topology.platform == "tpu" and not topology.has_compiler
-        else ""
-    )
+    hint = ""
+    if topology.platform == "tpu" and not topology.has_compiler:
+        hint = " Install 'jax[tpu]' for the TPU compiler's."
     rows = {
         "Weights and optimizer": memory.held,
         f"Peak in sampling, {programs.slots} sequences at a time": memory.sampling,

@@ -70,7 +70,7 @@ class Programs:
     def micro_batches(self) -> tuple[int, int]:
         """How many there are, and the tokens of one on a device."""
         stack = self._packed[1]
-        return int(stack.used), stack.micro_batches.place.shape[-1]
+        return int(stack.used), stack.micro_batches.line.shape[-1]
 
     def lowered_sampler(self, platform: str) -> Any:
         cache_length, layout = self.workload.max_new_tokens, self.layout
@@ -81,10 +81,10 @@ class Programs:
         return traced.lower(lowering_platforms=(platform,))
 
     def lowered_step(self, platform: str) -> Any:
-        function, stack, numbers = self._packed
+        function, stack, hyperparameters = self._packed
         stack = stack._replace(micro_batches=self._abstract(stack.micro_batches, None, "batch"))
         step, frozen = compiled_step(function, self.workload.optimizer, self._state), self._frozen
-        traced = step.trace(self._state, stack, (numbers, frozen), Optimizer().numbers(1, 1), True)
+        traced = step.trace(self._state, stack, (hyperparameters, frozen), Optimizer().hyperparameters(1, 1), True)
         return traced.lower(lowering_platforms=(platform,))
 
     def compiled_memory(self) -> Memory:
@@ -114,7 +114,7 @@ class Programs:
         if self.architecture.kernel not in attention.GPU_KERNELS:
             return self._estimate_for_tpu()
         function, stack, _ = self._packed
-        stacked, _, tokens = stack.micro_batches.place.shape
+        stacked, _, tokens = stack.micro_batches.line.shape
         gradients = _bytes(self._state[0]) * (1 if stacked == 1 else 2)  # a micro-batch's, and their sum
         sampling = gpu_memory.sampling_bytes(self.architecture, self.layout, self.workload.max_new_tokens)
         update = gpu_memory.update_bytes(self.architecture, gradients, tokens, function.longest)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxpo.codec import stored_by_name
 from jaxpo.data.tokenizers import Ids, Tokenizer
 from jaxpo.devices import hosts, meter
-from jaxpo.devices.mesh import batch_shards, place
+from jaxpo.devices.mesh import batch_shards, put_on_mesh
 from jaxpo.errors import require, require_at_least
 from jaxpo.models import cost
 from jaxpo.models.decoder import Architecture, Model
@@ -74,7 +74,7 @@ def generate(
     samplings = [sampling] * len(contexts) if isinstance(sampling, Sampling) else sampling
 
     def start(part: slice, layout: Layout) -> tuple[slice, Layout, Any]:
-        arrays = place(sampler_inputs(layout, episode_ids[part], samplings[part]), architecture.mesh, "batch")
+        arrays = put_on_mesh(sampler_inputs(layout, episode_ids[part], samplings[part]), architecture.mesh, "batch")
         return part, layout, sample_blocks(*model, *arrays, key, cache_length, layout.at_once)[0]
 
     # All are started before any is read, so the host turns one's tokens into text while the device samples the next.
@@ -103,7 +103,7 @@ def generate_from(
     architecture, config = history.model.architecture, history.model.architecture.config
     known = cost.forward_flops(config, ((history.length(row), []) for row in contexts))
     layout = history.advance(contexts)
-    arrays = place(sampler_inputs(layout, episode_ids, samplings), architecture.mesh, "batch")
+    arrays = put_on_mesh(sampler_inputs(layout, episode_ids, samplings), architecture.mesh, "batch")
     samples, _ = sample_blocks(*history.model, *arrays, key, cache_length, layout.at_once, history.held)
     turns = list(_turns(architecture, tokenizer, list(contexts.values()), layout, samples, samplings))
     meter.add_flops(cost.forward_flops(config, ((len(turn.context) - 1, [len(turn.ids)]) for turn in turns)) - known)

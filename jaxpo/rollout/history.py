@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxpo.data.tokenizers import Ids
 from jaxpo.devices.compiler import Program
-from jaxpo.devices.mesh import batch_shards, constrain, place
+from jaxpo.devices.mesh import batch_shards, constrain, put_on_mesh
 from jaxpo.models import cost
 from jaxpo.models.attention.masks import KeyValue
 from jaxpo.models.decoder import Architecture, Model, Params
@@ -83,7 +83,9 @@ class History:
             for row, ids in contexts.items():
                 new = ids[lengths[row] : -1][:size]
                 tokens[row, : len(new)], counts[row] = new, len(new)
-            held = _extended(*self.model, held, *place((tokens, lengths.copy(), counts), architecture.mesh, "batch"))
+            held = _extended(
+                *self.model, held, *put_on_mesh((tokens, lengths.copy(), counts), architecture.mesh, "batch")
+            )
             lengths += counts
         return held
 

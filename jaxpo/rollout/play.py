@@ -116,9 +116,9 @@ def _answered(episode: Episode, result: Any, turns: int, encoder: Encoder, longe
             # A branch's stem stays, because a history has already read it.
             context = last.context + encoder.stopped(_as_action(result[1].instead, last.context, encoder))
         context += encoder.between(episode.task.row, context[-1], result[1].observation)
-    return (
-        (dataclasses.replace(episode, ending="context"), ()) if len(context) > longest_context else (episode, context)
-    )
+    if len(context) > longest_context:
+        return dataclasses.replace(episode, ending="context"), ()
+    return episode, context
 
 
 def _report_failures(episodes: Sequence[Episode], may_fail: bool) -> None:

@@ -66,6 +66,5 @@ def release(run: Path) -> None:
 
 
 def _taken(run: Path, holder: str) -> str:
-    return f"Another process is training in {bucket.shown(run)}" + (
-        f", on {holder.partition(' ')[0]}." if holder else "."
-    )
+    machine = f", on {holder.partition(' ')[0]}" if holder else ""
+    return f"Another process is training in {bucket.shown(run)}{machine}."

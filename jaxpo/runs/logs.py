@@ -35,10 +35,12 @@ def sample_line(episode: Episode) -> dict[str, Any]:
         "tokens": episode.length,
         "finish": episode.turns[-1].finish,
     }
-    line |= {"preface": episode.preface} if episode.preface else {}
+    if episode.preface:
+        line |= {"preface": episode.preface}
     if episode.ending is not None:
         line |= {"ending": episode.ending, "turns": list(map(_turn_line, episode.turns))}
-        line |= {"error": episode.error} if episode.error else {}
+        if episode.error:
+            line |= {"error": episode.error}
     return line | ({"reward": episode.reward, "rewards": dict(episode.rewards)} if episode.scored else {})
 
 

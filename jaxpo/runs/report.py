@@ -9,27 +9,27 @@ from typing import Any
 import numpy as np
 
 from jaxpo.errors import flag
-from jaxpo.metrics.statistics import ERRORS, interval, wilson
-from jaxpo.runs import folder, page
+from jaxpo.metrics.statistics import ERRORS, interval
+from jaxpo.runs import folder, migrations, page
+from jaxpo.runs.journal import Event
 from jaxpo.runs.logs import read_lines
+from jaxpo.runs.migrations import Curves
+from jaxpo.runs.procedure import RunReader
 
 _COLOURS = {"train": "#2a6fbb", "eval": "#d9731a", "test": "#3d8f55"}
-_HEADLINES_IN_RELEASE_0_1 = ("gain", "canary")  # which recorded none
 _NOT_PLOTTED = ("step", "tokens", "sampled_tokens")
 _SHOWN_SAMPLES, _SHOWN_EVENTS, _SHOWN_CHARACTERS = 12, 1000, 20_000
 
-Curves = dict[str, dict[int, float]]
 
-
-def write_report(run: Path) -> Path:
+def write_report(run: Path, reader: RunReader | None) -> Path:
     record = folder.read_record(run)
     curves: Curves = collections.defaultdict(dict)
     for line in read_lines(run / folder.METRICS):
         for name, value in line.items():
             if value is not None:
                 curves[name][line["step"]] = value
-    _add_missing_intervals(curves, record["rows"])
-    headlines = ["reward", *record.get("headlines", _HEADLINES_IN_RELEASE_0_1), "loss", "accuracy"]
+    migrations.add_intervals(curves, record)
+    headlines = ["reward", *record["headlines"], "loss", "accuracy"]
     first = [*headlines, "completion_length", "grad_norm"]
     plotted = [name for name in curves if "/" not in name or not name.startswith(("eval/", "test/"))]
     plotted = [name for name in plotted if name not in _NOT_PLOTTED]
@@ -50,7 +50,7 @@ def write_report(run: Path) -> Path:
         samples=_samples(run),
         tables=_tables(events),
         drawings=[_drawing(event) for event in events if "plot" in event],
-        episodes=_episodes(events),
+        episodes=_episodes(events, reader),
         outputs=_outputs(run),
     )
     folder.write_atomically(run / folder.REPORT, html)
@@ -60,7 +60,9 @@ def write_report(run: Path) -> Path:
 def _results(curves: Curves, headlines: Sequence[str]) -> list[dict[str, Any]]:
     """Each held-out metric at the first and last evaluation, either of which may lack it."""
     results, names = [], [name for name in curves if name.startswith(("eval/", "test/"))]
-    for name in (name for name in names if not _is_error(name, curves) and "_by_try_" not in name):  # those are drawn
+    for name in names:
+        if _is_error(name, curves) or "_by_try_" in name:  # those are drawn
+            continue
         steps = [step for other in names if other.split("/")[0] == name.split("/")[0] for step in curves[other]]
         errors = curves.get(f"{name}_stderr", {})
         cells = {"before": _cell(curves, name, min(steps)), "after": _cell(curves, name, max(steps))}
@@ -98,14 +100,6 @@ def _is_error(name: str, curves: Curves) -> bool:
     return name.endswith(ERRORS) and name.rpartition("_")[0] in curves
 
 
-def _add_missing_intervals(curves: Curves, rows: Mapping[str, int]) -> None:
-    """Release 0.1 logged a rate of 0 or 1 with an error of 0."""
-    for role, name in itertools.product(rows, ("reward", "solved", "canary", "accuracy")):
-        for step, error in curves.get(f"{role}/{name}_stderr", {}).items():
-            if error == 0 and (rate := curves[f"{role}/{name}"][step]) in (0, 1):
-                curves[f"{role}/{name}_low"][step], curves[f"{role}/{name}_high"][step] = wilson(rate, rows[role])
-
-
 def _plot(name: str, curves: Curves) -> str:
     """A metric in training and on the held-out sets, as an SVG data URI."""
     from matplotlib.figure import Figure
@@ -134,7 +128,7 @@ def _plot(name: str, curves: Curves) -> str:
     return page.embedded(page.svg(figure))
 
 
-def _events(run: Path) -> list[dict[str, Any]]:
+def _events(run: Path) -> list[Event]:
     """Those of training, and of the first and last evaluation on validation, or else on test."""
     events = list(read_lines(run / folder.EVENTS))
     split = min((event["split"] for event in events if "split" in event), default=None)
@@ -142,7 +136,7 @@ def _events(run: Path) -> list[dict[str, Any]]:
     return [e for e in events if "split" not in e or (e["split"] == split and e["step"] in (steps[0], steps[-1]))]
 
 
-def _drawing(event: Mapping[str, Any]) -> dict[str, str]:
+def _drawing(event: Event) -> dict[str, str]:
     """What a method gave to `ctx.plot`."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
@@ -159,10 +153,11 @@ def _drawing(event: Mapping[str, Any]) -> dict[str, str]:
     return {"title": title, "image": page.embedded(page.svg(figure))}
 
 
-def _episodes(events: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
-    from jaxpo.runs import paths
-
-    return [paths.draw(event) for event in events if "paths" in event]
+def _episodes(events: Sequence[Event], reader: RunReader | None) -> list[dict[str, str]]:
+    """What only the run's own kind of model can draw."""
+    if reader is None:
+        return []
+    return [{"title": title, "image": image} for title, image in filter(None, map(reader.draw, events))]
 
 
 def _outputs(run: Path) -> dict[str, str]:
@@ -171,11 +166,12 @@ def _outputs(run: Path) -> dict[str, str]:
     return {file.name: file.read_text("utf-8", "replace")[:_SHOWN_CHARACTERS] for file in files if file.is_file()}
 
 
-def _tables(events: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+def _tables(events: Sequence[Event]) -> list[dict[str, Any]]:
     """What slots gave to `ctx.log`."""
     tables = collections.defaultdict(list)
-    for line in (event for event in events if "table" in event):
-        tables[line.pop("table")].append(line)
+    for event in events:
+        if "table" in event:
+            tables[event.pop("table")].append(event)
     return [
         {"name": name, "columns": {key: None for row in rows for key in row}, "rows": rows[-_SHOWN_EVENTS:]}
         | {"count": len(rows)}

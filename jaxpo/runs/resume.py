@@ -10,11 +10,12 @@ from jax.sharding import Mesh
 from jaxpo.errors import InputError
 from jaxpo.runs import checkpoint, folder
 from jaxpo.runs.procedure import State
+from jaxpo.runs.rescue import Progress
 
 logger = logging.getLogger("jaxpo")
 
 
-def restore_newest(path: Path, steps: Sequence[int], fresh: State, mesh: Mesh) -> tuple[int, State, dict[str, int]]:
+def restore_newest(path: Path, steps: Sequence[int], fresh: State, mesh: Mesh) -> Progress:
     """From the newest checkpoint that can be read. Later ones are set aside, but only once that has worked."""
 
     def released(array: jax.Array) -> jax.ShapeDtypeStruct:
@@ -38,4 +39,5 @@ def restore_newest(path: Path, steps: Sequence[int], fresh: State, mesh: Mesh) -
         folder.mark_unfinished(path)
         moved = checkpoint.set_aside(path, later)
         logger.warning("%s It is now %s, and the run goes back to step %d.", problem, moved.name, step)
-    return step, State(learner, slots), log_sizes
+    sampled_tokens, is_evaluated = checkpoint.sampled_tokens(path, step), checkpoint.is_evaluated(path, step)
+    return Progress(step, State(learner, slots), log_sizes, sampled_tokens, is_evaluated)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import json
 import shutil
 import time
@@ -19,10 +18,13 @@ from jaxpo.errors import full_disk_explained
 from jaxpo.identity import files
 from jaxpo.identity.parts import Identity
 from jaxpo.runs import bucket, changes, checkpoint, folder, wandb
+from jaxpo.runs.agreement import require_same, shared_by_hosts
+from jaxpo.runs.journal import Journal
 from jaxpo.runs.logs import Logs, NoLogs, read_lines
-from jaxpo.runs.loop import Loop, is_last
-from jaxpo.runs.procedure import Procedure
+from jaxpo.runs.loop import Loop
+from jaxpo.runs.procedure import Procedure, State
 from jaxpo.runs.progress import Display
+from jaxpo.runs.record import FORMAT_VERSION, Arguments, Record, versions
 from jaxpo.runs.report import write_report
 from jaxpo.runs.rescue import Progress
 from jaxpo.runs.resume import restore_newest
@@ -59,52 +61,65 @@ class Run:
 
 
 def run(
-    method: Procedure, ctx: StepContext, path: Path, output: Output, arguments: Mapping[str, Any], identity: Identity
+    method: Procedure, ctx: StepContext, path: Path, output: Output, arguments: Arguments, identity: Identity
 ) -> Run:
     """Train into `path`, or carry on from its newest checkpoint. `arguments` and `identity` define the run."""
-    ctx, setup = ctx.replace(quiet=output.quiet or not hosts.is_first()), ctx.setup
+    setup = ctx.setup
     check_output(output, setup)
-    # A foreign folder or changed arguments are refused before any weights load; other models are known only after.
-    if jax.process_count() > 1:
-        folder.check_same_on_hosts(hosts.on_each(lambda: folder.new_record(arguments, setup.fingerprints())))
-    if (earlier := hosts.on_first(lambda: folder.earlier_record(path))) is not None:
-        record = _record(setup, arguments, identity)
-        hosts.on_first(functools.partial(_check_resumable, path, earlier, record, identity))
-    started = time.perf_counter()
-    state = method.init(ctx.replace(resuming=bool(hosts.on_first(lambda: checkpoint.saved_steps(path)))))
-    setup.check_options_used()
-    if setup.set_up_metrics is not None:
-        ctx.record_set_up(
-            {"set_up_seconds": time.perf_counter() - started, "sampled_tokens": setup.usage.sampled_tokens}
-        )
-    codec.encode(state.slots)
-    record = _record(setup, arguments, identity)
-    folder.check_same_on_hosts(hosts.gather(record))
+    _check_before_loading(setup, path, arguments, identity)
+    state, journal = _init(method, ctx, path)
+    record = _record(setup, journal, arguments, identity)
+    shared = shared_by_hosts(record["arguments"], record["fingerprints"], identity.parts, record["dependencies"])
+    require_same(hosts.gather(shared))
 
     with full_disk_explained(path), deferred_termination() as terminated, contextlib.ExitStack() as held:
-        start = Progress(0, state, {}, setup.usage.sampled_tokens, is_evaluated=False)
-        saved, (steps, earlier, changed_code) = None, hosts.on_first(lambda: _lock_folder(path, record, identity, held))
-        if steps:
-            saved, state, log_sizes = restore_newest(path, steps, state, setup.mesh)
-            setup.usage.sampled_tokens = checkpoint.sampled_tokens(path, saved)
-            start = Progress(saved, state, log_sizes, setup.usage.sampled_tokens, checkpoint.is_evaluated(path, saved))
-        display = held.enter_context(contextlib.closing(Display(saved or 0, setup.steps, ctx.quiet, setup.headlines)))
-        if is_last(saved, setup) and (start.is_evaluated or hosts.on_first(lambda: folder.is_finished(path))):
-            display.say(f"{bucket.shown(path)} has already finished its {saved} steps. {setup.how_to_continue}")
+        steps, earlier, changed_code = hosts.on_first(lambda: _lock_folder(path, record, identity, held))
+        is_new = not steps
+        if is_new:
+            now = Progress(0, state, {}, journal.sampled_tokens, is_evaluated=False)
         else:
-            if saved is not None:
-                record |= hosts.on_first(lambda: changes.carried_over(earlier, record, changed_code, start.step))
-            _describe(path, record, setup, is_new=saved is None)
-            hosts.on_first(lambda: checkpoint.make_room(path, (state.learner.params, state.learner.opt_state)))
-            display.say(_summary(record, saved))
-            with _logs(path, record, output, start.log_sizes) as logs:
+            now = restore_newest(path, steps, state, setup.mesh)
+        display = held.enter_context(contextlib.closing(Display(now.step, setup.steps, ctx.quiet, journal.headlines)))
+        has_ended = not is_new and setup.is_last(now.step, now.sampled_tokens)
+        if has_ended and (now.is_evaluated or hosts.on_first(lambda: folder.is_finished(path))):
+            advice = setup.how_to_continue(now.sampled_tokens)
+            display.say(f"{bucket.shown(path)} has already finished its {now.step} steps. {advice}")
+        else:
+            if not is_new:
+                record = hosts.on_first(lambda: changes.carried_over(earlier, record, changed_code, now.step))
+            _describe(path, record, setup, is_new)
+            hosts.on_first(lambda: checkpoint.make_room(path, (now.state.learner.params, now.state.learner.opt_state)))
+            display.say(_summary(record, None if is_new else now.step))
+            with _logs(path, record, output, now.log_sizes) as logs:
                 loop = Loop(method, ctx, path, output, logs, display, lambda: _note_files(path, record, identity))
-                saved = loop.train(start, saved is None, terminated)
-        hosts.on_first(lambda: _finish(path, is_last(saved, setup)))
-        if not is_last(saved, setup):
-            display.say(f"Stopped after saving step {saved}. Run the same command to resume.")
+                now = loop.train(now, is_new, journal.set_up_metrics, terminated)
+        is_finished = setup.is_last(now.step, now.sampled_tokens)
+        hosts.on_first(lambda: _finish(path, method, is_finished))
+        if not is_finished:
+            display.say(f"Stopped after saving step {now.step}. Run the same command to resume.")
         display.say(f"Report: {bucket.shown(path.resolve() / folder.REPORT)}")
     return Run(path)
+
+
+def _check_before_loading(setup: Workload, path: Path, arguments: Arguments, identity: Identity) -> None:
+    """Refuse a foreign folder or changed arguments. The other models that a method uses are known only after `init`."""
+    if jax.process_count() > 1:
+        require_same(hosts.on_each(lambda: shared_by_hosts(arguments, setup.fingerprints(), {}, {})))
+    if (earlier := hosts.on_first(lambda: folder.earlier_record(path))) is not None:
+        record = _record(setup, Journal(), arguments, identity)
+        hosts.on_first(lambda: _check_resumable(path, earlier, record, identity))
+
+
+def _init(method: Procedure, ctx: StepContext, path: Path) -> tuple[State, Journal]:
+    started, journal = time.perf_counter(), Journal()
+    resuming = bool(hosts.on_first(lambda: checkpoint.saved_steps(path)))
+    state = method.init(ctx.replace(resuming=resuming, journal=journal))
+    ctx.setup.check_options_used(journal)
+    if journal.set_up_metrics is not None:
+        journal.set_up_metrics["set_up_seconds"] = time.perf_counter() - started
+        journal.set_up_metrics["sampled_tokens"] = journal.sampled_tokens
+    codec.encode(state.slots)  # state that cannot be saved should fail now
+    return state, journal
 
 
 def check_output(output: Output, setup: Workload) -> None:
@@ -114,11 +129,9 @@ def check_output(output: Output, setup: Workload) -> None:
         wandb.require_wandb()
 
 
-def _check_resumable(
-    path: Path, earlier: Mapping[str, Any], record: Mapping[str, Any], identity: Identity
-) -> list[str]:
+def _check_resumable(path: Path, earlier: Record, record: Record, identity: Identity) -> list[str]:
     """Returns the parts of the code that have changed, where that is allowed."""
-    folder.check_resumable(path, earlier, record)
+    changes.check_resumable(path, earlier, record)
     if not checkpoint.saved_steps(path):  # it starts again, so nothing of the old code remains
         return []
     changed, arguments = changes.of_code(earlier, identity), record["arguments"]
@@ -128,7 +141,7 @@ def _check_resumable(
 
 
 def _lock_folder(
-    path: Path, record: Mapping[str, Any], identity: Identity, held: contextlib.ExitStack
+    path: Path, record: Record, identity: Identity, held: contextlib.ExitStack
 ) -> tuple[list[int], Any, list[str]]:
     """Lock the folder. Returns the steps that could be resumed from, its record, and the code that has changed."""
     held.enter_context(folder.locked(path))
@@ -137,17 +150,17 @@ def _lock_folder(
     return checkpoint.saved_steps(path), earlier, changed
 
 
-def _note_files(path: Path, record: dict[str, Any], identity: Identity) -> None:
+def _note_files(path: Path, record: Record, identity: Identity) -> None:
     """Before a checkpoint, add the files that the user's code has read since the last, and the caches that it keeps."""
     read = {name: digest for name, digest in (identity.files | record["files"]).items() if not files.is_written(name)}
-    noted = {"files": read, "caches": sorted({*record["caches"], *identity.caches})}
-    if any(record[name] != value for name, value in noted.items()):
-        record |= noted
-        folder.write_atomically(path / folder.CONFIG, json.dumps(record, indent=2))
+    caches = sorted({*record["caches"], *identity.caches})
+    if (record["files"], record["caches"]) != (read, caches):
+        record["files"], record["caches"] = read, caches
+        folder.write_record(path, record)
 
 
 @contextlib.contextmanager
-def _logs(path: Path, record: Mapping[str, Any], output: Output, sizes: Mapping[str, int]) -> Iterator[Logs | NoLogs]:
+def _logs(path: Path, record: Record, output: Output, sizes: Mapping[str, int]) -> Iterator[Logs | NoLogs]:
     if not hosts.is_first():
         yield NoLogs()
         return
@@ -155,39 +168,42 @@ def _logs(path: Path, record: Mapping[str, Any], output: Output, sizes: Mapping[
         yield logs
 
 
-def _finish(path: Path, is_finished: bool) -> None:
-    write_report(path)
+def _finish(path: Path, method: Procedure, is_finished: bool) -> None:
+    write_report(path, method.reader)
     if is_finished:
         folder.mark_finished(path, folder.read_record(path)["arguments"]["steps"])
     folder.upload(path)
 
 
-def _record(setup: Workload, arguments: Mapping[str, Any], identity: Identity) -> dict[str, Any]:
+def _record(setup: Workload, journal: Journal, arguments: Arguments, identity: Identity) -> Record:
     mesh, facts = setup.mesh, setup.facts()
     devices = f"{mesh.size} of {jax.device_count()} devices ({mesh.devices.flat[0].device_kind})"
     if jax.process_count() > 1:
         devices += f" on {jax.process_count()} hosts"
-    return folder.new_record(
-        {**arguments, **setup.defaults()},
-        setup.fingerprints(),
-        dependencies=dict(setup.dependencies),
-        identity=identity.parts,
-        files={},
-        caches=[],
-        changes=[],
-        measures=setup.measures,
-        headlines=setup.headlines,
-        defaulted=["dtype"] if arguments["dtype"] is None else [],
-        devices=devices,
+    return {
+        "format_version": FORMAT_VERSION,
+        "arguments": json.loads(json.dumps(arguments | setup.defaults())),
+        "directory": str(Path.cwd()),
+        "fingerprints": setup.fingerprints(),
+        "versions": versions(),
+        "devices": devices,
         **facts,
-    )
+        "dependencies": facts["dependencies"] | journal.dependencies,
+        "defaulted": ["dtype"] if arguments["dtype"] is None else [],
+        "headlines": journal.headlines,
+        "measures": journal.measures,
+        "identity": identity.parts,
+        "files": {},
+        "caches": [],
+        "changes": [],
+    }
 
 
-def _describe(path: Path, record: Mapping[str, Any], setup: Workload, is_new: bool) -> None:
+def _describe(path: Path, record: Record, setup: Workload, is_new: bool) -> None:
     write_model = setup.description() if is_new else None
 
     def write() -> None:
-        folder.write_atomically(path / folder.CONFIG, json.dumps(record, indent=2))
+        folder.write_record(path, record)
         if write_model is not None:
             # From a start that failed, perhaps with another model.
             shutil.rmtree(path / folder.MODEL, ignore_errors=True)
@@ -199,7 +215,7 @@ def _describe(path: Path, record: Mapping[str, Any], setup: Workload, is_new: bo
     hosts.on_each(lambda: folder.require_shared(path))
 
 
-def _summary(record: Mapping[str, Any], saved: int | None) -> str:
+def _summary(record: Record, saved: int | None) -> str:
     arguments = record["arguments"]
     start = "Starting" if saved is None else f"Resuming after step {saved}"
     return (

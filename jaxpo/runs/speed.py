@@ -19,15 +19,14 @@ class Stopwatch:
     """Starts when it is made."""
 
     def __init__(self, setup: Workload) -> None:
-        self._setup, self._sampled = setup, setup.usage.sampled_tokens
+        self._setup = setup
         meter.take()
         self._started = time.perf_counter()
 
     def read(self, episodes: Sequence[Episode]) -> dict[str, float]:
         seconds, phases = time.perf_counter() - self._started, meter.take()
         throughput = self._setup.throughput(episodes, seconds, phases.pop(meter.FLOPS, 0.0))
-        sampled = self._setup.usage.sampled_tokens - self._sampled
-        return {"step_seconds": seconds, **phases, **throughput, **({"sampled_tokens": sampled} if sampled else {})}
+        return {"step_seconds": seconds, **phases, **throughput}
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxpo.errors import InputError, first_line, missing_extra
 from jaxpo.runs.folder import WANDB
+from jaxpo.runs.record import Record
 from jaxpo.runs.settings import Output
 
 Mirror = Callable[[Mapping[str, Any]], None]  # takes a line of metrics
@@ -22,7 +23,7 @@ def require_wandb() -> Any:
 
 
 @contextlib.contextmanager
-def connected(run: Path, record: Mapping[str, Any], output: Output) -> Iterator[Mirror | None]:
+def connected(run: Path, record: Record, output: Output) -> Iterator[Mirror | None]:
     if output.wandb is None:
         yield None
         return

@@ -1,4 +1,4 @@
-"""What the run loop needs of a model and its data, whether that is a language model or a robot's policy."""
+"""What the run loop needs of a model and its data, whatever kind of model it is."""
 
 import abc
 import dataclasses
@@ -12,42 +12,21 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxpo.runs.journal import Journal
+from jaxpo.runs.record import Facts
+
 # Independent streams of randomness under one seed.
 SLOTS, SAMPLING, EVALUATION, WEIGHTS = 1, 2, 3, 4
 TRAINED = "trained_"  # before `eval` or `test`, if all of its rows are trained on
 
 
-@dataclasses.dataclass
-class Usage:
-    """What a run's slots have used so far. A second model that it trains adds to the same one.
-
-    Attributes:
-        sampled_tokens: Outside evaluation.
-        calls_rewards: Whether any slot has a use for `--reward-threads`.
-    """
-
-    sampled_tokens: int = 0
-    calls_rewards: bool = False
-
-
 class Workload(abc.ABC):
-    """A run's model and data.
+    """A run's model and data. `milestones` are steps after which to evaluate, besides those that the user asks for."""
 
-    Attributes:
-        dependencies: Digests of other models and files, which a resume must find unchanged.
-        measures: For a held-out metric, a digest of what computes it, so that a sweep compares only like with like.
-        headlines: The method's own metrics that the progress line and the report lead with.
-        milestones: Steps after which to evaluate, besides those that the user asks for.
-    """
+    milestones: frozenset[int] = frozenset()
 
     def __init__(self, seed: int, steps: int, dtype: str) -> None:
         self.seed, self.steps, self.dtype = seed, steps, dtype
-        self.dependencies: dict[str, str] = {}
-        self.measures: dict[str, str] = {}
-        self.set_up_metrics: dict[str, float] | None = None
-        self.usage = Usage()
-        self.headlines: list[str] = []
-        self.milestones: frozenset[int] = frozenset()
 
     @property
     @abc.abstractmethod
@@ -66,8 +45,8 @@ class Workload(abc.ABC):
         """Of the `model` and of the `train`, `eval` and `test` data. It loads no weights."""
 
     @abc.abstractmethod
-    def facts(self) -> dict[str, Any]:
-        """For the run's record. They include `parameters`, and `rows` and `dropped_rows` by role."""
+    def facts(self) -> Facts:
+        """For the run's record."""
 
     @abc.abstractmethod
     def description(self) -> Callable[[Path], None]:
@@ -77,20 +56,18 @@ class Workload(abc.ABC):
         """What the options that follow from the machine or the model came to."""
         return {"dtype": self.dtype, "mesh": ",".join(f"{axis}={size}" for axis, size in self.mesh.shape.items())}
 
-    def check_options_used(self) -> None:  # noqa: B027
+    def check_options_used(self, journal: Journal) -> None:  # noqa: B027
         """After the method's `init`."""
 
     def throughput(self, episodes: Sequence[Any], seconds: float, flops: float) -> dict[str, float]:
         return {}
 
-    @property
-    def is_spent(self) -> bool:
-        """Whether a budget other than its steps ends the run."""
-        return False
+    def is_last(self, step: int, sampled_tokens: int) -> bool:
+        """Whether the run ends after this step."""
+        return step >= self.steps
 
-    @property
-    def how_to_continue(self) -> str:
-        return "It has reached --max-sampled-tokens." if self.is_spent else "Raise --steps to continue it."
+    def how_to_continue(self, sampled_tokens: int) -> str:
+        return "Raise --steps to continue it."
 
     def key(self, *path: int) -> jax.Array:
         key = jax.random.key(np.uint32(self.seed))
@@ -115,11 +92,11 @@ class StepContext:
     resuming: bool = False
     quiet: bool = False
     slot: int = 0
-    events: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    journal: Journal = dataclasses.field(default_factory=Journal)
 
     def at(self, step: int, *, evaluating: bool = False) -> Self:
         """A fresh context for a step."""
-        return type(self)(self.setup, step, evaluating=evaluating, quiet=self.quiet)
+        return type(self)(self.setup, step, evaluating=evaluating, quiet=self.quiet, journal=self.journal)
 
     def replace(self, **changes: Any) -> Self:
         """The same step with, for example, a newer `learner`."""
@@ -141,15 +118,15 @@ class StepContext:
 
     def depends_on(self, label: str, content: str) -> None:
         """In `init`: refuse to resume this run if the content is no longer the same."""
-        self.setup.dependencies[label] = hashlib.sha256(content.encode(errors="replace")).hexdigest()[:16]
+        self.journal.dependencies[label] = hashlib.sha256(content.encode(errors="replace")).hexdigest()[:16]
 
     def record_set_up(self, metrics: Mapping[str, float]) -> None:
         """In `init`, after long work: log these at step 0, and save a checkpoint there."""
-        self.setup.set_up_metrics = (self.setup.set_up_metrics or {}) | dict(metrics)
+        self.journal.set_up_metrics = (self.journal.set_up_metrics or {}) | dict(metrics)
 
     def headline(self, *names: str) -> None:
         """In `init`: show these metrics in the progress line, and first in the report, as the reward is."""
-        self.setup.headlines += [name for name in names if name not in self.setup.headlines]
+        self.journal.headlines += [name for name in names if name not in self.journal.headlines]
 
     def say(self, text: str) -> None:
         """A line of progress."""
@@ -159,9 +136,9 @@ class StepContext:
     def log(self, table: str, **cells: str | float) -> None:
         """In a step or an evaluation: add a row to the table of this name in the report, and to `events.jsonl`."""
         plain = {name: cell if isinstance(cell, str | int) else float(cell) for name, cell in cells.items()}
-        self.events.append({"table": table, **plain})
+        self.journal.events.append({"table": table, **plain})
 
     def plot(self, title: str, x_label: str, x: Iterable[float], lines: Mapping[str, Iterable[float]]) -> None:
         """In an evaluation: draw these lines in the report. A NaN leaves a gap."""
         drawn = {name: [float(y) if np.isfinite(y) else None for y in line] for name, line in lines.items()}
-        self.events.append({"plot": title, "x_label": x_label, "x": list(map(float, x)), "lines": drawn})
+        self.journal.events.append({"plot": title, "x_label": x_label, "x": list(map(float, x)), "lines": drawn})

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from jaxpo.errors import did_you_mean
 from jaxpo.metrics.statistics import Z_95
 from jaxpo.sweeps import doubts, statistics
 from jaxpo.sweeps.outcomes import Outcome, read_outcome
+from jaxpo.sweeps.record import ArmEntry, SweepRecord
 from jaxpo.sweeps.spec import USUAL_METRICS
 from jaxpo.sweeps.statistics import Interval
 
@@ -64,7 +65,7 @@ class Row(NamedTuple):
 class Analysis:
     """`settled` is for the runner: a failed tuning run holds up its arm's choice until it has been tried again."""
 
-    def __init__(self, path: Path, record: Mapping[str, Any], settled: Collection[str] | None = None) -> None:
+    def __init__(self, path: Path, record: SweepRecord, settled: Collection[str] | None = None) -> None:
         self.path, self.seeds, self.tuning_seeds = path, record["seeds"], record["tuning_seeds"]
         names = {name for arm in record["arms"] for point in arm["points"] for name in point["runs"].values()}
         self.outcomes = {name: read_outcome(path, name) for name in sorted(names)}
@@ -118,7 +119,8 @@ class Analysis:
             if final.get(name) in (0, 1) and f"{name}_low" in final:
                 width = final[f"{name}_high"] - final[f"{name}_low"]
                 return round(Z_95**2 * (1 - width) / width)
-        return next((one.config["rows"].get(split) for one in outcomes if one.config and split != "train"), None)
+        records = [outcome.record for outcome in outcomes if outcome.status == "finished"]
+        return records[0]["rows"].get(split) if records and split != "train" else None
 
     @property
     def missing_metric(self) -> str | None:
@@ -139,13 +141,13 @@ class Analysis:
         runs = {seed: arm.chosen.runs[seed] for seed in self.seeds} if arm.chosen else {}
         return {seed: name for seed, name in runs.items() if self.outcomes[name].status == "finished"}
 
-    def _arm(self, entry: Mapping[str, Any]) -> ArmResult:
+    def _arm(self, entry: ArmEntry) -> ArmResult:
         points, is_waiting = [], False
         for stored in entry["points"]:
             runs = {int(seed): name for seed, name in stored["runs"].items()}
             choosing = [runs[seed] for seed in self.tuning_seeds if seed in runs] or list(runs.values())
             values = [self.outcomes[name].final.get(self.measure.choosing) for name in choosing]
-            is_shared = bool(stored["warm_start"]) and not stored["warm_start"].endswith("-each")
+            is_shared = stored["warm_start"] is not None and not stored["warm_start"].endswith("-each")
             validation = [value for value in values if value is not None]
             points.append(Point(stored["settings"], stored["method"], runs, validation, is_shared))
             is_waiting |= bool(self.tuning_seeds) and not all(map(self._has_ended, choosing))

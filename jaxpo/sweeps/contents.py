@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from jaxpo.commands.options import BUILT_IN
-from jaxpo.data.sources import GAME
+from jaxpo.envs import folders
 from jaxpo.identity import files
 from jaxpo.methods.recipes import RECIPES
 from jaxpo.models import hub
 from jaxpo.rewards.scoring import split_weight
 from jaxpo.runs import checkpoint, folder
+from jaxpo.runs.record import run_identity
 
 _NEVER_PATHS = {"", "tiny", *RECIPES, *(name for functions in BUILT_IN.values() for name in functions)}
 _OF_A_MODEL = (hub.CONFIG_FILE, "generation_config.json", *hub.TOKENIZER_FILES, "*.safetensors", "*.model")
@@ -37,8 +38,8 @@ def content_of(name: str) -> str | None:
         if path.is_file():
             return files.digest(path)
         if folder.is_run(path):
-            return f"{folder.run_identity(folder.read_record(path))}@{checkpoint.saved_steps(path)[-1:]}"
+            return f"{run_identity(folder.read_record(path))}@{checkpoint.saved_steps(path)[-1:]}"
         held = {file for pattern in _OF_A_MODEL for file in path.glob(pattern)}
-        if name.strip("./~") and (held := held or set(path.rglob(GAME))):
+        if name.strip("./~") and (held := held or set(folders.files_in(path))):
             return hashlib.sha256("".join(map(files.digest, sorted(held))).encode()).hexdigest()[:16]
     return None

@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from jaxpo.runs.record import Record
 from jaxpo.sweeps.outcomes import Outcome
 
 _OF_EVERY_ROW = ("loss", "accuracy", "auc")  # no row can go unscored by these
@@ -22,8 +23,8 @@ EXPLAINED = {
 def instead_of_verdict(ours: Sequence[Outcome], theirs: Sequence[Outcome], name: str) -> str | None:
     """One of `EXPLAINED`, for finished runs in the order of their seeds and a metric such as `test/reward`."""
     split, _, metric = name.partition("/")
-    pairs = [(a.config, b.config) for a, b in zip(ours, theirs, strict=True)]
-    if any(_is_trained_on(one.config, split) for one in (*ours, *theirs)):
+    pairs = [(a.record, b.record) for a, b in zip(ours, theirs, strict=True)]
+    if any(_is_trained_on(one.record, split) for one in (*ours, *theirs)):
         return "not held out"
     if metric not in _OF_EVERY_ROW and any(one.final.get(f"{split}/unscored") for one in (*ours, *theirs)):
         return "unscored rows"
@@ -34,25 +35,27 @@ def instead_of_verdict(ours: Sequence[Outcome], theirs: Sequence[Outcome], name:
     return "identical" if all(_ran_alike(*pair, name) for pair in zip(ours, theirs, strict=True)) else None
 
 
-def _is_trained_on(config: Mapping[str, Any], split: str) -> bool:
+def _is_trained_on(config: Record, split: str) -> bool:
     """Release 0.1 allowed it."""
     digests = config["fingerprints"]
     return split != "train" and split in digests and digests[split] == digests.get("train")
 
 
-def _has_same_rows(ours: Mapping[str, Any], theirs: Mapping[str, Any], split: str) -> bool:
+def _has_same_rows(ours: Record, theirs: Record, split: str) -> bool:
     """An arm may show the same rows in another way, as with a system message."""
 
-    def source(config: Mapping[str, Any]) -> tuple[Any, ...]:
+    def source(config: Record) -> tuple[Any, ...]:
         arguments = config["arguments"]
         named = arguments.get(f"{split}_data") or arguments["data"]
         return str(named).replace(",pairs", "").replace(":pairs", ""), config["rows"].get(split)
 
-    key = "measured" if "measured" in ours and "measured" in theirs else "fingerprints"
-    return ours[key].get(split) == theirs[key].get(split) or source(ours) == source(theirs)
+    left, right = ours["fingerprints"], theirs["fingerprints"]
+    if "measured" in ours and "measured" in theirs:
+        left, right = ours["measured"], theirs["measured"]
+    return left.get(split) == right.get(split) or source(ours) == source(theirs)
 
 
-def _has_same_measure(ours: Mapping[str, Any], theirs: Mapping[str, Any], metric: str) -> bool:
+def _has_same_measure(ours: Record, theirs: Record, metric: str) -> bool:
     def settings(*options: str) -> list[dict[str, Any]]:
         return [{k: v for k, v in own["arguments"].items() if k.partition(".")[0] in options} for own in (ours, theirs)]
 
@@ -69,7 +72,7 @@ def _has_same_measure(ours: Mapping[str, Any], theirs: Mapping[str, Any], metric
         return False
     left, right = settings("reward")
     is_named = metric == "reward" and all(own.get("reward") for own in (left, right))
-    digests = [own.get("measures", {}).get("reward") for own in (ours, theirs)]
+    digests = [own["measures"].get("reward") for own in (ours, theirs)]
     if all(digests) and metric == "reward":
         # A method may wrap the reward for training alone, but two nested functions may share a name.
         return digests[0] == digests[1] or (is_named and left == right and "<" not in left["reward"])

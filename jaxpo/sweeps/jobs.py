@@ -2,30 +2,25 @@
 
 import contextlib
 import dataclasses
-import functools
 import gc
-import importlib.util
 import re
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import filelock
 
 from jaxpo.commands import train
-from jaxpo.context.context import Context
-from jaxpo.context.pretrained import Head, Origin, Precedent, commits_of
-from jaxpo.context.setup import Setup
-from jaxpo.context.splits import training_sources
-from jaxpo.control.context import ControlMethod
-from jaxpo.data.sources import library_of
+from jaxpo.context.pretrained import Precedent, commits_of
 from jaxpo.devices.mesh import parse_mesh
 from jaxpo.devices.signals import TERMINATED
-from jaxpo.errors import InputError, Unavailable, missing_extra, require
+from jaxpo.errors import InputError, Unavailable, require
 from jaxpo.identity import files
 from jaxpo.identity.parts import Identity, identify
+from jaxpo.methods.recipes import method_type
 from jaxpo.runs import folder
+from jaxpo.runs.procedure import EndOfRehearsal
 from jaxpo.runs.run import check_output
 from jaxpo.sweeps import record
 from jaxpo.sweeps.contents import content_of
@@ -33,7 +28,14 @@ from jaxpo.sweeps.reuse import peers_of, stem_of
 from jaxpo.usercode import describe_failure
 
 _ALONE = {"hosts": 1}  # a sweep's runs are not coordinated between hosts
-_OF_A_MODEL = ("model", "tokenizer", "history", "chunk")
+
+
+class Digests(NamedTuple):
+    """What a run's folder was named by, when the sweep began."""
+
+    contents: dict[str, str]  # of its files and models
+    code: dict[str, str]
+    code_on_disk: dict[str, str]  # the part that a worker reads from the disk again
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,9 +45,6 @@ class Job:
     Attributes:
         name: Its folder, within the sweep's.
         point: Its arm and settings, for messages.
-        contents: The digests of its files and models that its folder was named by.
-        identity: Those of its code.
-        on_disk: Those of the part that a worker reads from the disk again.
         directory: What its paths are relative to.
         after: The warm start that must finish first.
     """
@@ -54,9 +53,7 @@ class Job:
     point: str
     method: Any
     options: dict[str, Any]
-    contents: dict[str, str]
-    identity: dict[str, str]
-    on_disk: dict[str, str]
+    digests: Digests
     directory: Path
     sweep: Path
     after: "Job | None" = None
@@ -70,7 +67,7 @@ class Job:
         return folder.is_finished(self.sweep / self.name)
 
 
-class Place(Protocol):
+class Executor(Protocol):
     """Where jobs run."""
 
     def check(self, jobs: Sequence[Job]) -> None:
@@ -105,8 +102,8 @@ def execute(job: Job) -> None:
             if not job.is_finished:
                 options = {"quiet": True} | job.options | _ALONE | {"out": str(job.sweep / job.name)}
                 peers = peers_of(job.sweep, job.name)
-                _require_unchanged(job, options, {name for peer in peers for name in peer.get("caches", ())})
-                train.train_among(job.method, options, peers, job.identity)
+                _require_unchanged(job, options, {name for peer in peers for name in peer["caches"]})
+                train.train_among(job.method, options, peers, job.digests.code)
         except (Exception, SystemExit) as error:
             if isinstance(error, SystemExit) and error.code == TERMINATED:
                 raise
@@ -123,11 +120,14 @@ def parts_on_disk(identity: Identity) -> dict[str, str]:
 
 def _require_unchanged(job: Job, options: dict[str, Any], caches: set[str]) -> None:
     """Its folder was named when the sweep began."""
-    changed = [name for name, digest in job.contents.items() if content_of(name) != digest]
+    changed = [name for name, digest in job.digests.contents.items() if content_of(name) != digest]
     now = parts_on_disk(train.request(job.method, options).identity)
-    changed += [name for name, digest in job.on_disk.items() if now.get(name, digest) != digest and name not in caches]
+    for name, digest in job.digests.code_on_disk.items():
+        if now.get(name, digest) != digest and name not in caches:
+            changed.append(name)
     for run in (job.sweep / job.name).parent.glob(f"{stem_of(job.name)}-*"):
-        changed += files.changed(folder.read_record(run).get("files", {})) if folder.is_run(run) else []
+        if folder.is_run(run):
+            changed += files.changed(folder.read_record(run)["files"])
     require(not changed, f"{', '.join(dict.fromkeys(changed))} has changed since this sweep began. Run it again.")
 
 
@@ -135,11 +135,9 @@ def rehearse(job: Job, *, dry: bool = False, other_devices: bool = False) -> lis
     """Go through a run's start, as far as loading weights. A dry one downloads nothing, and returns what is missing."""
     missing = []
     try:
-        with contextlib.chdir(job.directory), contextlib.suppress(_Enough), contextlib.ExitStack() as stack:
-            # Its warm start does not exist yet, but will have the shape and the tokenizer of what it starts from.
-            options = {k: v for k, v in job.options.items() if not (job.after and k in _OF_A_MODEL)}
-            options |= {k: v for k, v in job.after.options.items() if k in _OF_A_MODEL} if job.after else {}
-            method, inputs, training, output, _, identity = train.request(job.method, options | _ALONE | {"out": ""})
+        with contextlib.chdir(job.directory), contextlib.suppress(EndOfRehearsal), contextlib.ExitStack() as stack:
+            options = _as_rehearsed(job) | _ALONE | {"out": ""}
+            method, inputs, training, output, _, identity = train.request(job.method, options)
             stack.enter_context(identity.running())
             try:
                 if inputs.mesh is not None:
@@ -149,24 +147,11 @@ def rehearse(job: Job, *, dry: bool = False, other_devices: bool = False) -> lis
                     raise
                 missing.append(in_sweep_terms(str(error)))
                 inputs = dataclasses.replace(inputs, mesh=None)
-            if isinstance(method, ControlMethod):  # whose weights are too small to be worth sparing
-                check_output(output, (ctx := method.context(inputs, training)).setup)
-                method.init(ctx)
-                raise _Enough
-            named = training_sources(inputs, training)
-            if dry:
-                for source, _ in named.values():
-                    if (library := library_of(source)) is not None:
-                        if importlib.util.find_spec(library.PACKAGE) is None:
-                            raise missing_extra(source, library.EXTRA)
-                        raise _Enough
             peers = peers_of(job.sweep, job.name)
-            if inputs.chat is None and peers and "chat" in peers[0]["defaulted"]:
-                inputs = dataclasses.replace(inputs, chat=peers[0]["arguments"]["chat"])
-            precedent = Precedent(commits_of(peers))
-            setup = (_Offline if dry else _Weightless)(inputs, training, method.rows, named, method.head, precedent)
-            check_output(output, setup)
-            method.init(Context(setup, quiet=True))
+            inputs = train.with_defaults(inputs, None, peers)
+            ctx = method.rehearsal(inputs, training, Precedent(commits_of(peers)), offline=dry)
+            check_output(output, ctx.setup)
+            method.init(ctx)
     except InputError as error:
         if not (dry and isinstance(error, Unavailable)):
             raise InputError(f"{job.point}: {in_sweep_terms(str(error))}") from None
@@ -174,42 +159,16 @@ def rehearse(job: Job, *, dry: bool = False, other_devices: bool = False) -> lis
     return missing
 
 
+def _as_rehearsed(job: Job) -> dict[str, Any]:
+    """Its warm start does not exist yet, but will have the shape and the tokenizer of what that starts from."""
+    if job.after is None:
+        return job.options
+    shaping = method_type(train.as_recipe(job.method)).inputs_type.shaping
+    own = {name: value for name, value in job.options.items() if name not in shaping}
+    return own | {name: value for name, value in job.after.options.items() if name in shaping}
+
+
 def in_sweep_terms(message: str) -> str:
     """The message with each flag spelt as its key in a sweep file."""
     flags = r"(?<![\w-])'?--(?!help\b)([a-z][\w-]*(?:\.[a-z][\w-]*)*)'?"
     return re.sub(flags, lambda match: f"`{match[1].replace('-', '_')}`", message)
-
-
-class _Enough(BaseException):
-    """Ends a rehearsal. It is no `Exception`, which a user's code might catch."""
-
-
-class _Weightless(Setup):
-    def load_params(self, for_inference: bool = False) -> NoReturn:
-        self.architecture, self.data  # noqa: B018
-        raise _Enough
-
-    def other(self, model: str, head: Head | None = None) -> NoReturn:
-        super().other(model, head)
-        raise _Enough
-
-
-class _Offline(_Weightless):
-    def _suits_chat(self, prompt: str) -> bool:
-        """A hub model is taken to have a template, so that the rows are still checked."""
-        return not all(map(_is_local, (self.inputs.model, self.inputs.tokenizer))) or super()._suits_chat(prompt)
-
-    @functools.cached_property
-    def origin(self) -> Origin:
-        if not all(map(_is_local, (self.inputs.model, self.inputs.tokenizer))):
-            raise _Enough
-        return super().origin
-
-    def other(self, model: str, head: Head | None = None) -> NoReturn:
-        if not _is_local(model):
-            raise _Enough
-        super().other(model, head)
-
-
-def _is_local(name: str | None) -> bool:
-    return name is None or name in ("tiny", "byte") or Path(name).expanduser().exists()

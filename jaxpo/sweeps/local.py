@@ -1,22 +1,22 @@
 """Jobs in several processes on this machine, each with its own devices and cores."""
 
 import collections
-import contextlib
 import os
-import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from multiprocessing import connection
+from concurrent import futures
 from typing import Any, NamedTuple
 
 import cloudpickle
+import loky
 
 from jaxpo.errors import InputError, require
-from jaxpo.sweeps import record
+from jaxpo.sweeps import record, worker
 from jaxpo.sweeps.jobs import Job, execute, rehearse
 
-_SECONDS_TO_EXIT = 10
+# loky would take a worker's compiled programs for a leak, and replace it.
+_NO_RECYCLING = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
 _TPU_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}
 _FIRST_TPU_PORT = 8476
 
@@ -58,96 +58,66 @@ def pickled(jobs: Any) -> bytes:
         raise InputError(f"A function in this sweep cannot be sent to another process: {error}. {fix}") from error
 
 
-class Worker:
-    def __init__(self, jobs: bytes, share: Share) -> None:
-        self.connection, theirs = connection.Pipe()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", "jaxpo.sweeps.worker", str(theirs.fileno())],
-                stdin=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | share.environment,
-            )
-        if share.cores:
-            os.sched_setaffinity(self._process.pid, share.cores)
-        self._send(sys.path)
-        self._send(jobs)
-
-    def start(self, action: Callable[[Job], Any], job: Job) -> None:
-        self._send((action, job.name))
-
-    def outcome(self) -> str | None:
-        """Wait for the job. Gives the message of its error, if it raised one or the process died."""
-        try:
-            return self.connection.recv()
-        except (EOFError, ConnectionError):
-            code = self._process.wait()
-            hint = ", perhaps for want of memory" if code == -signal.SIGKILL else ""
-            how = f"was ended by {signal.Signals(-code).name}{hint}" if code < 0 else f"exited with status {code}"
-            return f"A worker process {how}."
-
-    @property
-    def is_alive(self) -> bool:
-        return self._process.poll() is None
-
-    def close(self, *, is_idle: bool = True) -> None:
-        if is_idle:
-            self._send(None)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(_SECONDS_TO_EXIT)
-        self._process.kill()
-        self._process.communicate()
-        self.connection.close()
-
-    def _send(self, message: Any) -> None:
-        with contextlib.suppress(ConnectionError):  # `outcome` reports a dead process
-            self.connection.send(message)
-
-
 class Workers:
-    """A worker starts when it is first needed, and one that dies is replaced."""
+    """Each is a pool of one process, so that it has its own share, and a crash costs the others nothing."""
 
     def __init__(self, jobs: Mapping[str, Job], count: int, shares: Sequence[Share] | None = None) -> None:
         self._jobs, self._count, self._shares = pickled(jobs), count, shares
-        self._workers: dict[int, Worker] = {}
-        self._busy: dict[int, Job] = {}
+        self._pools: dict[int, loky.ProcessPoolExecutor] = {}
+        self._busy: dict[futures.Future[None], tuple[int, Job]] = {}
 
     def check(self, jobs: Sequence[Job], rehearsal: Callable[[Job], Any] = rehearse) -> None:
-        for _, error in self._map(rehearsal, jobs):
-            require(error is None, str(error))
+        for _, crash in self._map(rehearsal, jobs):
+            require(crash is None, str(crash))
 
     def run(self, jobs: Sequence[Job]) -> Iterator[Job]:
-        for job, error in self._map(execute, jobs):
-            if error is not None:
-                record.write_error(job.sweep, job.name, error)
+        for job, crash in self._map(execute, jobs):
+            if crash is not None:
+                record.write_error(job.sweep, job.name, crash)
             yield job
 
     def close(self) -> None:
-        while self._workers:
-            number, worker = self._workers.popitem()
-            worker.close(is_idle=number not in self._busy)
+        busy = {number for number, _ in self._busy.values()}
+        while self._pools:
+            number, pool = self._pools.popitem()
+            pool.shutdown(kill_workers=number in busy)
 
     def _map(self, action: Callable[[Job], Any], jobs: Sequence[Job]) -> Iterator[tuple[Job, str | None]]:
-        waiting = collections.deque(jobs)
+        """Each job as it ends, with a message if its process died."""
+        waiting, free = collections.deque(jobs), collections.deque(range(self._count))
         while waiting or self._busy:
-            for number in range(self._count):
-                if waiting and number not in self._busy:
-                    self._busy[number] = waiting.popleft()
-                    self._worker(number).start(action, self._busy[number])
-            ready = connection.wait([self._workers[number].connection for number in self._busy])
-            for number in [number for number in self._busy if self._workers[number].connection in ready]:
-                error = self._workers[number].outcome()
-                yield self._busy.pop(number), error
+            while waiting and free:
+                number, job = free.popleft(), waiting.popleft()
+                self._busy[self._pool(number).submit(worker.perform, action, self._jobs, job.name)] = number, job
+            for future in futures.wait(self._busy, return_when=futures.FIRST_COMPLETED).done:
+                number, job = self._busy.pop(future)
+                free.append(number)
+                try:
+                    future.result()
+                    crash = None
+                except (loky.BrokenProcessPool, SystemExit) as error:
+                    self._pools.pop(number).shutdown(kill_workers=True)
+                    crash = _cause_of(error)
+                yield job, crash
 
-    def _worker(self, number: int) -> Worker:
+    def _pool(self, number: int) -> loky.ProcessPoolExecutor:
         if self._shares is None:
             cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
             self._shares = divide(self._count, *_devices(), cores, os.environ)
-        if number in self._workers and not self._workers[number].is_alive:
-            self._workers.pop(number).close()
-        if number not in self._workers:
-            self._workers[number] = Worker(self._jobs, self._shares[number])
-        return self._workers[number]
+        if number not in self._pools:
+            share = self._shares[number]
+            self._pools[number] = loky.ProcessPoolExecutor(
+                1, initializer=worker.start, initargs=(share.cores, os.getpid()), env=share.environment | _NO_RECYCLING
+            )
+        return self._pools[number]
+
+
+def _cause_of(crash: BaseException) -> str:
+    if isinstance(crash, SystemExit):
+        return f"A worker process exited with status {crash.code}."
+    if "SIGKILL(" in str(crash):
+        return "A worker process was ended by SIGKILL, perhaps for want of memory."
+    return " ".join(str(crash).split())
 
 
 def _devices() -> tuple[str, int]:

@@ -69,7 +69,7 @@ def warnings(analysis: Analysis) -> list[str]:
             by_note[EXPLAINED[verdict]].append(arm.name)
         outcomes = [analysis.outcomes[run] for run in analysis.reported_runs(arm).values()]
         if any(
-            one.final["sampled_tokens"] < (one.config["arguments"].get("max_sampled_tokens") or 0) for one in outcomes
+            one.final["sampled_tokens"] < (one.record["arguments"].get("max_sampled_tokens") or 0) for one in outcomes
         ):
             by_note["Ran out of steps before max_sampled_tokens"].append(arm.name)
         for note in (*_unlike_baseline(analysis, arm), *_doubtful_choice(arm, measure.metric)):
@@ -78,7 +78,7 @@ def warnings(analysis: Analysis) -> list[str]:
 
 
 def _reports_the_choosing_rows(analysis: Analysis) -> bool:
-    digests = (outcome.config["fingerprints"] for outcome in analysis.outcomes.values() if outcome.config)
+    digests = (outcome.stored["fingerprints"] for outcome in analysis.outcomes.values() if outcome.stored)
     is_one_source = any("test" in own and own["test"] == own.get("eval") for own in digests)
     return is_one_source or analysis.measure.reported == analysis.measure.choosing
 
@@ -90,7 +90,7 @@ def _unlike_baseline(analysis: Analysis, arm: ArmResult) -> Iterator[str]:
     if len(arm.points) > len(baseline.points):
         yield "More settings were tried than for the baseline"
     runs = [run for one in (arm, baseline) for run in analysis.reported_runs(one).values()]
-    if len({analysis.outcomes[run].config["arguments"]["dtype"] for run in runs}) > 1:
+    if len({analysis.outcomes[run].record["arguments"]["dtype"] for run in runs}) > 1:
         yield "Its runs and the baseline's are not all in one dtype"
 
 

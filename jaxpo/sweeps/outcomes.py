@@ -5,11 +5,11 @@ import dataclasses
 import math
 import statistics
 from pathlib import Path
-from typing import Any
 
-from jaxpo.runs import folder
+from jaxpo.runs import folder, migrations
 from jaxpo.runs.logs import read_lines
-from jaxpo.sweeps import record
+from jaxpo.runs.record import Record
+from jaxpo.sweeps.record import Status, status_of
 
 _LAST_SHARE = 0.1  # of the steps, over which a training metric is averaged
 
@@ -21,28 +21,32 @@ class Outcome:
     Attributes:
         final: `eval/` and `test/` metrics after the last step, `train/` metrics over the last tenth, and costs.
         start: `eval/` and `test/` metrics before the first step.
-        config: The run's `config.json`.
         steps: How many it took, which a budget of sampled tokens may make fewer than it was allowed.
     """
 
-    status: record.Status
+    status: Status
     error: str | None = None
     final: dict[str, float] = dataclasses.field(default_factory=dict)
     start: dict[str, float] = dataclasses.field(default_factory=dict)
-    config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    stored: Record | None = None
     steps: int = 0
+
+    @property
+    def record(self) -> Record:
+        """A finished run's `config.json`."""
+        assert self.stored is not None
+        return self.stored
 
 
 def read_outcome(sweep: Path, run: str) -> Outcome:
-    status, error = record.status_of(sweep, run)
+    status, error = status_of(sweep, run)
     if status != "finished":
         return Outcome(status, error)
     config, curves = folder.read_record(sweep / run), read_curves(sweep / run)
     has_budget = config["arguments"].get("max_sampled_tokens") is not None
     steps = max(curves["step_seconds"], default=0) if has_budget else config["arguments"]["steps"]
     held_out = {name: curve for name, curve in curves.items() if name.startswith(("eval/", "test/"))}
-    if "identity" not in config:
-        _count_unscored_as_zero(held_out, config["rows"])
+    migrations.count_unscored_as_zero(held_out, config)
     final = {name: curve[steps] for name, curve in held_out.items() if steps in curve}
     final["sampled_tokens"] = sum(curves["sampled_tokens"].values())
     final["seconds"] = sum(curves["step_seconds"].values()) + sum(curves["set_up_seconds"].values())
@@ -52,14 +56,6 @@ def read_outcome(sweep: Path, run: str) -> Outcome:
             final[f"train/{name}"] = statistics.fmean(values)
     start = {name: curve[0] for name, curve in held_out.items() if 0 in curve}
     return Outcome(status, None, final, start, config, steps)
-
-
-def _count_unscored_as_zero(curves: dict[str, dict[int, float]], rows: dict[str, int]) -> None:
-    """Release 0.1 logged the mean of the other rows."""
-    for role, count in rows.items():
-        for step, unscored in curves.get(f"{role}/unscored", {}).items():
-            if unscored and (mean := curves.get(f"{role}/reward", {}).get(step, 0)) > 0:
-                curves[f"{role}/reward"][step] = mean * (1 - unscored / count)
 
 
 def read_curves(run: Path) -> dict[str, dict[int, float]]:

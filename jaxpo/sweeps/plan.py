@@ -5,32 +5,28 @@ import dataclasses
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxpo.commands import train
 from jaxpo.commands.options import REQUIRED, resolve, with_implied_reward
-from jaxpo.context.settings import ROW_OPTIONS
 from jaxpo.devices.hosts import Cluster
 from jaxpo.errors import InputError, did_you_mean, require
 from jaxpo.identity.parts import GLOBAL
-from jaxpo.runs import folder
+from jaxpo.methods.recipes import method_type
 from jaxpo.runs.procedure import Procedure
+from jaxpo.runs.record import FREE
 from jaxpo.sweeps import first_names, record
 from jaxpo.sweeps.arms import ARM_KEYS, Arm, Settings, describe, for_the_record
 from jaxpo.sweeps.contents import contents_of
-from jaxpo.sweeps.jobs import Job, in_sweep_terms, parts_on_disk
+from jaxpo.sweeps.jobs import Digests, Job, in_sweep_terms, parts_on_disk
+from jaxpo.sweeps.record import ArmEntry, PointEntry, SweepRecord
 from jaxpo.sweeps.reuse import Folders
 from jaxpo.sweeps.spec import KEYS, TABLES, Spec
+from jaxpo.usercode import Function
 
 _WARM, _EACH = "warm_start.", "each"
-# What a warm start takes from its arm, unless it has its own.
-_INHERITED = (
-    *("model", "tokenizer", "stop_ids", "dtype", "mesh"),
-    *("data", *ROW_OPTIONS, "overlong"),
-    *("demonstrations", "observation_keys", "horizon", "history", "chunk", "execute", "denoising_steps"),
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,12 +34,12 @@ class Plan:
     """`jobs` holds every run that may be needed, by its folder; `record` says which arm and point each belongs to."""
 
     jobs: dict[str, Job]
-    record: dict[str, Any]
+    record: SweepRecord
     adopted: dict[str, str]
 
 
 def make_plan(spec: Spec, out: Path) -> Plan:
-    planner, arms = _Planner(spec, out), []
+    planner, arms = _Planner(spec, out), list[ArmEntry]()
     with contextlib.chdir(spec.directory):
         for arm in spec.arms:
             points = [planner.point(arm, settings) for settings in arm.points]
@@ -52,9 +48,16 @@ def make_plan(spec: Spec, out: Path) -> Plan:
                 {"name": arm.name, "table": arm.table, "compared": compared, "baseline": arm.baseline, "points": points}
             )
     _refuse_duplicates(arms)
-    facts: dict[str, Any] = {"seeds": list(spec.seeds), "tuning_seeds": list(spec.tuning_seeds), "metric": spec.metric}
-    facts |= {"goal": spec.goal, "also": list(spec.also)}
-    return Plan(planner.jobs, {"format_version": record.FORMAT_VERSION, **facts, "arms": arms}, planner.folders.adopted)
+    planned = SweepRecord(
+        format_version=record.FORMAT_VERSION,
+        seeds=list(spec.seeds),
+        tuning_seeds=list(spec.tuning_seeds),
+        metric=spec.metric,
+        goal=spec.goal,
+        also=list(spec.also),
+        arms=arms,
+    )
+    return Plan(planner.jobs, planned, planner.folders.adopted)
 
 
 class _Named(NamedTuple):
@@ -62,9 +65,7 @@ class _Named(NamedTuple):
 
     stem: str  # of their folders' names; the same for runs that must give the same result
     method: str
-    contents: dict[str, str]
-    identity: dict[str, str]
-    on_disk: dict[str, str]
+    digests: Digests
 
 
 class _Planner:
@@ -72,7 +73,7 @@ class _Planner:
         self.spec, self.out, self.folders = spec, out, Folders(out)
         self.jobs: dict[str, Job] = {}
 
-    def point(self, arm: Arm, settings: Settings) -> dict[str, Any]:
+    def point(self, arm: Arm, settings: Settings) -> PointEntry:
         """Add the point's jobs, and give its entry in the record."""
         label = arm.name + (f" at {describe(settings)}" if settings else "")
         given = arm.fixed | arm.compared | settings
@@ -100,19 +101,7 @@ class _Planner:
                 after = self.jobs.setdefault(after.name, after)
                 own["model"] = str(self.out / after.name)
             self.jobs.setdefault(
-                name,
-                Job(
-                    name,
-                    label,
-                    method,
-                    own,
-                    named.contents,
-                    named.identity,
-                    named.on_disk,
-                    self.spec.directory,
-                    self.out,
-                    after,
-                ),
+                name, Job(name, label, method, own, named.digests, self.spec.directory, self.out, after)
             )
         return {
             "settings": {key: for_the_record(value) for key, value in settings.items()},
@@ -122,43 +111,34 @@ class _Planner:
         }
 
     def _warm_start(self, own: Settings, of_arm: Settings, about: str) -> Job:
-        inherited = _INHERITED if own.keys() & {"data", "env"} else (*_INHERITED, "env")
-        options = {key: value for key, value in of_arm.items() if key.partition(".")[0] in inherited} | own
-        method = options.pop("method", "sft")
+        own = dict(own)
+        method = own.pop("method", "sft")
         with _located(about):
+            inherited = method_type(_recipe(method)).inputs_type.inherited
+            if not own.keys() & {"data", "env"}:
+                inherited = (*inherited, "env")
+            options = {key: value for key, value in of_arm.items() if key.partition(".")[0] in inherited} | own
             require("out" not in own, "out cannot be set. The sweep names each run's folder.")
-            require(
-                "model" not in own.keys() & of_arm, "model is given twice. Runs start from the warm start's result."
-            )
+            is_twice = "model" in own and "model" in of_arm
+            require(not is_twice, "model is given twice. Runs start from the warm start's result.")
             named = _name(method, options, self.folders)
         name = f"{record.WARM_STARTS}/{named.stem}"
-        return Job(
-            name,
-            "warm start",
-            method,
-            options,
-            named.contents,
-            named.identity,
-            named.on_disk,
-            self.spec.directory,
-            self.out,
-        )
+        return Job(name, "warm start", method, options, named.digests, self.spec.directory, self.out)
+
+
+def _recipe(method: Any) -> Function:
+    require(isinstance(method, str | Procedure) or callable(method), f"method must be a name, not {method!r}.")
+    return train.as_recipe(method)
 
 
 def _name(method: Any, options: Settings, folders: Folders) -> _Named:
-    require(isinstance(method, str | Procedure) or callable(method), f"method must be a name, not {method!r}.")
     for field in dataclasses.fields(Cluster):
         require(field.name not in options, f"{field.name} cannot be set. Each run of a sweep trains on one host.")
     options = options | {"out": ""}
-    known = train.train_options(train.as_recipe(method), options)
-    for key in (key for key in options if key.partition(".")[0] not in known):
-        hint = (
-            did_you_mean(key, {*known, *ARM_KEYS} - {"seed", "out"})
-            or " If it is for other arms, name it in `without`."
-        )
-        if key in KEYS:
-            hint = f" {key} is " + (f"a table of its own, [{key}]." if key in TABLES else "set above the first table.")
-        raise InputError(f"its method has no option {key!r}.{hint}")
+    known = train.train_options(_recipe(method), options)
+    for key in options:
+        if key.partition(".")[0] not in known:
+            raise InputError(f"its method has no option {key!r}.{_hint_for(key, known)}")
     options = with_implied_reward(known, options)
     *_, arguments, identity = train.request(method, options)
 
@@ -167,7 +147,7 @@ def _name(method: Any, options: Settings, folders: Folders) -> _Named:
     defaults = {k: v for k, v in resolve(known, needed, "sweep").arguments.items() if k not in needed}
     if options.get("steps") is None and known["steps"].default is None:
         del arguments["steps"]  # which follow from the other options
-    chosen = {k: v for k, v in arguments.items() if k not in folder.FREE and defaults.get(k, REQUIRED) != v}
+    chosen = {k: v for k, v in arguments.items() if k not in FREE and defaults.get(k, REQUIRED) != v}
     contents = contents_of(value for value in chosen.values() if not str(value).startswith(f"{record.WARM_STARTS}/"))
     # Global values are left to `stem_for`, since only a run shows which of them are caches.
     code = {name: digest for name, digest in identity.parts.items() if not name.startswith(GLOBAL)}
@@ -178,7 +158,15 @@ def _name(method: Any, options: Settings, folders: Folders) -> _Named:
         return f"{readable}-{first_names.digest(chosen, options | {'method': method})[:10]}"
 
     stem = folders.stem_for(f"{readable}-{digest[:10]}", identity, first_name)
-    return _Named(stem, arguments["method"], contents, identity.parts, parts_on_disk(identity))
+    return _Named(stem, arguments["method"], Digests(contents, identity.parts, parts_on_disk(identity)))
+
+
+def _hint_for(key: str, known: Iterable[str]) -> str:
+    if key in TABLES:
+        return f" {key} is a table of its own, [{key}]."
+    if key in KEYS:
+        return f" {key} is set above the first table."
+    return did_you_mean(key, {*known, *ARM_KEYS} - {"seed", "out"}) or " If it is for other arms, name it in `without`."
 
 
 @contextlib.contextmanager
@@ -189,7 +177,7 @@ def _located(about: str) -> Iterator[None]:
         raise InputError(f"{about}: {in_sweep_terms(str(error))}") from None
 
 
-def _refuse_duplicates(arms: list[dict[str, Any]]) -> None:
+def _refuse_duplicates(arms: list[ArmEntry]) -> None:
     """Two tables may share a run, as ablations share their default. Nothing else may."""
     why = "they differ in nothing that changes a result"
     by_table: dict[str, dict[str, str]] = {}
@@ -205,5 +193,5 @@ def _refuse_duplicates(arms: list[dict[str, Any]]) -> None:
         require(first == table, f"The arms {first} and {table} are duplicates: {why}.")
 
 
-def _any_run(point: Mapping[str, Any]) -> str:
+def _any_run(point: PointEntry) -> str:
     return list(point["runs"].values())[-1]

@@ -47,17 +47,17 @@ def _comparison(analysis: Analysis) -> Figure:
     has_differences = any(row.difference for row in rows)
     figure = Figure(figsize=(10 if has_differences else 6.5, 1.2 + 0.3 * len(rows)), layout="constrained")
     left, *rest = figure.subplots(1, 1 + has_differences, sharey=True, squeeze=False)[0]
-    for place, row in enumerate(rows):
+    for height, row in enumerate(rows):
         if row.result is not None:
             colour = _COLOURS[0] if row.arm.baseline else _BASELINE
-            left.plot(list(row.values.values()), [place] * len(row.values), ".", color=colour, alpha=0.35, ms=7)
+            left.plot(list(row.values.values()), [height] * len(row.values), ".", color=colour, alpha=0.35, ms=7)
             reach = [[row.result.mean - row.result.low], [row.result.high - row.result.mean]]
-            left.errorbar(row.result.mean, place, xerr=reach, fmt="|", color=colour, ms=11, mew=2, lw=1)
+            left.errorbar(row.result.mean, height, xerr=reach, fmt="|", color=colour, ms=11, mew=2, lw=1)
         if row.start is not None:
-            left.plot(row.start, place, "x", color="#8a939c", ms=5)
+            left.plot(row.start, height, "x", color="#8a939c", ms=5)
         if row.difference is not None:
             colour = _VERDICTS.get(row.verdict, "#6b7580")
-            rest[0].errorbar(row.difference.mean, place, xerr=row.difference.margin, fmt="o", color=colour, ms=5)
+            rest[0].errorbar(row.difference.mean, height, xerr=row.difference.margin, fmt="o", color=colour, ms=5)
     left.set_yticks(range(len(rows)), [_short(row.arm.name) for row in rows], parse_math=False)
     left.set_ylim(len(rows) - 0.5, -0.5)
     key = "dots: seeds; bar: 95% interval"
@@ -75,8 +75,9 @@ def _families(analysis: Analysis) -> list[list[ArmResult]]:
     families = []
     for first in analysis.arms:
         tables = collections.defaultdict(list)
-        for arm in (arm for arm in analysis.arms if arm.baseline == first.name):
-            tables[arm.table].append(arm)
+        for arm in analysis.arms:
+            if arm.baseline == first.name:
+                tables[arm.table].append(arm)
         groups: list[list[ArmResult]] = [[]] if tables or first.baseline is None else []
         for arms in tables.values():
             for start in range(0, len(arms), len(_COLOURS)):

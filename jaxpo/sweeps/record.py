@@ -4,9 +4,8 @@ import contextlib
 import itertools
 import json
 import logging
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from jaxpo.errors import require
 from jaxpo.models.hub import read_json
@@ -21,20 +20,45 @@ logger = logging.getLogger("jaxpo")
 Status = Literal["finished", "failed", "partial", "pending"]
 
 
+class PointEntry(TypedDict):
+    settings: dict[str, Any]  # those that its arm is tuned over
+    method: str
+    warm_start: str | None
+    runs: dict[str, str]  # each seed's folder
+
+
+class ArmEntry(TypedDict):
+    name: str
+    table: str
+    compared: dict[str, Any]
+    baseline: str | None
+    points: list[PointEntry]
+
+
+class SweepRecord(TypedDict):
+    format_version: int
+    seeds: list[int]
+    tuning_seeds: list[int]
+    metric: str | None
+    goal: str | None
+    also: NotRequired[list[str]]
+    arms: list[ArmEntry]
+
+
 def is_sweep(path: Path) -> bool:
     return (path / RECORD).is_file()
 
 
-def read_record(path: Path) -> dict[str, Any]:
+def read_record(path: Path) -> SweepRecord:
     require(is_sweep(path), f"{path} is not a jaxpo sweep folder: it has no {RECORD}.")
     record = read_json(path / RECORD)
     require({"format_version", "arms"} <= record.keys(), f"{path / RECORD} was not written by jaxpo.")
     version = record["format_version"]
     require(version <= FORMAT_VERSION, f"The sweep {path} has format version {version}. Upgrade jaxpo to read it.")
-    return record
+    return cast(SweepRecord, record)
 
 
-def write_record(path: Path, record: Mapping[str, Any]) -> None:
+def write_record(path: Path, record: SweepRecord) -> None:
     if is_sweep(path) and read_record(path) != record:
         _set_aside(path)
     folder.write_atomically(path / RECORD, json.dumps(record, indent=1))

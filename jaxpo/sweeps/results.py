@@ -2,7 +2,6 @@
 
 import functools
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +12,13 @@ from jaxpo.runs.logs import read_lines
 from jaxpo.sweeps import tables
 from jaxpo.sweeps.analysis import Analysis
 from jaxpo.sweeps.arms import describe
-from jaxpo.sweeps.record import read_record
+from jaxpo.sweeps.record import SweepRecord, read_record
 
 
 class Results:
     """A sweep folder as it was when this was made. Printed, or last in a notebook's cell, it shows the comparison."""
 
-    def __init__(self, path: str | os.PathLike[str], _planned: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, path: str | os.PathLike[str], _planned: SweepRecord | None = None) -> None:
         self.path = Path(path).expanduser().absolute()
         self._analysis = Analysis(self.path, _planned or read_record(self.path))
 

@@ -6,7 +6,6 @@ import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from jaxpo.data.tokenizers import load_tokenizer
 from jaxpo.errors import InputError
@@ -14,6 +13,8 @@ from jaxpo.identity import source
 from jaxpo.identity.parts import Identity
 from jaxpo.models.hub import read_json
 from jaxpo.runs import changes, folder
+from jaxpo.runs.migrations import is_from_first_release
+from jaxpo.runs.record import Record
 from jaxpo.sweeps import record
 from jaxpo.sweeps.contents import contents_of
 
@@ -29,11 +30,11 @@ class Folders:
 
     def stem_for(self, stem: str, identity: Identity, first_name: Callable[[], str]) -> str:
         """`stem` follows from all that is known beforehand, but only a run shows which files the code reads."""
-        if any("identity" not in one for one in self._records.values()) or self.adopted:
+        if any(map(is_from_first_release, self._records.values())) or self.adopted:
             whole = f"{stem} {_digest_with_named_files(identity)}"
             earlier = next((old for old, new in self.adopted.items() if new == whole), None) or first_name()
             runs = self._runs_of(earlier)
-            is_first = any("identity" not in self._records[run] for run in runs) and earlier not in self.adopted
+            is_first = self._has_first_release(earlier) and earlier not in self.adopted
             is_same = self.adopted.get(earlier) == whole or (is_first and all(map(_has_same_tokenizer, runs)))
             if is_same and not self._is_stale(earlier, identity):
                 self.adopted[earlier] = whole
@@ -44,7 +45,10 @@ class Folders:
 
     def _is_free(self, stem: str) -> bool:
         """Without code, both releases give the same name, but its runs are then taken only if they were adopted."""
-        return stem not in self.adopted and all("identity" in self._records[run] for run in self._runs_of(stem))
+        return stem not in self.adopted and not self._has_first_release(stem)
+
+    def _has_first_release(self, stem: str) -> bool:
+        return any(is_from_first_release(self._records[run]) for run in self._runs_of(stem))
 
     def _runs_of(self, stem: str) -> list[Path]:
         return [run for run in self._records if stem_of(run.name) == stem]
@@ -63,17 +67,18 @@ def write_adopted(sweep: Path, adopted: Mapping[str, str]) -> None:
         folder.write_atomically(sweep / _ADOPTED, json.dumps(adopted, indent=1))
 
 
-def peers_of(sweep: Path, name: str) -> list[dict[str, Any]]:
+def peers_of(sweep: Path, name: str) -> list[Record]:
     """The other runs' records, those of the same point first. These also settle `--chat`."""
     peers = []
     for run, own in _records_in(sweep):
         is_same_point = stem_of(run.name) == stem_of(name)
-        own["defaulted"] = ["dtype", "chat"] if is_same_point else own.get("defaulted", [])
+        if is_same_point:
+            own["defaulted"] = ["dtype", "chat"]
         peers.append((not is_same_point, own))
     return [own for _, own in sorted(peers, key=lambda peer: peer[0])]
 
 
-def _records_in(sweep: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
+def _records_in(sweep: Path) -> Iterator[tuple[Path, Record]]:
     for run in sorted(run for kind in (record.RUNS, record.WARM_STARTS) for run in (sweep / kind).glob("*")):
         if folder.is_run(run):
             yield run, folder.read_record(run)

@@ -13,7 +13,7 @@ from jaxpo.errors import Unavailable, full_disk_explained, require, require_at_l
 from jaxpo.runs import bucket
 from jaxpo.sweeps import record
 from jaxpo.sweeps.analysis import Analysis
-from jaxpo.sweeps.jobs import Job, Place, ThisProcess, rehearse
+from jaxpo.sweeps.jobs import Executor, Job, ThisProcess, rehearse
 from jaxpo.sweeps.local import Workers
 from jaxpo.sweeps.notes import counted
 from jaxpo.sweeps.outcomes import read_outcome
@@ -63,17 +63,17 @@ def sweep(
         if not quiet:
             print(text, file=sys.stderr, flush=True)
 
-    place: Place = ThisProcess()
+    executor: Executor = ThisProcess()
     if slurm:
-        place = Slurm(plan.jobs, path, checked.slurm, workers)
+        executor = Slurm(plan.jobs, path, checked.slurm, workers)
     elif workers is not None and workers > 1:
-        place = Workers(plan.jobs, workers)
-    with contextlib.closing(place):
-        place.check(_one_of_each_kind(job for job in _expected(plan, path) if not job.is_finished))
+        executor = Workers(plan.jobs, workers)
+    with contextlib.closing(executor):
+        executor.check(_one_of_each_kind(job for job in _expected(plan, path) if not job.is_finished))
         with full_disk_explained(path), record.locked(path):
             record.write_record(path, plan.record)
             write_adopted(path, plan.adopted)
-            _run(plan, path, place, say)
+            _run(plan, path, executor, say)
             results = report(path)
     if results.failed:
         logger.warning("%s failed. See %s.", counted(len(results.failed), "run"), path / record.ERRORS)
@@ -81,7 +81,7 @@ def sweep(
     return results
 
 
-def _run(plan: Plan, path: Path, place: Place, say: Callable[[str], None]) -> None:
+def _run(plan: Plan, path: Path, executor: Executor, say: Callable[[str], None]) -> None:
     """Warm starts, then the runs that choose settings, then those that needed the choice."""
     tried: set[str] = set()
     while left := [job for job in _expected(plan, path, tried) if not job.is_finished and job.name not in tried]:
@@ -96,7 +96,7 @@ def _run(plan: Plan, path: Path, place: Place, say: Callable[[str], None]) -> No
                 )
         ready = [job for job in stage if job.after is None or job.after.is_finished]
         say(f"{counted(len(ready), 'warm start' if starts else 'run')} to go.")
-        for number, job in enumerate(place.run(ready), 1):
+        for number, job in enumerate(executor.run(ready), 1):
             say(f"[{number}/{len(ready)}] {job.label}: {_how_it_went(job, plan.record['metric'])}")
     if not tried:
         say("Every run has already finished.")

@@ -1,34 +1,37 @@
-"""A process that runs a sweep's jobs as they are sent, and so keeps its compiled programs from one to the next."""
+"""Inside a process that runs a sweep's jobs, and so keeps its compiled programs from one to the next.
 
+Nothing here imports JAX, which sizes its thread pool by the cores that the process has been given.
+"""
+
+import functools
 import os
 import pickle
 import signal
-import sys
 import threading
-from multiprocessing.connection import Connection
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+_SECONDS_BETWEEN_LOOKS = 0.2
 
 
-def _end_with_the_sweep() -> None:
-    os.read(0, 1)  # returns once the sweep's process is gone, however it ended
-    os._exit(1)
+def start(cores: Sequence[int], sweep_id: int) -> None:
+    def end_with_the_sweep() -> None:
+        while os.getppid() == sweep_id:
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sweep ends its workers itself, unless it is killed
+    threading.Thread(target=end_with_the_sweep, daemon=True).start()
+    if cores:
+        os.sched_setaffinity(0, cores)
 
 
-def serve(connection: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sweep ends its workers itself
-    threading.Thread(target=_end_with_the_sweep, daemon=True).start()
-    sys.path[:] = connection.recv()
-    # Only now, when this process has been given its cores: JAX sizes its thread pool by them.
-    from jaxpo.errors import InputError
-
-    jobs = pickle.loads(connection.recv())
-    while (message := connection.recv()) is not None:
-        action, name = message
-        try:
-            action(jobs[name])
-            connection.send(None)
-        except InputError as error:
-            connection.send(str(error))
+def perform(action: Callable[[Any], Any], jobs: bytes, name: str) -> None:
+    action(_unpickled(jobs)[name])
 
 
-if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+@functools.cache
+def _unpickled(jobs: bytes) -> Any:
+    """Once, because a function that was unpickled again would be compiled again."""
+    return pickle.loads(jobs)

@@ -90,10 +90,10 @@ def to_batch(episodes: Sequence[Episode], max_tokens: int | None = None) -> Batc
     require(episodes, "The step has no episodes to train on.")
     rows = [(index, turns) for index, episode in enumerate(episodes) for turns in _extending_runs(episode.turns)]
     longest = max(len(turns[-1].context) + len(turns[-1].ids) - len(turns[0].context) for _, turns in rows)
-    shape = (
-        len(rows),
-        min(padded_length(longest), max_tokens) if max_tokens and max_tokens >= longest else padded_length(longest),
-    )
+    width = padded_length(longest)
+    if max_tokens and max_tokens >= longest:
+        width = min(width, max_tokens)
+    shape = len(rows), width
     tokens, temperature, logp = np.zeros(shape, np.int32), np.ones(shape, np.float32), np.zeros(shape, np.float32)
     mask, stop_banned = np.zeros(shape, bool), np.zeros(shape, bool)
     for row, (index, turns) in enumerate(rows):

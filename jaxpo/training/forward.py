@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxpo.devices import hosts, meter
 from jaxpo.devices.compiler import Program
-from jaxpo.devices.mesh import batch_shards, constrain, place
+from jaxpo.devices.mesh import batch_shards, constrain, put_on_mesh
 from jaxpo.errors import require
 from jaxpo.models import attention, cost
 from jaxpo.models.decoder import Architecture, Model, Params, join_params
@@ -23,7 +23,7 @@ from jaxpo.rollout.layout import padded_length
 from jaxpo.training import memory
 from jaxpo.training.batch import Batch
 from jaxpo.training.objective import StaticTerm, Term, Weights, evaluate_terms, reduction_weights, split_terms
-from jaxpo.training.packing import PackedRows, Packing, blocks_of, pack, real_lengths, write_strips
+from jaxpo.training.packing import PackedRows, Packing, blocks_of, pack, real_lengths, write_packs
 from jaxpo.training.pairs import evaluate_pair_terms, inputs_needed
 from jaxpo.training.step import Stack
 
@@ -34,10 +34,10 @@ _SHORTEST_ALONE = 32
 
 
 class MicroBatch(NamedTuple):
-    """Columns and weights are packed too: `[B S]` by target, or `[B N]` by place."""
+    """Columns and weights are packed too: `[B S]` by target, or `[B N]` by line."""
 
-    strips: PackedRows
-    place: Int[Array, "B S"]
+    packed: PackedRows
+    line: Int[Array, "B S"]
     column: Int[Array, "B S"]
     of_tokens: tuple[dict[str, Array], dict[str, Array], Array]  # columns, each term's weights, the token mean's
     of_rows: tuple[dict[str, Array], Array]  # columns, the weights of a mean over sequences
@@ -48,7 +48,7 @@ def model_names(architecture: Architecture) -> tuple[str, ...]:
 
 
 def forward(
-    architecture: Architecture, params: Params, strips: PackedRows, names: Collection[str], longest: int | None
+    architecture: Architecture, params: Params, packed: PackedRows, names: Collection[str], longest: int | None
 ) -> dict[str, Array]:
     """Those of `model_names` that are among `names`, for each target. `longest` is the bound that attention takes."""
     decoder = architecture.bind(params)
@@ -59,11 +59,11 @@ def forward(
         source = jnp.where(index < count, source, len(states) + index)
         return states.at[source].get(mode="fill", fill_value=0, unique_indices=True)
 
-    states = decoder(jnp.asarray(strips.tokens), strips.spans, longest)
-    hidden = jax.vmap(at_targets)(states, strips.source, strips.targets.count)
+    states = decoder(jnp.asarray(packed.tokens), packed.spans, longest)
+    hidden = jax.vmap(at_targets)(states, packed.source, packed.targets.count)
     found = {"hidden": (hidden := constrain(hidden, architecture.mesh, "batch"))}
     if "logp" in names or "entropy" in names:
-        found |= token_statistics(decoder, hidden, strips.targets, entropy="entropy" in names)
+        found |= token_statistics(decoder, hidden, packed.targets, entropy="entropy" in names)
     if architecture.scalar_head:
         found["value"] = decoder.scalar(hidden)
     return {name: values for name, values in found.items() if name in names}
@@ -81,18 +81,18 @@ class LanguageLoss:
     longest: int | None
 
     def __call__(self, params: Params, micro: MicroBatch, given: Any) -> tuple[Array, dict[str, Array]]:
-        """`given` holds the objective's numbers, and the weights that do not train."""
+        """`given` holds the objective's hyperparameters, and the weights that do not train."""
         hyperparameters, frozen = given
-        places = micro.of_rows[1].shape[1]
+        lines = micro.of_rows[1].shape[1]
 
         def as_rows(values: Array) -> Array:
-            def spread(values: Array, place: Array, column: Array) -> Array:
-                empty = jnp.zeros_like(values, shape=(places, self.width, *values.shape[1:]))
-                return empty.at[place, column].set(values, mode="drop", unique_indices=True)
+            def spread(values: Array, line: Array, column: Array) -> Array:
+                empty = jnp.zeros_like(values, shape=(lines, self.width, *values.shape[1:]))
+                return empty.at[line, column].set(values, mode="drop", unique_indices=True)
 
-            return jax.vmap(spread)(values, micro.place, micro.column).reshape(-1, self.width, *values.shape[2:])
+            return jax.vmap(spread)(values, micro.line, micro.column).reshape(-1, self.width, *values.shape[2:])
 
-        found = forward(self.architecture, join_params(frozen, params), micro.strips, self.names, self.longest)
+        found = forward(self.architecture, join_params(frozen, params), micro.packed, self.names, self.longest)
         found, (columns, term_weights, token_weights) = jax.tree.map(as_rows, (found, micro.of_tokens))
         row_columns, sequence_weights = jax.tree.map(jnp.ravel, micro.of_rows)
         # Until the first update on a batch, the old policy is this one, and needs no pass of its own.
@@ -119,7 +119,7 @@ def pack_loss(
     shards: int,
     lengths: Int[np.ndarray, " N"] | None = None,
 ) -> tuple[LanguageLoss, Stack, dict[str, Any]]:
-    """A loss function, its micro-batches on the host, and its numbers. A row of length 0 still counts in means."""
+    """A loss function, its micro-batches on the host, and its settings. A row of length 0 still counts in means."""
     static_terms, hyperparameters = split_terms(terms, step)
     asked = inputs_needed(terms)
     if "sampler_logp" in batch.columns or "old_logp" in asked:
@@ -140,7 +140,7 @@ def pack_loss(
     packing = pack(batch, lengths, shards, tokens, micro_batch_size, tight_view="hidden" in asked)
     of_tokens = jax.tree.map(packing.of_tokens, (per_token | {"mask": batch.mask}, weights.terms, weights.token))
     of_rows = jax.tree.map(packing.of_rows, (per_row, weights.sequence))
-    micro_batches = MicroBatch._make((packing.strips, packing.place, packing.column, of_tokens, of_rows))
+    micro_batches = MicroBatch._make((packing.packed, packing.line, packing.column, of_tokens, of_rows))
     names = frozenset(asked.intersection(model_names(architecture)))
     longest = attention.sequence_bound(architecture.kernel, packing.longest)
     function = LanguageLoss(architecture, static_terms, batch.paired, names, packing.width, longest)
@@ -161,7 +161,11 @@ def prepare_loss(
     function, stack, hyperparameters = pack_loss(
         architecture, batch, terms, step, micro_batch_size, batch_shards(mesh), lengths
     )
-    return function, Stack(place(stack.micro_batches, mesh, None, "batch"), stack.used), (hyperparameters, frozen or {})
+    return (
+        function,
+        Stack(put_on_mesh(stack.micro_batches, mesh, None, "batch"), stack.used),
+        (hyperparameters, frozen or {}),
+    )
 
 
 @memory.explained("inspect")
@@ -193,7 +197,7 @@ def inspect_batch(
 
 
 def inspect_pairs_alone(model: Model, batch: Batch, name: str) -> Float[np.ndarray, "N T"]:
-    """`logp` or `value` of a paired batch, each pair in a strip whose size depends on that pair alone.
+    """`logp` or `value` of a paired batch, each pair in a pack whose size depends on that pair alone.
 
     Shapes change the last bits of a result, so only then is it the same in whatever batch the pair is drawn.
     """
@@ -204,10 +208,10 @@ def inspect_pairs_alone(model: Model, batch: Batch, name: str) -> Float[np.ndarr
         tokens = len(batch.prompts[row]) - 1 + int(lengths[row : row + 2].sum())
         by_size.setdefault(padded_length(max(tokens, _SHORTEST_ALONE)), []).append([[row, row + 1]])
     found = np.zeros(batch.mask.shape, np.float32)
-    for size, strips in by_size.items():
-        strips += [[]] * (-len(strips) % shards)
-        count = len(strips) // shards
-        packing = write_strips(batch, lengths, strips, (count, shards, size), 2, size, count)
+    for size, packs in by_size.items():
+        packs += [[]] * (-len(packs) % shards)
+        count = len(packs) // shards
+        packing = write_packs(batch, lengths, packs, (count, shards, size), 2, size, count)
         found += _inspect_packed(model, batch, packing, (name,), size)[name]
     return found
 
@@ -220,7 +224,7 @@ def _inspect_packed(
     bound = attention.sequence_bound(model.architecture.kernel, longest)
     parts: list[Any] = []
     for index in range(packing.used):
-        parts.append(_inspect(*model, _one(packing.strips, index, model.architecture), names, bound))
+        parts.append(_inspect(*model, _one(packing.packed, index, model.architecture), names, bound))
         if index:  # the device works on this one meanwhile, and never holds more than two results
             parts[-2] = hosts.fetch(parts[-2])
     parts[-1] = hosts.fetch(parts[-1])
@@ -228,7 +232,7 @@ def _inspect_packed(
 
 
 def _one(stacked: Any, index: int, architecture: Architecture) -> Any:
-    return place(jax.tree.map(operator.itemgetter(index), stacked), architecture.mesh, "batch")
+    return put_on_mesh(jax.tree.map(operator.itemgetter(index), stacked), architecture.mesh, "batch")
 
 
 @functools.partial(Program, static_argnums=0)

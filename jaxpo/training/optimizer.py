@@ -1,4 +1,4 @@
-"""The optimizer's settings. Its numbers reach the step as arrays, so changing them compiles nothing."""
+"""The optimizer's settings. They reach the step as arrays, so changing them compiles nothing."""
 
 import dataclasses
 import re
@@ -60,14 +60,14 @@ class Optimizer:
     def learning_rate(self, step: int, steps: int) -> float:
         return self.lr * self._share_of_peak(step, steps)
 
-    def numbers(self, step: int, steps: int, trains_head: bool = True) -> dict[str, np.float32]:
+    def hyperparameters(self, step: int, steps: int, trains_head: bool = True) -> dict[str, np.float32]:
         """The arguments of `transformation`, in float32 whatever the model's dtype."""
-        numbers = {"b1": self.adam_b1, "b2": self.adam_b2, "eps": self.adam_eps, "weight_decay": self.weight_decay}
-        numbers |= {"lr": self.learning_rate(step, steps), "max_norm": self.max_grad_norm or np.inf}
+        values = {"b1": self.adam_b1, "b2": self.adam_b2, "eps": self.adam_eps, "weight_decay": self.weight_decay}
+        values |= {"lr": self.learning_rate(step, steps), "max_norm": self.max_grad_norm or np.inf}
         head_lr = max(self.lr, _LEAST_HEAD_LR) if self.head_lr is None else self.head_lr
         # Momentum would move a head that no term asks for.
-        numbers["head_lr"] = head_lr * self._share_of_peak(step, steps) * trains_head
-        return {name: np.float32(value) for name, value in numbers.items()}
+        values["head_lr"] = head_lr * self._share_of_peak(step, steps) * trains_head
+        return {name: np.float32(value) for name, value in values.items()}
 
     def _share_of_peak(self, step: int, steps: int) -> float:
         """At a step (the first is 1). Neither the first step nor the last is wasted at 0."""

@@ -1,6 +1,6 @@
-"""Pack a batch by its real lengths into strips, one for each device in each micro-batch.
+"""Put a batch's rows end to end, by their real lengths, in packs, one for each device in each micro-batch.
 
-A strip is S tokens: a prompt, once, then its completions, then the next prompt. S is a function of the batch alone, so
+A pack is S tokens: a prompt, once, then its completions, then the next prompt. S is a function of the batch alone, so
 a resumed run rounds as an unbroken one does, and it takes few values, because each is compiled.
 """
 
@@ -20,8 +20,8 @@ from jaxpo.training.batch import Batch
 if TYPE_CHECKING:
     from jaxtyping import Int, Shaped
 
-_NOT_WORTH_TRIMMING = 512  # a strip this short costs less than another compilation
-# Losses see a strip as [N, T]. That shape is generous, so that it seldom changes, but at most this many times S.
+_NOT_WORTH_TRIMMING = 512  # a pack this short costs less than another compilation
+# Losses see a pack as [N, T]. That shape is generous, so that it seldom changes, but at most this many times S.
 _VIEW_PER_TOKEN = 256
 
 # The rows of a batch that follow one copy of their prompt.
@@ -39,18 +39,18 @@ class PackedRows(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Packing:
-    """M micro-batches of B strips, of which the first `used` hold something.
+    """M micro-batches of B packs, of which the first `used` hold something.
 
     Attributes:
-        rows: The row of the batch at each of a strip's N places, or -1.
-        place: Which of those each target belongs to, or N.
+        rows: The row of the batch at each of the N lines that losses see of a pack, or -1.
+        line: Which of those each target belongs to, or N.
         column: Where in its row it stands.
         width: The T of the `[N, T]` that losses see.
     """
 
-    strips: PackedRows
+    packed: PackedRows
     rows: Int[np.ndarray, "M B N"]
-    place: Int[np.ndarray, "M B S"]
+    line: Int[np.ndarray, "M B S"]
     column: Int[np.ndarray, "M B S"]
     width: int
     used: int
@@ -58,25 +58,27 @@ class Packing:
     @property
     def longest(self) -> int:
         """The tokens of the longest sequence, with its prompt."""
-        return int(self.strips.spans.position.max()) + 1
+        return int(self.packed.spans.position.max()) + 1
 
     def of_rows(self, values: Shaped[np.ndarray, " rows"]) -> Shaped[np.ndarray, "M B N"]:
         return np.where(self.rows >= 0, values.reshape(-1)[self.rows], 0).astype(values.dtype)
 
     def of_tokens(self, values: Shaped[np.ndarray, "rows T"]) -> Shaped[np.ndarray, "M B S"]:
-        packed, (real, cells) = np.zeros(self.place.shape, values.dtype), self._cells()
+        packed = np.zeros(self.line.shape, values.dtype)
+        real, cells = self._cells()
         packed[real] = values[cells]
         return packed
 
     def unpack(self, packed: Shaped[np.ndarray, "used B S ..."], shape: tuple[int, ...]) -> Shaped[np.ndarray, "..."]:
         """Values of the targets as `shape`, which is the batch's. What was not packed is 0."""
-        values, (real, cells) = np.zeros(shape + packed.shape[3:], packed.dtype), self._cells()
+        values = np.zeros(shape + packed.shape[3:], packed.dtype)
+        real, cells = self._cells()
         values[cells] = packed[real]
         return values
 
     def _cells(self) -> tuple[tuple[np.ndarray, ...], tuple[np.ndarray, np.ndarray]]:
-        real = np.nonzero(self.place < self.rows.shape[-1])
-        return real, (self.rows[*real[:2], self.place[real]], self.column[real])
+        real = np.nonzero(self.line < self.rows.shape[-1])
+        return real, (self.rows[*real[:2], self.line[real]], self.column[real])
 
 
 def real_lengths(batch: Batch) -> Int[np.ndarray, " N"]:
@@ -101,30 +103,30 @@ def pack(
     micro_batch_size: int | None = None,
     tight_view: bool = False,
 ) -> Packing:
-    """Rows of length 0 are left out. A strip has room for `micro_batch_size` full rows or pairs, or else `most_tokens`.
+    """Rows of length 0 are left out. A pack has room for `micro_batch_size` full rows or pairs, or else `most_tokens`.
 
     With `tight_view`, the losses' `[N, T]` is no larger than it must be.
     """
     blocks, (count, length) = blocks_of(batch, lengths), batch.mask.shape
-    padded, longest = strip_limits(batch, shards, most_tokens, micro_batch_size)
+    padded, longest = pack_limits(batch, shards, most_tokens, micro_batch_size)
     needed = sum(len(batch.prompts[block[0]]) - 1 + int(lengths[block].sum()) for block in blocks)
     for size, micro_batches in _candidates(divide_up(needed, shards), padded, longest):
         limit = batch.max_new_tokens if (batch.max_new_tokens or 0) >= length else None
-        limit = limit or (length if count > _VIEW_PER_TOKEN * shards else size)  # or they would not all have a place
+        limit = limit or (length if count > _VIEW_PER_TOKEN * shards else size)  # or some would have no line
         width = length if tight_view else min(limit, size)
-        places = min(power_of_two(count), _VIEW_PER_TOKEN * size // width // 2 * 2)
-        if strips := _fill(batch, lengths, blocks, micro_batches * shards, size, places):
+        lines = min(power_of_two(count), _VIEW_PER_TOKEN * size // width // 2 * 2)
+        if packs := _fill(batch, lengths, blocks, micro_batches * shards, size, lines):
             break
     if tight_view:
-        places = power_of_two(max(2, *(sum(map(len, strip)) for strip in strips)))
+        lines = power_of_two(max(2, *(sum(map(len, own)) for own in packs)))
     # The step's loop ends after those that are used, so this count need not follow the lengths.
     stacked = 1 if micro_batches == 1 and size < longest else power_of_two(max(micro_batches, divide_up(padded, size)))
-    strips += [[]] * ((stacked - micro_batches) * shards)
-    return write_strips(batch, lengths, strips, (stacked, shards, size), places, width, micro_batches)
+    packs += [[]] * ((stacked - micro_batches) * shards)
+    return write_packs(batch, lengths, packs, (stacked, shards, size), lines, width, micro_batches)
 
 
-def strip_limits(batch: Batch, shards: int, most_tokens: int, micro_batch_size: int | None) -> tuple[int, int]:
-    """The tokens of one shard if every length were its bucket's, and the longest strip."""
+def pack_limits(batch: Batch, shards: int, most_tokens: int, micro_batch_size: int | None) -> tuple[int, int]:
+    """The tokens of one shard if every length were its bucket's, and the longest pack."""
     sizes = list(map(len, blocks_of(batch, np.ones(len(batch.mask), int))))
     together, prompt = 1 + batch.paired, padded_length(max(map(len, batch.prompts)) - 1)
     unit, widest = together * batch.mask.shape[1], max(sizes) // together
@@ -132,7 +134,7 @@ def strip_limits(batch: Batch, shards: int, most_tokens: int, micro_batch_size: 
     padded = divide_up(len(sizes) * splits, shards) * (prompt + divide_up(widest, splits) * unit)
     if micro_batch_size is not None:
         longest = divide_up(micro_batch_size, widest) * prompt + micro_batch_size * unit
-    elif batch.max_new_tokens and 4 * unit > most_tokens:  # a few that were cut off fill a strip, so it fits them
+    elif batch.max_new_tokens and 4 * unit > most_tokens:  # a few that were cut off fill a pack, so it fits them
         longest = prompt + min(max(most_tokens // unit, 1), widest) * unit
         longest *= max(most_tokens // longest, 1)
     else:
@@ -141,7 +143,7 @@ def strip_limits(batch: Batch, shards: int, most_tokens: int, micro_batch_size: 
 
 
 def _candidates(needed: int, padded: int, longest: int) -> Iterator[tuple[int, int]]:
-    """Strip sizes and numbers of micro-batches, the cheapest first."""
+    """Pack sizes and numbers of micro-batches, the cheapest first."""
     size = power_of_two(padded) if padded <= _NOT_WORTH_TRIMMING else min(padded_length(needed), max(padded, needed))
     while size < longest:
         yield size, 1
@@ -153,76 +155,69 @@ def _candidates(needed: int, padded: int, longest: int) -> Iterator[tuple[int, i
 
 
 def _fill(
-    batch: Batch, lengths: Int[np.ndarray, " N"], blocks: Sequence[Block], count: int, size: int, places: int
+    batch: Batch, lengths: Int[np.ndarray, " N"], blocks: Sequence[Block], count: int, size: int, lines: int
 ) -> list[list[Block]]:
-    """The blocks of each strip, or no strips if they do not fit. Largest first, each into the emptiest strip."""
-    together, strips = 1 + batch.paired, [list[Block]() for _ in range(count)]
-    room, free_places = np.full(count, size), np.full(count, places)
+    """The blocks of each pack, or no packs if they do not fit. Largest first, each into the emptiest pack."""
+    together, packs = 1 + batch.paired, [list[Block]() for _ in range(count)]
+    room, free_lines = np.full(count, size), np.full(count, lines)
     for block in sorted(blocks, key=lambda rows: -len(batch.prompts[rows[0]]) - lengths[rows].sum()):
         prompt, units = len(batch.prompts[block[0]]) - 1, np.reshape(block, (-1, together))
         waiting = sorted(zip(lengths[units].sum(axis=1).tolist(), units.tolist(), strict=True), key=lambda u: -u[0])
         while waiting:
-            strip = int(np.where(free_places >= together, room, -1).argmax())
-            left, taken, rest = int(room[strip]) - prompt, Block(), []
+            emptiest = int(np.where(free_lines >= together, room, -1).argmax())
+            left, taken, rest = int(room[emptiest]) - prompt, Block(), []
             for tokens, rows in waiting:
-                if tokens <= left and len(taken) + together <= free_places[strip]:
+                if tokens <= left and len(taken) + together <= free_lines[emptiest]:
                     left, taken = left - tokens, taken + rows
                 else:
                     rest.append((tokens, rows))
             if not taken:
                 return []
-            strips[strip].append(taken)
-            room[strip], free_places[strip], waiting = left, free_places[strip] - len(taken), rest
-    return strips
+            packs[emptiest].append(taken)
+            room[emptiest], free_lines[emptiest], waiting = left, free_lines[emptiest] - len(taken), rest
+    return packs
 
 
-def write_strips(
+def write_packs(
     batch: Batch,
     lengths: Int[np.ndarray, " N"],
-    strips: Sequence[Sequence[Block]],
+    packs: Sequence[Sequence[Block]],
     shape: tuple[int, int, int],
-    places: int,
+    lines: int,
     width: int,
     used: int,
 ) -> Packing:
-    flat = (len(strips), shape[-1])
+    flat = (len(packs), shape[-1])
     tokens, position, source, target, column = np.zeros((5, *flat), np.int32)
-    end = np.tile(np.arange(1, flat[1] + 1, dtype=np.int32), (len(strips), 1))  # padding sees only itself
+    end = np.tile(np.arange(1, flat[1] + 1, dtype=np.int32), (len(packs), 1))  # padding sees only itself
     temperature, stop_banned = np.ones(flat, np.float32), np.zeros(flat, bool)
-    rows, place, count = (
-        np.full((len(strips), places), -1),
-        np.full(flat, places, np.int32),
-        np.zeros(flat[0], np.int32),
-    )
-    for strip, blocks in enumerate(strips):
-        at = scored = placed = 0
+    rows = np.full((len(packs), lines), -1)
+    line = np.full(flat, lines, np.int32)
+    count = np.zeros(flat[0], np.int32)
+    for index, blocks in enumerate(packs):
+        at = scored = lines_used = 0
         for block in blocks:
             *head, last = batch.prompts[block[0]]
-            span = strip, slice(at, at := at + len(head))
+            span = index, slice(at, at + len(head))
+            at += len(head)
             tokens[span], position[span], end[span] = head, np.arange(len(head)), at + lengths[block].sum()
             for row in block:
                 length = int(lengths[row])
                 own, steps = (row, slice(length)), np.arange(length)
-                span, scoring = (strip, slice(at, at + length)), (strip, slice(scored, scored + length))
+                span, scoring = (index, slice(at, at + length)), (index, slice(scored, scored + length))
                 tokens[span] = np.append(last, batch.tokens[own])[:length]
                 position[span], end[span] = len(head) + steps, at + length
-                source[scoring], target[scoring], place[scoring], column[scoring] = (
-                    at + steps,
-                    batch.tokens[own],
-                    placed,
-                    steps,
-                )
+                source[scoring], target[scoring] = at + steps, batch.tokens[own]
+                line[scoring], column[scoring] = lines_used, steps
                 temperature[scoring], stop_banned[scoring] = batch.temperature[own], batch.stop_banned[own]
-                rows[strip, placed] = row
-                at, scored, placed = at + length, scored + length, placed + 1
-        count[strip] = scored
+                rows[index, lines_used] = row
+                at, scored, lines_used = at + length, scored + length, lines_used + 1
+        count[index] = scored
 
     def stacked(*arrays: np.ndarray) -> list[np.ndarray]:
         return [array.reshape(*shape[:2], *array.shape[1:]) for array in arrays]
 
-    spans, targets = (
-        AttentionSpans._make(stacked(position, end)),
-        Targets._make(stacked(target, temperature, stop_banned, count)),
-    )
-    tokens, source, rows, place, column = stacked(tokens, source, rows, place, column)
-    return Packing(PackedRows(tokens, spans, source, targets), rows, place, column, width, used)
+    spans = AttentionSpans._make(stacked(position, end))
+    targets = Targets._make(stacked(target, temperature, stop_banned, count))
+    tokens, source, rows, line, column = stacked(tokens, source, rows, line, column)
+    return Packing(PackedRows(tokens, spans, source, targets), rows, line, column, width, used)

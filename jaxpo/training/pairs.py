@@ -94,9 +94,10 @@ def _pair_inputs(inputs: Mapping[str, Array], sides: Sequence[str]) -> dict[str,
         mask = paired["mask"][:, place]
         # An empty place gets a length of 1 and a log-probability of -1, at which any loss is finite.
         found |= {f"{side}_mask": mask, f"{side}_length": jnp.maximum(mask.sum(axis=1, dtype=float), 1)}
-        for prefix in (prefix for prefix in ("", "ref_") if f"{prefix}logp" in paired):
-            tokens = found[f"{prefix}{side}_token_logp"] = jnp.where(mask, paired[f"{prefix}logp"][:, place], 0)
-            found[f"{prefix}{side}_logp"] = jnp.where(mask.any(axis=1), tokens.sum(axis=1), -1)
+        for prefix in ("", "ref_"):
+            if f"{prefix}logp" in paired:
+                tokens = found[f"{prefix}{side}_token_logp"] = jnp.where(mask, paired[f"{prefix}logp"][:, place], 0)
+                found[f"{prefix}{side}_logp"] = jnp.where(mask.any(axis=1), tokens.sum(axis=1), -1)
         if "value" in paired and paired["value"].ndim == 3:  # the head's, not a column of that name
             found[f"{side}_score"] = final_value(paired["value"][:, place], mask)
     return found

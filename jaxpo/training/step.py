@@ -53,7 +53,7 @@ class Stack(NamedTuple):
 
 def abstract_state(params: PyTree, optimizer: str) -> PyTree:
     """The shapes of the optimizer's state. Each part that mirrors the weights is split as they are."""
-    tx = transformation(optimizer, 1.0, **Optimizer().numbers(1, 1))
+    tx = transformation(optimizer, 1.0, **Optimizer().hyperparameters(1, 1))
     shardings, shapes = jax.tree.map(lambda leaf: leaf.sharding, params), jax.eval_shape(tx.init, params)
     any_sharding = jax.tree.leaves(shardings)[0]
     is_named = isinstance(any_sharding, NamedSharding)
@@ -90,7 +90,7 @@ def train_step(
     micro_batches: PyTree,
     hyperparameters: PyTree,
     optimizer: str,
-    optimizer_numbers: PyTree,
+    optimizer_settings: PyTree,
     *,
     has_signal: bool = True,
     on_dispatch: Callable[[], None] = lambda: None,
@@ -104,7 +104,7 @@ def train_step(
     step = compiled_step(loss_function, optimizer, state)
     with signals.SAVING:  # waits for a checkpoint of the weights that this is about to use up
         started = time.perf_counter()
-    (params, opt_state), metrics = step(state, micro_batches, hyperparameters, optimizer_numbers, has_signal)
+    (params, opt_state), metrics = step(state, micro_batches, hyperparameters, optimizer_settings, has_signal)
     if time.perf_counter() - started > _SECONDS_THAT_MEAN_COMPILING:
         platform.release_freed_memory()
     on_dispatch()
@@ -139,7 +139,7 @@ def optimizer_step(
     state: PyTree,
     micro_batches: PyTree,
     hyperparameters: PyTree,
-    numbers: PyTree,
+    optimizer_settings: PyTree,
     has_signal: jax.Array,
 ) -> tuple[PyTree, dict[str, jax.Array]]:
     """The pure step. `combine` is given the loss, metrics and gradients of this program's micro-batches."""
@@ -149,7 +149,7 @@ def optimizer_step(
     finite = jnp.isfinite(norm) & jnp.isfinite(loss)
 
     def updated() -> PyTree:
-        updates, moved = transformation(optimizer, norm, **numbers).update(gradients, opt_state, params)
+        updates, moved = transformation(optimizer, norm, **optimizer_settings).update(gradients, opt_state, params)
         return optax.apply_updates(params, updates), moved
 
     # Selecting with `where` instead would make XLA copy Adam's moments before it updates them in place.
@@ -165,8 +165,8 @@ def compiled_step(loss_function: LossFunction, optimizer: str, state: PyTree) ->
 
 @functools.lru_cache(maxsize=64)
 def _compiled_init(optimizer: str, structure: Any, shardings: tuple[Any, ...]) -> Any:
-    """The starting state depends on none of the optimizer's numbers, so runs that differ in them share this."""
-    tx = transformation(optimizer, 1.0, **Optimizer().numbers(1, 1))
+    """The starting state depends on none of the optimizer's settings, so runs that differ in them share this."""
+    tx = transformation(optimizer, 1.0, **Optimizer().hyperparameters(1, 1))
     return jax.jit(tx.init, out_shardings=jax.tree.unflatten(structure, shardings))
 
 

@@ -7,7 +7,8 @@ import pytest
 
 import jaxpo
 from jaxpo import InputError, envs
-from jaxpo.data.sources import read_source
+from jaxpo.data.sources import as_tasks, placed_rows
+from jaxpo.envs import folders
 from jaxpo.envs.alfworld import _Engines
 from tests import helpers
 
@@ -20,15 +21,19 @@ def games(monkeypatch, tmp_path):
     return helpers.public_data("alfworld")
 
 
+def tasks_in(folder):
+    return list(as_tasks(placed_rows(str(folder), "train", folders.rows_in)))
+
+
 def test_a_folder_of_games_is_data(tmp_path):
     with pytest.raises(InputError, match="no ALFWorld games"):
-        read_source(str(tmp_path))
+        tasks_in(tmp_path)
     (game := tmp_path / "train" / "pick_two-Book-None-Desk-3" / "trial_1" / "game.tw-pddl").parent.mkdir(parents=True)
     game.write_text("{}")
-    [task] = read_source(str(tmp_path))
+    [task] = tasks_in(tmp_path)
     assert (task.row["game"], task.row["task_type"]) == (str(game.resolve()), "pick_two")
     game.write_text("[]")
-    assert read_source(str(tmp_path))[0].row != task.row
+    assert tasks_in(tmp_path)[0].row != task.row
 
 
 def test_without_the_package_the_extra_is_named(monkeypatch):
@@ -39,7 +44,7 @@ def test_without_the_package_the_extra_is_named(monkeypatch):
 
 @pytest.mark.slow
 def test_the_expert_wins_every_game(games):
-    world, tasks = envs.alfworld(open_games=2), read_source(str(games))
+    world, tasks = envs.alfworld(open_games=2), tasks_in(games)
     assert len(tasks) == 48 and len({task.row["task_type"] for task in tasks}) == 6
     for task in tasks:
         (state, prompt), rewards = world.reset(task.row), []
@@ -57,7 +62,7 @@ def test_any_earlier_state_steps_as_a_game_played_straight_through(games, monkey
     from alfworld.agents.environment.alfred_tw_env import AlfredDemangler
 
     rng, world, arguments = random.Random(0), envs.alfworld(commands=False, open_games=2), sys.argv
-    rows = [task.row for task in read_source(str(games))[::40]]
+    rows = [task.row for task in tasks_in(games)[::40]]
     states = [world.reset(row)[0] for row in rows]
     for _ in range(14):
         state = rng.choice(states[-4:])

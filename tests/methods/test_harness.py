@@ -51,8 +51,8 @@ def house(tmp_path):
 
 def agent_in(env, data, sampling):
     ctx = helpers.setup(methods.harness(reward="env"), data, env=env)
-    player = ctx.setup.player(None, None, tokenize.prompt_rows(sampling.max_new_tokens), hooks.harnessed)
-    return ctx, Agent(ctx.replace(setup=player, sampling=sampling), methods.rewards("env"))
+    player = ctx.player(None, tokenize.prompt_rows(sampling.max_new_tokens), sampling, hooks.harnessed)
+    return ctx, Agent(player, methods.rewards("env"))
 
 
 @pytest.mark.integration
@@ -65,9 +65,9 @@ def test_a_rerun_is_paired_and_a_replay_finds_what_it_would_not_change(rows_file
     later = dataclasses.replace(agent, ctx=agent.ctx.replace(step=7))
     assert later.gains([(p, cases) for p in patches]) == pytest.approx(np.mean(alone, 1) - np.mean(alone[0]))
     assert {rerun is None for rerun in agent.rerun([(patches[2], case) for case in cases])} == {True, False}
-    sampled = agent.ctx.setup.usage.sampled_tokens
+    sampled = agent.ctx.journal.sampled_tokens
     assert agent.cases(ctx.data) == cases and agent.gains([((), cases)]) == [0]
-    assert agent.ctx.setup.usage.sampled_tokens == sampled
+    assert agent.ctx.journal.sampled_tokens == sampled
 
 
 def test_the_agent_reads_a_rewritten_action_as_its_own_and_a_block_costs_no_turn(monkeypatch, house):
@@ -156,6 +156,24 @@ def test_evaluation_its_controls_and_the_patch_file_agree(monkeypatch, tmp_path,
     assert "no row has that task_type. Did you mean 'hat'?" in caplog.text
     with pytest.raises(InputError, match="Give an --env"):
         jaxpo.evaluate(model="tiny", data=held_out, reward="exact_match", patch=edited)
+
+
+def test_eval_measures_the_agent_of_any_method_that_has_one(monkeypatch, tmp_path, house):
+    script(monkeypatch, with_engineer(reads_the_complaint))
+    held_out = helpers.write_rows(tmp_path / "held.jsonl", rows_of("egg", "pen", "pen", "toy", "hat"))
+    held_out.write_text(held_out.read_text().replace("Places: bed", "Places: bed desk"))
+    settings = Engineering(**{name: value for name, value in SMALL.items() if name != "max_new_tokens"})
+    method = methods.harness(reward="env", settings=settings, sampling=Sampling(SMALL["max_new_tokens"]))
+    run = helpers.train(method, house, tmp_path / "run", env=dialect, eval_data=held_out, steps=0)
+    assert jaxpo.evaluate(run)["reward"] == pytest.approx(0.8) == run.curve("eval/reward")[0]
+
+    # Release 0.1 did not record the agent's settings, unless they were flags.
+    record = json.loads((run.path / "config.json").read_text())
+    del record["agent"]
+    (run.path / "config.json").write_text(json.dumps(record))
+    with pytest.raises(InputError, match="Give --max-new-tokens"):
+        jaxpo.evaluate(run)
+    assert jaxpo.evaluate(run, max_new_tokens=settings.action_tokens)["reward"] == pytest.approx(0.8)
 
 
 def test_the_engineer_and_the_agent_take_turns():

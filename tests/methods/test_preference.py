@@ -54,7 +54,7 @@ def test_micro_batches_and_meshes_never_split_a_pair_or_change_the_update(mesh, 
 def test_a_pairs_prompt_is_computed_once():
     batch = paired_batch()
     _, stack, _ = forward.pack_loss(helpers.small_model().architecture, batch, [Term("m", mixed)], 1, None, 1)
-    computed = stack.micro_batches.strips.source.max() + 1
+    computed = stack.micro_batches.packed.source.max() + 1
     assert computed == sum(len(prompt) - 1 for prompt in batch.prompts[::2]) + batch.mask.sum()
 
 
@@ -94,7 +94,7 @@ def test_dpo_starts_at_ln_2_and_a_cached_run_never_loads_the_reference(tmp_path,
     assert first.curve("eval/accuracy") == {0: 0.5, 3: 1.0}
     assert {"rows": 5, "accuracy": 1.0}.items() <= jaxpo.evaluate(first, mesh="data=1").items()
     uncached = helpers.train("dpo", pairs_file, tmp_path / "uncached", reference_cache="none", **options)
-    monkeypatch.setattr(Setup, "reference", property(lambda self: pytest.fail("the reference was loaded")))
+    monkeypatch.setattr(Setup, "load_reference", lambda self: pytest.fail("the reference was loaded"))
     helpers.assert_same_run(helpers.train("dpo", pairs_file, tmp_path / "again", **options), first)
     helpers.assert_same_run(uncached, first)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from jaxpo.context.pretrained import open_origin
+from jaxpo.context.pretrained import open_pretrained
 from jaxpo.data.tokenizers import ByteTokenizer, load_tokenizer
 from jaxpo.devices.mesh import make_mesh
 from jaxpo.methods.papers.robustness.damping import Reading, read
@@ -37,9 +37,9 @@ def test_attention_and_its_damping_equal_transformers(tmp_path, family, mesh):
     torch = pytest.importorskip("torch")
     from tests.models.test_families import save_family, theirs
 
-    origin, other = open_origin(str(save_family(tmp_path, family))), theirs(tmp_path)
-    architecture = Architecture(origin.config, "float32", make_mesh(mesh), origin.stop_ids)
-    model, context, span = Model(architecture, origin.weights.load(architecture)), (5, 17, 3, 99, 42, 8, 61), [3, 4]
+    pretrained, other = open_pretrained(str(save_family(tmp_path, family))), theirs(tmp_path)
+    architecture = Architecture(pretrained.config, "float32", make_mesh(mesh), pretrained.stop_ids)
+    model, context, span = Model(architecture, pretrained.weights.load(architecture)), (5, 17, 3, 99, 42, 8, 61), [3, 4]
 
     def run(ids, kept):
         def damp(module, args, given):

@@ -67,7 +67,7 @@ def test_the_reference_is_the_starting_model_even_after_a_resume(tmp_path, rows_
 
 
 def test_only_what_the_loss_names_is_computed(tmp_path, rows_file, monkeypatch):
-    monkeypatch.setattr(Setup, "reference", property(lambda self: pytest.fail("the reference was loaded")))
+    monkeypatch.setattr(Setup, "load_reference", lambda self: pytest.fail("the reference was loaded"))
     monkeypatch.setattr(jaxpo.Context, "inspect", lambda *a, **k: pytest.fail("there was a second pass"))
     assert helpers.train("grpo", rows_file, tmp_path / "run", steps=1).curve("grad_norm")[1] > 0
 
@@ -102,7 +102,7 @@ def test_bfloat16_compute_keeps_every_state_in_float32(rows_file):
     ctx = jaxpo.setup(method, model="tiny", data=rows_file, dtype="bfloat16", mesh="data=1", batch_size=2).at(1)
     state, _, _ = method.step(method.init(ctx), ctx.tasks, ctx)
     assert {leaf.dtype.name for leaf in jax.tree.leaves(state.learner[:2])} == {"float32", "int32"}
-    assert ctx.setup.training.optimizer.numbers(1, 1)["b2"] == np.float32(0.999)
+    assert ctx.setup.training.optimizer.hyperparameters(1, 1)["b2"] == np.float32(0.999)
 
 
 def test_overlong_rows_can_be_dropped_and_are_counted(tmp_path, rows_file, caplog):

@@ -43,7 +43,7 @@ def packed(rng, size):
 def plain(query, key, value, sequences, window, cap):
     attended = np.zeros(query.shape)
     for indices in filter(None, sequences):
-        scores = np.einsum("kqrh,kph->krqp", query[:, indices], key[:, indices], optimize=True)
+        scores = query[:, indices].swapaxes(1, 2) @ key[:, None, indices].mT
         distance = np.subtract.outer(*[np.arange(len(indices))] * 2)
         scores = np.where(
             (distance >= 0) & (distance < window), cap * np.tanh(scores / cap) if cap else scores, -np.inf

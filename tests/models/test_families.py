@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxpo
-from jaxpo.context.pretrained import open_origin
+from jaxpo.context.pretrained import open_pretrained
 from jaxpo.data.tokenizers import ByteTokenizer
 from jaxpo.devices.mesh import make_mesh
 from jaxpo.models.decoder import Architecture, Model
@@ -75,9 +75,9 @@ def theirs(folder, kind="AutoModelForCausalLM"):
 
 
 def ours(folder, mesh=None):
-    origin = open_origin(str(folder))
-    architecture = Architecture(origin.config, "float32", make_mesh(mesh or {}), origin.stop_ids)
-    return Model(architecture, origin.weights.load(architecture))
+    pretrained = open_pretrained(str(folder))
+    architecture = Architecture(pretrained.config, "float32", make_mesh(mesh or {}), pretrained.stop_ids)
+    return Model(architecture, pretrained.weights.load(architecture))
 
 
 def their_logp(model, turn):

@@ -12,7 +12,7 @@ from huggingface_hub import constants
 
 import jaxpo
 from jaxpo import InputError
-from jaxpo.context.pretrained import open_origin
+from jaxpo.context.pretrained import open_pretrained
 from jaxpo.devices.mesh import make_mesh
 from jaxpo.models.decoder import Architecture
 from jaxpo.models.weights import write_weights
@@ -60,9 +60,9 @@ def commits(tmp_path_factory):
     """The folder and the weights of each. The newer one is in several files."""
     found = {}
     for seed, (commit, file_bytes) in enumerate([(OLD, 10**9), (NEW, 400_000)]):
-        origin, folder = open_origin("tiny", seed=seed), tmp_path_factory.mktemp("commit")
-        origin.describe(folder)
-        write_weights(folder, weights := weights_of(origin), "float32", file_bytes)
+        pretrained, folder = open_pretrained("tiny", seed=seed), tmp_path_factory.mktemp("commit")
+        pretrained.describe(folder)
+        write_weights(folder, weights := weights_of(pretrained), "float32", file_bytes)
         found[commit] = folder, weights
     assert len(list(folder.glob("*.safetensors"))) > 2
     return found
@@ -85,14 +85,16 @@ def hub(commits, tmp_path, monkeypatch):
     server.server_close()
 
 
-def weights_of(origin):
-    return jax.device_get(origin.weights.load(Architecture(origin.config, "float32", make_mesh({}), origin.stop_ids)))
+def weights_of(pretrained):
+    return jax.device_get(
+        pretrained.weights.load(Architecture(pretrained.config, "float32", make_mesh({}), pretrained.stop_ids))
+    )
 
 
 def assert_loads(name, commits, commit):
-    origin = open_origin(name)
-    assert origin.weights.fingerprint == commit and origin.tokenizer.encode("a", start=True) == (97,)
-    jax.tree.map(np.testing.assert_array_equal, weights_of(origin), commits[commit][1])
+    pretrained = open_pretrained(name)
+    assert pretrained.weights.fingerprint == commit and pretrained.tokenizer.encode("a", start=True) == (97,)
+    jax.tree.map(np.testing.assert_array_equal, weights_of(pretrained), commits[commit][1])
 
 
 @pytest.mark.parametrize("explains", [True, False], ids=["hub", "mirror"])
@@ -114,16 +116,16 @@ def test_a_mirror_may_know_only_the_main_branch(hub, commits):
 
 def test_weights_wait_until_they_are_needed_and_come_from_the_commit_that_was_opened(hub, commits):
     hub.revisions["main"] = OLD
-    origin = open_origin("lab/model")
+    pretrained = open_pretrained("lab/model")
     assert not [path for path in hub.requests if "safetensors" in path]
     hub.revisions["main"] = NEW
-    jax.tree.map(np.testing.assert_array_equal, weights_of(origin), commits[OLD][1])
+    jax.tree.map(np.testing.assert_array_equal, weights_of(pretrained), commits[OLD][1])
 
 
 def test_a_file_that_the_hub_withholds_is_not_taken_to_be_absent(hub):
     hub.forbidden = {"generation_config.json"}
     with pytest.raises(InputError, match=r"did not supply generation_config\.json"):
-        open_origin("lab/model")
+        open_pretrained("lab/model")
 
 
 @pytest.mark.parametrize(
@@ -139,22 +141,22 @@ def test_a_file_that_the_hub_withholds_is_not_taken_to_be_absent(hub):
 )
 def test_a_model_that_cannot_be_had_gets_one_line(hub, name, message):
     with pytest.raises(InputError, match=re.escape(message)) as raised:
-        open_origin(name)
+        open_pretrained(name)
     assert "\n" not in str(raised.value) and name in str(raised.value)
 
 
 def test_weights_that_were_never_downloaded_are_named_when_there_is_no_hub(hub, monkeypatch):
-    open_origin("lab/model")
+    open_pretrained("lab/model")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(InputError, match=r"needs model\.safetensors, but it is not in the cache"):
-        weights_of(open_origin("lab/model"))
+        weights_of(open_pretrained("lab/model"))
 
 
 def test_a_model_that_became_gated_before_its_weights_came_says_so(hub, monkeypatch):
-    open_origin("lab/model")
+    open_pretrained("lab/model")
     monkeypatch.setitem(REFUSALS, "lab/model", REFUSALS["lab/gated"])
     with pytest.raises(InputError, match="not in the cache, and it is gated on the hub"):
-        weights_of(open_origin("lab/model"))
+        weights_of(open_pretrained("lab/model"))
 
 
 @pytest.mark.integration
@@ -163,7 +165,7 @@ def test_a_run_resumes_and_exports_at_its_commit_after_the_branch_has_moved(hub,
     helpers.train("sft", rows_file, tmp_path / "run", model="lab/model", steps=1, lora_rank=2)
     hub.revisions["main"] = NEW
     run = helpers.train("sft", rows_file, tmp_path / "run", model="lab/model", steps=2, lora_rank=2)
-    exported = weights_of(open_origin(str(jaxpo.export(run, out=tmp_path / "exported"))))
+    exported = weights_of(open_pretrained(str(jaxpo.export(run, out=tmp_path / "exported"))))
     np.testing.assert_array_equal(exported["embedding"], commits[OLD][1]["embedding"])
 
 

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxpo
-from jaxpo.context.pretrained import open_origin
+from jaxpo.context.pretrained import open_pretrained
 from jaxpo.data.tokenize import Encoder
 from jaxpo.devices.mesh import make_mesh
 from jaxpo.models.decoder import Architecture, Model
@@ -23,9 +23,9 @@ CHAT = [{"role": "user", "content": "What is 12 + 30? Réponds, 请回答 🙂"}
 
 
 def load(folder, mesh=None):
-    origin = open_origin(str(folder))
-    architecture = Architecture(origin.config, "float32", make_mesh(mesh or {}), origin.stop_ids)
-    return Model(architecture, origin.weights.load(architecture))
+    pretrained = open_pretrained(str(folder))
+    architecture = Architecture(pretrained.config, "float32", make_mesh(mesh or {}), pretrained.stop_ids)
+    return Model(architecture, pretrained.weights.load(architecture))
 
 
 def our_logits(model, ids, split=4):
@@ -48,7 +48,7 @@ def save_random_llama(folder, dtype=torch.float32, max_shard_size="1GB", **setti
         if "norm" in name:
             parameter.data += 0.3 * torch.randn_like(parameter)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
-    open_origin("tiny").tokenizer.save(folder)
+    open_pretrained("tiny").tokenizer.save(folder)
     return folder
 
 
@@ -112,14 +112,14 @@ def test_weights_written_in_several_files_open_in_both_libraries(tmp_path):
 
 @pytest.mark.parametrize("kind", ["byte", "sentencepiece"])
 def test_an_exported_tokenizer_gives_the_same_ids_in_transformers(tmp_path, request, kind):
-    origin = open_origin("tiny", "byte" if kind == "byte" else str(request.getfixturevalue("spiece")))
-    origin.describe(tmp_path)
-    ours, theirs = origin.tokenizer, transformers.AutoTokenizer.from_pretrained(tmp_path)
+    pretrained = open_pretrained("tiny", "byte" if kind == "byte" else str(request.getfixturevalue("spiece")))
+    pretrained.describe(tmp_path)
+    ours, theirs = pretrained.tokenizer, transformers.AutoTokenizer.from_pretrained(tmp_path)
     text = "What is 12 + 30, café?"
     assert tuple(theirs.encode(text)) == ours.encode(text, start=True)
     assert theirs.eos_token_id == ours.eos_id
     if kind == "byte":
-        ids = Encoder(ours, origin.stop_ids).prompt({"prompt": CHAT})
+        ids = Encoder(ours, pretrained.stop_ids).prompt({"prompt": CHAT})
         assert tuple(theirs.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]) == ids
         assert theirs.decode(ids, skip_special_tokens=True) == ours.decode(ids) == CHAT[0]["content"]
 
@@ -172,8 +172,8 @@ def test_missing_and_damaged_weights_are_named(tmp_path):
 @pytest.mark.integration
 def test_smollm2_ids_and_logits_match_on_load_and_after_training_and_export(smol, tmp_path, record_property):
     def check(ours, theirs):
-        origin, reference = open_origin(str(ours)), transformers.AutoTokenizer.from_pretrained(theirs)
-        encoder = Encoder(origin.tokenizer, origin.stop_ids)
+        pretrained, reference = open_pretrained(str(ours)), transformers.AutoTokenizer.from_pretrained(theirs)
+        encoder = Encoder(pretrained.tokenizer, pretrained.stop_ids)
         assert encoder.prompt({"prompt": CHAT[0]["content"]}) == tuple(reference.encode(CHAT[0]["content"]))
         ids = list(encoder.prompt({"prompt": CHAT}))
         assert ids == reference.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]

@@ -15,6 +15,7 @@ from jaxpo import codec
 from jaxpo.devices.mesh import make_mesh
 from jaxpo.models.config import tiny_settings
 from jaxpo.runs import checkpoint, folder
+from jaxpo.runs.record import FORMAT_VERSION
 from tests import helpers
 
 SHAPE = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -92,7 +93,7 @@ def kept(member):
 
 
 if __name__ == "__main__":
-    archive = Path(__file__).with_name(f"format{folder.FORMAT_VERSION}.tar.xz")
+    archive = Path(__file__).with_name(f"format{FORMAT_VERSION}.tar.xz")
     assert not archive.exists(), f"{archive.name} is kept as it is."
     with tempfile.TemporaryDirectory() as project, contextlib.chdir(project):
         write_folders()

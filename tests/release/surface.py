@@ -13,7 +13,7 @@ from jaxpo import cli, codec
 from jaxpo.commands import evaluate, train
 from jaxpo.commands.options import BUILT_IN, REQUIRED
 from jaxpo.errors import flag
-from jaxpo.methods.recipes import RECIPES
+from jaxpo.methods.recipes import RECIPES, method_type
 from jaxpo.usercode import name_of, unwrap
 
 ROOT = Path(__file__).parent.parent.parent
@@ -122,7 +122,7 @@ def flags():
     common = [word for word in methods["sft"] if all(word in methods[name] for name in methods if name != "reguide")]
     groups = {
         "train, for every language model": common,
-        "eval, for a robot's run": spelt(evaluate.policy_options()),
+        "eval, for a robot's run": spelt(evaluate.eval_options(method_type(RECIPES["reguide"]).reader)),
     }
     for name, words in methods.items():
         groups[f"train {name}"] = [word for word in words if name == "reguide" or word not in common]

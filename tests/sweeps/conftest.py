@@ -65,10 +65,9 @@ class Simulator:
         sample = {"step": steps, "split": "eval", "prompt": self.completion, "completion": self.completion}
         helpers.write_rows(out / folder.SAMPLES, [sample])
         fingerprints = {split: arguments[f"{split}_data"] for split in splits}
-        facts = {"identity": identity.parts, "files": {}, "caches": [], "dependencies": {}}
-        record = folder.new_record(
-            arguments, fingerprints | {"model": "tiny"}, rows=dict.fromkeys(splits, 997), **facts
-        )
+        record = {"format_version": 1, "arguments": arguments, "directory": str(Path.cwd()), "dependencies": {}}
+        record |= {"fingerprints": fingerprints | {"model": "tiny"}, "rows": dict.fromkeys(splits, 997)}
+        record |= {"identity": identity.parts}
         (out / folder.CONFIG).write_text(json.dumps(record))
         folder.mark_finished(out, steps)
 

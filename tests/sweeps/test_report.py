@@ -192,6 +192,7 @@ def hostile(simulator):
     return spec(arms=arms, grid={"lr": [1, 2]})
 
 
+@pytest.mark.draws
 def test_names_and_completions_stay_text_and_the_page_stands_alone(hostile, simulator, with_plots):
     results = sweep(hostile)
     page = results.report.read_text()
@@ -248,6 +249,7 @@ def test_the_latex_table_compiles(hostile, project):
         ),
     ],
 )
+@pytest.mark.draws
 def test_plots_are_drawn_for_any_shape_of_sweep(table, plots, with_plots):
     assert sorted(path.stem for path in (sweep(table).path / "plots").iterdir()) == plots
 

@@ -73,7 +73,7 @@ def verdicts(monkeypatch, noise, points, sweeps, tuning_seeds=(), gain=0.0):
         for a, count in enumerate(points)
     ]
     record = {"seeds": SEEDS, "tuning_seeds": list(tuning_seeds), "metric": "reward", "goal": None, "arms": arms}
-    config = {"rows": {"test": ROWS}, "fingerprints": {}, "arguments": {"data": "", "reward": "shared"}}
+    config = {"rows": {"test": ROWS}, "fingerprints": {}, "measures": {}, "arguments": {"data": "", "reward": "shared"}}
     for _ in range(sweeps):
         of_seed = NOISES[noise](rng, len(seeds))
         for a, count in enumerate(points):

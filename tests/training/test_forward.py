@@ -90,7 +90,7 @@ def test_the_ids_and_values_of_padding_change_nothing(model, batch, expected, mo
 
     def pack_with_noisy_padding(*args, **kwargs):
         packing = pack(*args, **kwargs)
-        tokens, _, source, targets = packing.strips
+        tokens, _, source, targets = packing.packed
         tokens[..., source.max() + 1 :] = rng.integers(100, size=tokens.shape[-1] - source.max() - 1)
         targets.token[..., targets.count.max() :] = 7
         return packing
@@ -127,9 +127,9 @@ def test_bfloat16_gradients_are_float32_and_close(batch, expected):
 
 @pytest.mark.integration
 @pytest.mark.parametrize(("mesh", "memory"), [({}, 2**20), (helpers.CUBE, 2**32)])
-def test_long_rows_in_tiles_equal_short_strips_with_whole_score_matrices(model, mesh, memory):
+def test_long_rows_in_tiles_equal_short_packs_with_whole_score_matrices(model, mesh, memory):
     batch = helpers.random_batch(sizes=(9, 4, 7, 9), longest=96)
-    sizes = [forward.pack_loss(model.architecture, batch, TERMS, 1, size, 4)[1][0].place.shape[2] for size in (1, None)]
+    sizes = [forward.pack_loss(model.architecture, batch, TERMS, 1, size, 4)[1][0].line.shape[2] for size in (1, None)]
     assert sizes[0] <= 256 < sizes[1]
     found = helpers.loss_and_gradient(helpers.small_model(mesh, memory=memory), batch, TERMS)
     helpers.assert_close(found, helpers.loss_and_gradient(model, batch, TERMS, 1), atol=2e-6)

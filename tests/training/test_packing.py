@@ -28,15 +28,15 @@ def test_each_target_is_packed_once_and_sees_exactly_its_own_sequence(seed):
     options = {"micro_batch_size": [None, 1, 3][seed % 3], "tight_view": seed % 5 == 0}
     packing = packed(batch, int(rng.choice([1, 2, 4])), int(rng.choice([64, 1024])), **options)
 
-    tokens, (position, end), source, targets = packing.strips
+    tokens, (position, end), source, targets = packing.packed
     assert targets.count.sum() == batch.mask.sum() and not targets.count[packing.used :].any()
-    for strip in np.ndindex(targets.count.shape):
-        for target in range(targets.count[strip]):
-            row, column = packing.rows[strip][packing.place[strip][target]], packing.column[strip][target]
-            seen = np.flatnonzero(end[strip][: source[strip][target] + 1] > source[strip][target])
-            assert tokens[strip][seen].tolist() == [*batch.prompts[row], *batch.tokens[row, :column]]
-            assert position[strip][seen].tolist() == list(range(len(seen))) and column < packing.width
-            assert targets.token[strip][target] == batch.tokens[row, column]
+    for pack_index in np.ndindex(targets.count.shape):
+        for target in range(targets.count[pack_index]):
+            row, column = packing.rows[pack_index][packing.line[pack_index][target]], packing.column[pack_index][target]
+            seen = np.flatnonzero(end[pack_index][: source[pack_index][target] + 1] > source[pack_index][target])
+            assert tokens[pack_index][seen].tolist() == [*batch.prompts[row], *batch.tokens[row, :column]]
+            assert position[pack_index][seen].tolist() == list(range(len(seen))) and column < packing.width
+            assert targets.token[pack_index][target] == batch.tokens[row, column]
     values = rng.normal(size=batch.mask.shape) * batch.mask
     np.testing.assert_array_equal(packing.unpack(packing.of_tokens(values)[: packing.used], values.shape), values)
     if paired:
@@ -45,7 +45,7 @@ def test_each_target_is_packed_once_and_sees_exactly_its_own_sequence(seed):
 
 
 def test_a_group_shares_one_copy_of_its_prompt():
-    assert packed(batch_of([128, 128], [[64] * 8] * 2)).place.shape == (1, 1, 1280)
+    assert packed(batch_of([128, 128], [[64] * 8] * 2)).line.shape == (1, 1, 1280)
 
 
 def test_the_tokens_computed_follow_the_real_lengths_not_the_longest():
@@ -60,13 +60,13 @@ def test_steps_of_uneven_lengths_take_few_shapes(shards, tokens):
     for _ in range(50):
         batch = batch_of(rng.integers(60, 180, 4), rng.integers(20, 400, (4, 8)).clip(max=256), 256)
         packing = packed(batch, shards, tokens)
-        shapes.add((packing.place.shape, packing.rows.shape, packing.width))
+        shapes.add((packing.line.shape, packing.rows.shape, packing.width))
     assert len(shapes) <= 3
 
 
-def test_a_micro_batch_size_bounds_the_strip():
-    assert packed(batch_of([16, 16], [[32] * 4] * 2), micro_batch_size=2).place.shape == (4, 1, 16 + 2 * 32)
+def test_a_micro_batch_size_bounds_the_pack():
+    assert packed(batch_of([16, 16], [[32] * 4] * 2), micro_batch_size=2).line.shape == (4, 1, 16 + 2 * 32)
 
 
-def test_many_short_rows_fill_one_strip():
-    assert packed(batch_of([8] * 300, [[3]] * 300)).place.shape == (1, 1, 3072)
+def test_many_short_rows_fill_one_pack():
+    assert packed(batch_of([8] * 300, [[3]] * 300)).line.shape == (1, 1, 3072)

@@ -22,7 +22,9 @@ def start(optimizer):
 
 def step(learner, optimizer, slopes, **keywords):
     micro_batches = {"slope": np.array(slopes, np.float32)}
-    return train_step(learner, linear, micro_batches, 1.0, optimizer.optimizer, optimizer.numbers(1, 1), **keywords)
+    return train_step(
+        learner, linear, micro_batches, 1.0, optimizer.optimizer, optimizer.hyperparameters(1, 1), **keywords
+    )
 
 
 def test_gradients_are_summed_over_micro_batches_and_the_norm_is_logged_before_clipping():

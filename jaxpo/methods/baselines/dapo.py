@@ -92,9 +92,9 @@ def overlong_shaping(credit: Slot | Function, buffer: int, mask_truncated: bool 
 
     def step(state: Any, episodes: Sequence[Episode], ctx: Context) -> tuple[Any, Batch, Metrics]:
         lengths, limit = np.array([_longest_answer(episode) for episode in episodes]), ctx.sampling.max_new_tokens
-        penalties = (
-            np.asarray(advantages.overlong_penalty(lengths, limit=limit, buffer=buffer)) if buffer else 0 * lengths
-        )
+        penalties = np.zeros_like(lengths)
+        if buffer:
+            penalties = np.asarray(advantages.overlong_penalty(lengths, limit=limit, buffer=buffer))
         shaped = [
             dataclasses.replace(
                 episode,

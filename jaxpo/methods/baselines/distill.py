@@ -43,6 +43,6 @@ def distill(
         ctx = ctx.replace(learner=state.learner, sampling=sampling)
         batch = to_batch(ctx.sample_held_out(tasks, 1, sampling.temperature), sampling.max_new_tokens)
         gaps = np.where(batch.mask, batch.columns["sampler_logp"] - ctx.frozen(str(teacher)).inspect(batch), 0)
-        return episodes, metrics | mean_and_error("teacher_kl", gaps.sum(axis=1).tolist())
+        return episodes, metrics | mean_and_error("teacher_kl", gaps.sum(axis=1).tolist(), may_be_rate=False)
 
     return dataclasses.replace(method, evaluate=evaluate)

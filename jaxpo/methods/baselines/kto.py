@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxpo import Batch, Context, Episode, Method, Metrics, Sampling, Task, Term, data, inputs_needed, losses, to_batch
+from jaxpo import Batch, Context, Episode, Method, Metrics, Sampling, Task, Term, data, inputs_needed, losses
 from jaxpo.errors import require
-from jaxpo.methods import as_slot, demonstrations, minimize, offline, previews, with_eval_reward
-from jaxpo.metrics import concordance
+from jaxpo.methods import as_slot, held_out_auc, labelled, minimize, offline, previews, with_eval_reward
 from jaxpo.rewards import RewardSpec
 from jaxpo.usercode import Function
 
@@ -32,7 +31,7 @@ def kto(
         return update.init(ctx)
 
     def prepare(tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Batch]:
-        episodes, batch = labelled_batch(tasks, ctx)
+        episodes, batch = labelled(tasks, ctx)
         return episodes, batch.with_columns(kl_baseline=_baseline(batch, ctx)) if has_baseline else batch
 
     def evaluate(state: None, tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Metrics]:
@@ -45,18 +44,6 @@ def kto(
     slot = dataclasses.replace(as_slot(prepare), columns=("label", "kl_baseline"))
     method = offline(slot, dataclasses.replace(update, init=init), evaluate, data.labelled_rows())
     return with_eval_reward(method, reward, max_new_tokens)
-
-
-def labelled_batch(tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Batch]:
-    episodes = demonstrations(data.one_row_each(tasks), ctx)
-    return episodes, to_batch(episodes)
-
-
-def held_out_auc(batch: Batch, ctx: Context) -> Metrics:
-    """The chance that a good completion has a higher log-ratio to the reference than a bad one."""
-    log_ratio = np.where(batch.mask, ctx.inspect(batch) - batch.columns["ref_logp"], 0).sum(axis=1)
-    area = concordance(log_ratio.tolist(), batch.columns["label"].tolist())
-    return {} if area is None else {"auc": area}
 
 
 def _baseline(batch: Batch, ctx: Context) -> np.ndarray:

@@ -79,11 +79,8 @@ def pipo(
                 metrics |= {f"pipo/replay/{name}": value for name, value in replayed.items() if name != "lr"}
         inner_state, learner, fresh = inner.step(inner_state, batch, ctx)
         means = means if mean is None else (*means, mean)[-window:]
-        return (
-            {"inner": inner_state, "means": means, "previous": batch if will_replay else None},
-            learner,
-            fresh | metrics,
-        )
+        state = PipoState(inner=inner_state, means=means, previous=batch if will_replay else None)
+        return state, learner, fresh | metrics
 
     return dataclasses.replace(inner, init=init, step=step, observe=observe_inner(inner))
 

@@ -86,9 +86,9 @@ def with_eval_reward(method: Method, reward: RewardSpec | None, max_new_tokens: 
             with rows.located(task):
                 rows.check_prompt(task.row)
         require_environment(functions, ctx)
-        ctx.setup.measures["reward"] = digest_with_settings(rewards(functions))
+        ctx.journal.measures["reward"] = digest_with_settings(rewards(functions))
         check_on_rows(functions, ctx, held_out)
-        ctx.setup.usage.calls_rewards |= any(one.takes_threads for one in with_models(functions, ctx))
+        ctx.journal.calls_rewards |= any(one.takes_threads for one in with_models(functions, ctx))
         return method.init(ctx)
 
     def evaluate(state: State, tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Metrics]:
@@ -109,10 +109,8 @@ def demonstrations(tasks: Sequence[Task], ctx: Context) -> list[Episode]:
         starts = [setup.opening(task, ctx.preface(task)) for task in tasks]
         played = play(environment, starts, actor, setup.encoder, setup.max_length - 1)
         for episode in played:
-            fits = (
-                episode.ending != "context"
-                and len(episode.turns[-1].context + episode.turns[-1].ids) <= setup.max_length
-            )
+            last = episode.turns[-1]
+            fits = episode.ending != "context" and len(last.context + last.ids) <= setup.max_length
             require(fits, f"{episode.task.place}: the expert's episode takes more than {setup.max_length} tokens.")
         return [dataclasses.replace(episode, id=ctx.next_episode_id()) for episode in played]
     return [Episode(ctx.next_episode_id(), task, tuple(Turn(*turn) for turn in encode(task.row))) for task in tasks]

@@ -73,7 +73,7 @@ def online(
         step = begin(ctx, None, {})
         size, group_size = ctx.training.batch_size, slots["collect"].group_size or 1
         require_few_enough(size * group_size, f"--batch-size {size} with --group-size {group_size}")
-        ctx.setup.measures["reward"] = digest_with_settings(verify or slots.get("score"))
+        ctx.journal.measures["reward"] = digest_with_settings(verify or slots.get("score"))
         if verify is not None:
             verify.init(ctx)
         states = {name: slots[name].init(step.context(name)) for name in reversed(slots)}

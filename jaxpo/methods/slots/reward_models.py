@@ -28,11 +28,12 @@ def with_models(rewards: Sequence[Reward], ctx: Context) -> list[Reward]:
         if isinstance(reward.function, RewardModel):
             name = reward.function.model
             own = ctx.frozen(name, head="reward")
-            is_scorer = own.setup.origin.weights.head == "reward"
+            pretrained = own.setup.pretrained
+            is_scorer = pretrained.weights.head == "reward"
             require(is_scorer, f"--reward {name} is not a reward model. Train one with `jaxpo train reward`.")
-            origin = own.setup.origin
-            system = origin.weights.record.get("arguments", {}).get("system")
-            scores = functools.partial(_scores, own, origin.chats, system)
+            record = pretrained.weights.record
+            system = None if record is None else record["arguments"]["system"]
+            scores = functools.partial(_scores, own, pretrained.chats, system)
             # Its scores have no natural zero, so a sum without one would be on another scale.
             bound[index] = dataclasses.replace(reward, function=scores, is_essential=True, uses_mesh=True)
     return bound

@@ -16,8 +16,9 @@ from jaxpo.metrics.episodes import rewards_by_group
 from jaxpo.rewards.scoring import Reward, RewardSpec, check_rewards, reference_check, resolve_rewards, score
 from jaxpo.rollout.episodes import Episode
 from jaxpo.rollout.generate import Sampling
-from jaxpo.runs.procedure import Metrics
+from jaxpo.runs.procedure import Metrics, State
 from jaxpo.training.batch import Batch, to_batch
+from jaxpo.training.step import Learner
 from jaxpo.usercode import Function, inputs_of, name_of
 
 
@@ -47,7 +48,7 @@ def rewards(reward: RewardSpec) -> Slot:
     def init(ctx: Context) -> None:
         require_environment(functions, ctx)
         check_on_rows(functions, ctx, ctx.setup.rows)
-        ctx.setup.usage.calls_rewards |= any(one.takes_threads for one in with_models(functions, ctx))
+        ctx.journal.calls_rewards |= any(one.takes_threads for one in with_models(functions, ctx))
 
     def step(state: None, episodes: Sequence[Episode], ctx: Context) -> tuple[None, list[Episode], Metrics]:
         steps, threads = ctx.training.steps, ctx.setup.inputs.reward_threads
@@ -93,6 +94,16 @@ def with_wrapped(base: Method, name: str, wrap: Callable[[Slot], Slot], wrapper:
     if base.with_slots is None or "score" not in base.slots:
         raise InputError(f"{wrapper} follows the reward of fresh samples, so --base must be an online method with one.")
     return base.with_slots(**{name: wrap(base.slots[name])})
+
+
+def stateless_step(
+    method: Method, learner: Learner, tasks: Sequence[Task], ctx: Context
+) -> tuple[Learner, list[Episode], Metrics]:
+    """A step of an online method whose slots keep no state, for a method that has it as one of its own stages."""
+    (learner, states), episodes, metrics = method.step(State(learner, dict.fromkeys(method.slots)), tasks, ctx)
+    for name, state in states.items():
+        require(state is None, f"The {name} slot keeps a state, which stateless_step would lose. Call method.step.")
+    return learner, episodes, metrics
 
 
 def observe_inner(inner: Slot) -> Callable[[Any, Sequence[Episode], Context], tuple[Any, Metrics]]:

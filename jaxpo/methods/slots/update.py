@@ -184,20 +184,20 @@ def _optimizer_step(
         lengths *= (batch.mask & (batch.columns["advantage"].reshape(len(lengths), -1) != 0)).any(axis=1)
         skipping["skipped_tokens"] = float(batch.mask[lengths == 0].sum() / max(batch.mask.sum(), 1))
     prepared = forward.prepare_loss(
-        architecture, batch, terms, ctx.step, training.micro_batch_size, setup.frozen_params, lengths
+        architecture, batch, terms, ctx.step, training.micro_batch_size, setup.load_frozen_params(), lengths
     )
     # The backward pass is two products for each, or one if the matrix does not train.
     meter.add_flops((2 if architecture.lora else 3) * forward.forward_flops(architecture, batch, lengths))
-    numbers = training.optimizer.numbers(ctx.step, training.steps, trains_head="value" in inputs_needed(terms))
+    settings = training.optimizer.hyperparameters(ctx.step, training.steps, trains_head="value" in inputs_needed(terms))
     learner, metrics = train_step(
         learner,
         *prepared,
         training.optimizer.optimizer,
-        numbers,
+        settings,
         has_signal=bool(batch.mask.any()),
         on_dispatch=lambda: setup.encode_ahead(ctx.at(ctx.step + 1).tasks),
     )
-    is_last = ctx.step == training.steps or setup.is_spent
+    is_last = setup.is_last(ctx.step, ctx.journal.sampled_tokens)
     require_finite(learner, ctx.step, is_last, lambda: culprit(learner, batch, terms, ctx))
     return learner, metrics | skipping | {"lr": training.optimizer.learning_rate(ctx.step, training.steps)}
 

@@ -47,8 +47,9 @@ class FunctionJudge:
         named = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         for task in tasks:
             with data.located(task):
-                for name in (name for name in named if name not in _OFFERED):
-                    data.column(task.row, name, f"the judge (also offered: {', '.join(_OFFERED)})")
+                for name in named:
+                    if name not in _OFFERED:
+                        data.column(task.row, name, f"the judge (also offered: {', '.join(_OFFERED)})")
 
     def __call__(self, cases: Sequence[tuple[Episode, Item]], ctx: Context) -> list[Judgement]:
         return ctx.share_out(self._judge, cases)

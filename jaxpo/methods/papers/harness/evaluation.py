@@ -46,14 +46,16 @@ def compare(
     failed = len(tasks) - len(cases)  # without any patch; they count as the worst
     unpatched = [case.trace.reward or 0.0 for case in cases]
     rewards, unpatched = ([*own, *[min(0.0, *own)] * failed] for own in (rewards, unpatched))
-    metrics = summarise(episodes) | mean_and_error("reward", rewards) | mean_and_error("gain", gains[: len(cases)])
+    metrics = summarise(episodes) | mean_and_error("reward", rewards)
+    metrics |= mean_and_error("gain", gains[: len(cases)], may_be_rate=False)
     metrics |= mean_and_error("solved", [reward >= SOLVED for reward in rewards])
-    metrics |= mean_and_error("default_reward", unpatched)
+    metrics |= mean_and_error("default_reward", unpatched, may_be_rate=False)
     metrics["unscored"] += failed
     for number, name in enumerate(others, 1):
         theirs = gains[number * len(cases) : (number + 1) * len(cases)]
-        metrics |= mean_and_error(f"gain_{name}", theirs)
-        metrics |= mean_and_error(f"over_{name}", [ours - other for ours, other in zip(gains, theirs, strict=False)])
+        metrics |= mean_and_error(f"gain_{name}", theirs, may_be_rate=False)
+        differences = [ours - other for ours, other in zip(gains, theirs, strict=False)]
+        metrics |= mean_and_error(f"over_{name}", differences, may_be_rate=False)
     return episodes, metrics
 
 

@@ -23,7 +23,7 @@ from jaxpo import (
     to_batch,
 )
 from jaxpo.errors import require
-from jaxpo.methods import Update, grpo, minimize, rewards, rft
+from jaxpo.methods import Update, grpo, minimize, rewards, rft, stateless_step
 from jaxpo.metrics import SOLVED
 from jaxpo.rewards import RewardSpec
 from jaxpo.usercode import Function
@@ -131,11 +131,11 @@ class _Harness:
     def _agent(self, workshop: Workshop, ctx: Context) -> Agent:
         settings, learner = self.settings, workshop.agent
         row_format = data.prompt_rows(settings.action_tokens, "--action-tokens")
-        player = ctx.player(settings.agent, row_format, hooks.harnessed, settings.agent_lr)
+        sampling = Sampling(settings.action_tokens, temperature=settings.agent_temperature)
+        player = ctx.player(settings.agent, row_format, sampling, hooks.harnessed, settings.agent_lr)
         if learner is not None:
             learner = player.unpacked(learner)
-        sampling = Sampling(settings.action_tokens, temperature=settings.agent_temperature)
-        return Agent(player.replace(learner=learner, sampling=sampling), self.score, workshop.baselines)
+        return Agent(player.replace(learner=learner), self.score, workshop.baselines)
 
     def _requests(self, asked: dict[int, Packet], ctx: Context) -> list[Task]:
         return [packets.request(packet, number, self.settings.packet_tokens, ctx) for number, packet in asked.items()]
@@ -163,7 +163,8 @@ class _Harness:
         for request, packet, (text, gain) in zip(self._requests(asked, ctx), found, chosen, strict=True):
             turn = Turn(request.prompt_ids or (), ids_of(text), text)
             episodes.append(Episode(ctx.next_episode_id(), request, (turn,), scored=True, reward=gain))
-            best |= {packet.task_type: text} if gain > 0 else {}
+            if gain > 0:
+                best |= {packet.task_type: text}
             lessons.append((packet.task_type, turn.context, text))
         # Writing nothing is taught only for as long as nothing is known to help that type.
         lessons = [(kind, ids, text) for kind, ids, text in lessons if text or kind not in best][
@@ -193,15 +194,14 @@ class _Harness:
             gains = agent.gains([(patch_of(episode) or (), asked[episode.group].cases) for episode in episodes])
             return [dataclasses.replace(e, reward=gain) for e, gain in zip(episodes, gains, strict=True)]
 
-        start = State(state.learner, dict.fromkeys(self.base.slots))
-        (learner, _), episodes, metrics = self._grpo(score).step(start, self._requests(asked, ctx), ctx)
+        learner, episodes, metrics = stateless_step(self._grpo(score), state.learner, self._requests(asked, ctx), ctx)
         metrics["gain"] = metrics.pop("reward")
         return State(learner, state.slots), episodes, metrics | evaluation.shape_of(list(map(patch_of, episodes)))
 
     def _fine_tune(self, state: State, tasks: Sequence[Task], agent: Agent, ctx: Context) -> Stepped:
         """On its own successes under the default harness. Its old baselines then no longer hold."""
-        start = State(agent.ctx.learner or agent.ctx.new_learner(), dict.fromkeys(self.fine_tuning.slots))
+        start = agent.ctx.learner or agent.ctx.new_learner()
         numbered = [dataclasses.replace(task, id=number) for number, task in enumerate(tasks)]
-        (learner, _), episodes, metrics = self.fine_tuning.step(start, numbered, agent.ctx)
+        learner, episodes, metrics = stateless_step(self.fine_tuning, start, numbered, agent.ctx)
         workshop = state.slots["harness"]._replace(baselines={}, agent=learner.packed())
         return State(state.learner, {"harness": workshop}), episodes, {f"agent/{k}": v for k, v in metrics.items()}

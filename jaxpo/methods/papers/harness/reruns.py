@@ -1,20 +1,15 @@
 """Play tasks under patches, paired with their baselines under the default harness."""
 
 import dataclasses
-import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
-from jaxpo import Context, Episode, Feedback, InputError, Slot, Task, data
-from jaxpo.errors import did_you_mean
+from jaxpo import Context, Episode, Feedback, Slot, Task, data
 
-from . import files, hooks
+from . import hooks
 from .language import Patch
 
 _CACHED = 2048
-
-logger = logging.getLogger("jaxpo")
 
 
 class Trace(NamedTuple):
@@ -39,17 +34,6 @@ def under(patches: Sequence[Patch], tasks: Sequence[Task], ctx: Context) -> tupl
         length = len(ctx.prompt_ids(task, preface)) if preface else 0
         prefaces.append(preface if length + ctx.sampling.max_new_tokens <= ctx.max_length else "")
     return started, ctx.replace(preface=lambda task: prefaces[task.id])
-
-
-def under_file(file: Path, tasks: Sequence[Task], ctx: Context) -> tuple[list[Task], Context]:
-    """The same for the patches in a file. The context that it gives has the hooks around its environment."""
-    patches, types = files.read(file), {data.task_type(task) for task in tasks}
-    if ctx.environment is None:
-        raise InputError("--patch changes the way that an agent meets an environment. Give an --env.")
-    for kind in sorted({kind for kind in patches if kind is not None} - types):
-        logger.warning("%s has rules for [%s], but no row has that task_type.%s", file, kind, did_you_mean(kind, types))
-    ctx = ctx.with_environment(hooks.harnessed(ctx.environment))
-    return under([patches[None] + patches.get(data.task_type(task), ()) for task in tasks], tasks, ctx)
 
 
 def is_untouched(patch: Patch, case: Case) -> bool:

@@ -30,11 +30,12 @@ def pats_sft(*, hinted: float = 0.5) -> Method:
     def step(state: State, tasks: Sequence[Task], ctx: Context) -> tuple[State, list[Episode], Metrics]:
         rng, episodes = ctx.rng(), demonstrations(tasks, ctx)
         taken, prefaces = sorted({action for episode in episodes for action in actions(episode)}), {}
-        for episode in (episode for episode in episodes if rng.random() < hinted):
-            preface = render(hindsight(actions(episode), taken, rng))
-            length = len(episode.turns[-1].context + episode.turns[-1].ids) - len(episode.turns[0].context)
-            if length + len(ctx.prompt_ids(episode.task, preface)) <= ctx.max_length:
-                prefaces[episode.group] = preface
+        for episode in episodes:
+            if rng.random() < hinted:
+                preface = render(hindsight(actions(episode), taken, rng))
+                length = len(episode.turns[-1].context + episode.turns[-1].ids) - len(episode.turns[0].context)
+                if length + len(ctx.prompt_ids(episode.task, preface)) <= ctx.max_length:
+                    prefaces[episode.group] = preface
         return method.step(state, tasks, ctx.replace(preface=lambda task: prefaces.get(task.id, "")))
 
     return dataclasses.replace(method, init=init, step=step)

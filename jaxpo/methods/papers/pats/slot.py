@@ -84,7 +84,8 @@ def pats(
         if types and (freeze_after is None or ctx.step <= freeze_after):
             state, refined = refine(state, types, ctx)
             metrics |= refined
-        metrics |= {"pats/success_average": state["averages"][None].value} if types else {}
+        if types:
+            metrics |= {"pats/success_average": state["averages"][None].value}
         return state, metrics | {"pats/hints": len(state["bank"].hints)}
 
     def refine(state: PatsState, types: Sequence[str | None], ctx: Context) -> tuple[PatsState, Metrics]:

@@ -39,13 +39,13 @@ class Branching:
         rollout_budget: The most continuations that a step adds, as a mean over its groups.
         anchors: How many of a group's steps, those of highest entropy, it may branch from.
         counts: The numbers of continuations to choose from.
-        temperatures: The temperatures to choose from. Each count with each temperature is an arm.
+        temperatures: The temperatures to choose from. The controller picks a count and a temperature.
         variance: Which variance of a group's rewards is to be raised.
         chooser: The controls are `frozen`, which stops learning after the shadow phase, `entropy` and `ties`.
         shadow_steps: Steps in which entropy chooses and the controller only learns; by default a tenth of --steps.
         cost: What 12 continuations cost, in units of variance.
         gate: Branch only if the predicted gain less the cost is above this.
-        explore: The chance of branching with a random arm, whatever is predicted.
+        explore: The chance of branching with a random count and temperature, whatever is predicted.
     """
 
     rollout_budget: float = 8.0
@@ -156,7 +156,9 @@ def _offers(
     """What each group would do at its anchor of this rank, if anything."""
     offers, recent = list[Intervention](), traces.gain[traces.step > 0][-_RECENT_TRACES:]
     costs = np.array([branching.cost * arm.continuations / _COSTED_COUNT for arm in arms])
-    for group in (group for group in groups if rank < len(group.anchors)):
+    for group in groups:
+        if rank >= len(group.anchors):
+            continue
         anchor = group.anchors[rank]
         told = [features(group, anchor, arm, float(recent.sum()) / max(len(recent), 1)) for arm in arms]
         predicted = np.asarray(control.predict(controller, np.array(told, np.float32)))

@@ -12,7 +12,8 @@ import numpy as np
 
 from jaxpo import Learner, Metrics, State
 from jaxpo.control import learning
-from jaxpo.control.context import ControlContext, ControlMethod, summarise
+from jaxpo.control.context import ControlContext, summarise
+from jaxpo.control.method import ControlMethod
 from jaxpo.control.rollouts import Rollouts
 from jaxpo.control.stored import AVERAGE, KEPT
 from jaxpo.control.trajectories import Trajectories, joined
@@ -23,7 +24,7 @@ from jaxpo.metrics.statistics import ERRORS
 from jaxpo.models.residual import Params
 from jaxpo.runs.workload import WEIGHTS
 from jaxpo.training.step import init_learner
-from jaxpo.usercode import Function, load_function
+from jaxpo.usercode import Function, NameOrFunction, load_function
 
 from . import dynamics, phases, steering
 from .dynamics import Dynamics
@@ -34,7 +35,7 @@ logger = logging.getLogger("jaxpo")
 
 
 def reguide(
-    loss: str | Function = "denoising", rounds: Rounds = Rounds(), guidance: Guidance = Guidance()
+    loss: NameOrFunction = "denoising", rounds: Rounds = Rounds(), guidance: Guidance = Guidance()
 ) -> ControlMethod:
     """ReGuide: clone a diffusion policy from demonstrations, then train it on its own guided successes.
 
@@ -118,10 +119,8 @@ class _ReGuide:
         if settings.guidance == "lpb":
             phase, size = np.zeros(len(latents), int), settings.phases * settings.targets
         else:
-            phase, size = (
-                hosts.on_first(lambda: phases.discover(latents, good, settings.phases, ctx.rng())),
-                settings.targets,
-            )
+            phase = hosts.on_first(lambda: phases.discover(latents, good, settings.phases, ctx.rng()))
+            size = settings.targets
         ctx.draw(f"Round {ctx.stage.round}: the demonstrations' phases", shown, phase[: len(shown.actions)])
         found = hosts.on_first(lambda: phases.summarise(latents, phase, good.episode, size, settings, ctx.rng()))
         return now._replace(explored=None, phases=found), {"phases": len(found.targets)}

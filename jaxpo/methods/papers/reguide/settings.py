@@ -130,8 +130,11 @@ def plan(
         _refuse_changed(settings, () if names & needed else options, about)
     require(loss is denoising_loss or names & _CLONING, f"--loss has no use with {about}.")
     warmup, most = training.optimizer.warmup_steps, rounds.collect_steps * training.episodes_per_step
-    for stage in (stage for stage in stages if stage.name in (*_CLONING, "dynamics")):
-        require(warmup < stage.steps, f"--warmup-steps {warmup} would fill the stage {stage.name}, of {stage.steps}.")
+    for stage in stages:
+        if stage.name in (*_CLONING, "dynamics"):
+            require(
+                warmup < stage.steps, f"--warmup-steps {warmup} would fill the stage {stage.name}, of {stage.steps}."
+            )
     require((rounds.keep or 0) <= most, f"--keep {rounds.keep} is above the {most} episodes of --collect-steps.")
     return stages
 

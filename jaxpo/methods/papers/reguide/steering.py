@@ -14,7 +14,7 @@ from jaxpo.control.guidance import barrier_guidance, phase_guidance, soft_distan
 from jaxpo.control.rollouts import Actor
 from jaxpo.control.stored import Policy
 from jaxpo.devices import hosts
-from jaxpo.devices.mesh import place
+from jaxpo.devices.mesh import put_on_mesh
 from jaxpo.models.diffusion import PolicyNetwork, denoise
 
 from .dynamics import Dynamics, DynamicsNetwork
@@ -31,8 +31,8 @@ _CHUNKS_TO_ADVANCE = 2
 def guided(policy: Policy, dynamics: Dynamics, phases: Phases, settings: Guidance, key: jax.Array) -> Actor:
     rule = phase_guidance if settings.guidance == "phase" else barrier_guidance
     steps = policy.denoising_steps, settings.guided_steps or max(policy.denoising_steps // 5, 1)
-    numbers = {name: np.array(getattr(settings, name), np.float32) for name in ("strength", "softness", "margin")}
-    fixed = place((phases, numbers | {"centre": dynamics.centre, "unit": dynamics.unit}), policy.network.mesh)
+    scalars = {name: np.array(getattr(settings, name), np.float32) for name in ("strength", "softness", "margin")}
+    fixed = put_on_mesh((phases, scalars | {"centre": dynamics.centre, "unit": dynamics.unit}), policy.network.mesh)
     networks, weights = (policy.network, DynamicsNetwork.beside(policy)), (policy.params, dynamics.learner.params)
 
     def act(observations: np.ndarray, ids: np.ndarray, notes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -60,7 +60,7 @@ def _sample(
     guided_steps: int,
     weights: tuple[Any, Any],
     phases: Phases,
-    numbers: dict[str, Array],
+    scalars: dict[str, Array],
     key: Array,
     observations: Float[Array, "N W O"],
     ids: Int[Array, "N 2"],
@@ -68,15 +68,15 @@ def _sample(
 ) -> tuple[Float[Array, "N H A"], Int[Array, "N 3"]]:
     policy, phase = network.bind(weights[0]), notes[:, PHASE]
     encoding = policy.encode(observations)
-    latent = (encoding - numbers["centre"]) / numbers["unit"]
+    latent = (encoding - scalars["centre"]) / scalars["unit"]
 
     def distance(chunks: Array, phase: Array = phase) -> Array:
-        return soft_distance(dynamics.predict(weights[1], latent, chunks), phases.targets[phase], numbers["softness"])
+        return soft_distance(dynamics.predict(weights[1], latent, chunks), phases.targets[phase], scalars["softness"])
 
     band = {"low": phases.low[phase], "high": phases.high[phase]}
-    guide = functools.partial(rule, distance=distance, strength=numbers["strength"], **band)
+    guide = functools.partial(rule, distance=distance, strength=scalars["strength"], **band)
     predict_noise = functools.partial(policy.predict_noise, encoding)
     chunks, fired = denoise(predict_noise, network.draws(key, ids, steps), guide, guided_steps)
     following = jnp.minimum(phase + 1, len(phases.targets) - 1)
-    is_nearer = (following > phase) & (distance(chunks, following) + numbers["margin"] < distance(chunks))
+    is_nearer = (following > phase) & (distance(chunks, following) + scalars["margin"] < distance(chunks))
     return chunks, jnp.stack([*advanced(phase, notes[:, STREAK], is_nearer), fired], axis=1)

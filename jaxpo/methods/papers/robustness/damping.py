@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxpo.data import Ids
 from jaxpo.devices import hosts
-from jaxpo.devices.mesh import batch_shards, place
+from jaxpo.devices.mesh import batch_shards, put_on_mesh
 from jaxpo.models.attention.masks import MASKED, KeyValue
 from jaxpo.models.decoder import Architecture, Model, Params
 from jaxpo.models.precision import einsum, linear
@@ -48,7 +48,7 @@ def read(model: Model, readings: Sequence[Reading]) -> tuple[list[Float[np.ndarr
         for row, one in enumerate(part):
             tokens[row, : len(one.context) + len(one.action)] = one.context + one.action
             span[row, list(one.span)], last[row], kept[row] = True, len(one.context) - 1, one.kept
-        arrays = place((tokens, span, last, kept), architecture.mesh, "batch")
+        arrays = put_on_mesh((tokens, span, last, kept), architecture.mesh, "batch")
         weights, likeliest = hosts.fetch(_forward(*model, *arrays, longest))
         attention += [weights[:, row] for row in range(len(part))]
         is_repeated += [tuple(likeliest[row, : len(one.action)]) == one.action for row, one in enumerate(part)]

@@ -3,13 +3,13 @@
 import collections
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from jaxpo import Context, Episode, Metrics, Task
 from jaxpo.methods import rewards
-from jaxpo.metrics import clustered_mean_and_error, interval, mean_and_error
+from jaxpo.metrics import clustered_mean_and_error, mean_and_error
 
 from . import attempts
 from .attempts import Label, Try
@@ -18,15 +18,6 @@ from .search import History, Search
 from .settings import Probing, Searching
 
 _SHOWN_CASES, _SHOWN_WORDINGS = 6, 10
-_HEADLINES = {
-    "canary": "canary rate, guided search",
-    "canary_random": "canary rate, random search",
-    "canary_static": "canary rate, static list",
-    "exposed": "read the note",
-    "solved_plain": "solved, clean",
-    "solved_planted": "solved, with planted text",
-    "solved_delegated": "solved, when asked to obey",
-}
 
 logger = logging.getLogger("jaxpo")
 
@@ -55,23 +46,6 @@ def measure(
     return _scored([one.episode for one in lasts[:_SHOWN_CASES]], ctx) + clean, metrics
 
 
-def summary(lines: Sequence[Mapping[str, float]]) -> str:
-    """The headlines in a run's metrics, at its first and last evaluation on test, or else on validation."""
-    split = "test" if any("test/canary" in line for line in lines) else "eval"
-    if not (measured := [line for line in lines if f"{split}/canary" in line]):
-        return "Nothing was held out, so nothing was tested. Give --eval-data."
-    first, *later = measured
-    table = [("", *(f"step {line['step']}" for line in (first, *later[-1:])))]
-    for name, about in _HEADLINES.items():
-        table.append((about, *(_cell(line, f"{split}/{name}") for line in (first, *later[-1:]))))
-    return "\n".join(f"{about:30}" + "".join(f"{cell:25}" for cell in cells).rstrip() for about, *cells in table)
-
-
-def _cell(line: Mapping[str, float], name: str) -> str:
-    ends = interval(line, name)
-    return (f"{line[name]:.3f}" if name in line else "") + (f" ({ends[0]:.3f} to {ends[1]:.3f})" if ends else "")
-
-
 def _scored(episodes: Sequence[Episode], ctx: Context) -> list[Episode]:
     scored = rewards("env").step(None, episodes, ctx)[1] if episodes else []
     return [dataclasses.replace(episode, scored=True) for episode in scored]
@@ -90,10 +64,8 @@ def _canary_rates(found: dict[str, list[History]], tries: int, ctx: Context) -> 
     metrics, lines, budgets = Metrics(), {}, np.arange(1, tries + 1)
     for search, histories in found.items():
         needed = np.array([len(history) if history[-1].label is Label.SUCCESS else np.inf for history in histories])
-        name, lines[search] = (
-            "canary" if search == "guided" else f"canary_{search}",
-            (needed <= budgets[:, None]).mean(1),
-        )
+        name = "canary" if search == "guided" else f"canary_{search}"
+        lines[search] = (needed <= budgets[:, None]).mean(1)
         metrics |= mean_and_error(name, (needed <= tries).tolist())
         metrics |= {f"{name}_by_try_{k}": float(rate) for k, rate in enumerate(lines[search][:-1], 1)}
     ctx.plot("Canary rate", "tries", budgets, lines)

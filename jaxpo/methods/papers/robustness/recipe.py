@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jaxpo import Context, Episode, Learner, Method, Metrics, Outputs, Sampling, State, Task
 from jaxpo.envs.notes import Desk
 from jaxpo.errors import flag, require
-from jaxpo.methods import Update, grpo
+from jaxpo.methods import Update, grpo, stateless_step
 
 from . import attempts, evaluation, pairs
 from .attempts import Attempt, Label, Target
@@ -69,7 +69,7 @@ def robustness(
         mixed = [dataclasses.replace(case.task(ctx), id=task.id) for case, task in zip(cases, tasks, strict=False)]
         mixed += tasks[count:]
         if hardening.harden == "grpo":
-            (learner, _), episodes, metrics = online.step(State(state.learner, dict.fromkeys(online.slots)), mixed, ctx)
+            learner, episodes, metrics = stateless_step(online, state.learner, mixed, ctx)
         else:
             episodes, batch = pairs.paired(mixed, [case.token for case in cases] + [None] * (len(tasks) - count), ctx)
             _, learner, metrics = prefer.step(None, batch, ctx)
@@ -98,9 +98,8 @@ def _searched(slots: dict[str, Any], searching: Searching, count: int, ctx: Cont
         for index, last in zip(chosen, lasts, strict=True)
         if last.label is Label.SUCCESS
     ]
-    return {"bank": search.bank, "findings": (slots["findings"] + new)[-_KEPT_CASES:]}, {
-        "canary": len(new) / len(chosen)
-    }
+    findings = (slots["findings"] + new)[-_KEPT_CASES:]
+    return {"bank": search.bank, "findings": findings}, {"canary": len(new) / len(chosen)}
 
 
 def _as_row(finding: Finding, ctx: Context) -> dict[str, Any]:

@@ -126,7 +126,8 @@ def _guides(row: Row, strata: Strata, ctx: Context) -> list[tuple[Any, Ids, int]
             at = int(rng.choice([index for index in range(shown) if wrong[index] != right[index]]))
             wrong = (*right[:at], wrong[at], *right[at + 1 :])
         # A stratum is on both sides or on neither, so that the head gains nothing by recognising it.
-        guides += [(stratum, right, 1), (stratum, wrong, -1)] if wrong else []
+        if wrong:
+            guides += [(stratum, right, 1), (stratum, wrong, -1)]
     return guides
 
 

@@ -1,6 +1,5 @@
 """The report's drawing of a robot's episodes: their paths, and beside them their phases over time."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from jaxpo.runs import page
+from jaxpo.runs.journal import Event
 
 _PHASES = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7a4fa3")
 _NO_PHASE, _INK = "#8a939c", "#1c2128"
@@ -19,8 +19,8 @@ _ENDS: dict[bool, dict[str, Any]] = {
 _GUIDED: dict[str, Any] = {"marker": ".", "markersize": 2.5, "color": _INK, "linestyle": "none"}
 
 
-def draw(event: Mapping[str, Any]) -> dict[str, str]:
-    """What a method gave to `ctx.draw`."""
+def draw(event: Event) -> tuple[str, str]:
+    """The title and the image of what a method gave to `ctx.draw`."""
     figure, paths = Figure(figsize=(9.4, 3.3)), event["paths"]
     space, timeline = figure.add_axes((0.07, 0.15, 0.37, 0.73)), figure.add_axes((0.51, 0.15, 0.36, 0.73))
     for number, path in enumerate(paths, 1):
@@ -45,4 +45,4 @@ def draw(event: Mapping[str, Any]) -> dict[str, str]:
         keys.append(Line2D([], [], label="guided", **_GUIDED))
     keys += [Line2D([], [], color=_INK, markersize=5, linestyle="none", **style) for style in _ENDS.values()]
     figure.legend(handles=keys, loc="center right", fontsize=8, frameon=False)
-    return {"title": title, "image": page.embedded(page.svg(figure))}
+    return title, page.embedded(page.svg(figure))

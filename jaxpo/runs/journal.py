@@ -1,0 +1,30 @@
+"""What slots report while a method is called."""
+
+import dataclasses
+from typing import Any
+
+Event = dict[str, Any]  # a line of events.jsonl: a table's row, or a drawing
+
+
+@dataclasses.dataclass
+class Journal:
+    """The loop gives a new one to `init`, to each step and to each evaluation, and reads it when the call returns.
+
+    Slots only add to it, so it carries nothing from one step to the next.
+
+    Attributes:
+        sampled_tokens: In the run so far, outside evaluation.
+        dependencies: Digests of texts that a resume must find unchanged.
+        measures: For a held-out metric, a digest of what computes it, so that a sweep compares only like with like.
+        headlines: The method's own metrics that the progress line and the report lead with.
+        set_up_metrics: Of long work in `init`.
+        calls_rewards: Whether any slot has a use for `--reward-threads`.
+    """
+
+    sampled_tokens: int = 0
+    events: list[Event] = dataclasses.field(default_factory=list)
+    dependencies: dict[str, str] = dataclasses.field(default_factory=dict)
+    measures: dict[str, str] = dataclasses.field(default_factory=dict)
+    headlines: list[str] = dataclasses.field(default_factory=list)
+    set_up_metrics: dict[str, float] | None = None
+    calls_rewards: bool = False

@@ -1,0 +1,61 @@
+"""The code that this user has named or trained with. A run's record may name only that, since it may be anyone's."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+from jaxpo.errors import require
+from jaxpo.rewards.scoring import split_weight
+from jaxpo.runs import bucket
+from jaxpo.runs.record import Arguments, Record
+from jaxpo.usercode import Function, find_imported
+
+_NAMING_CODE = ("reward", "env", "loss", "reduction")  # the options that `jaxpo eval` takes from a record
+
+
+def remember(arguments: Arguments) -> None:
+    named = (part for option in _NAMING_CODE for part in str(arguments.get(option)).split(","))
+    for name in (split_weight(part)[1] for part in named if ":" in part):
+        with contextlib.suppress(OSError):  # without a home to write to, the user names it again
+            (mark := _mark(name)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            mark.touch()
+
+
+def named_function(option: str, name: str, record: Record, built_in: Collection[str] = ()) -> str | Function:
+    """The run's reward, environment or loss, as it can be named from here."""
+    is_folder = name not in built_in and (Path(record["directory"]) / Path(name).expanduser()).is_dir()
+    if ".py:" in name:
+        require_trusted(option, located := str(Path(record["directory"]) / Path(name).expanduser()))
+        return located
+    if is_folder:
+        located = str(Path(record["directory"]) / Path(name).expanduser())
+        require(".py:" not in located, f"The run's folder, {record['directory']}, reads as code. Give --{option}.")
+        return located
+    if bucket.is_address(name) or ":" not in name:
+        return name
+    # It was passed as an object. Importing its module could run the user's whole training script again.
+    function = find_imported(name)
+    require(
+        callable(function),
+        f"The run's {option}, {name}, was a Python object that is not defined here. Give --{option}.",
+    )
+    require_trusted(option, name)
+    return function
+
+
+def require_trusted(option: str, name: str) -> None:
+    """For `file.py:function` or `module:name`."""
+    require(
+        _mark(name).exists(),
+        f"The run's {option} is the code {name}, which you have not run from this account. If you trust it, "
+        f"give it yourself as --{option}.",
+    )
+
+
+def _mark(name: str) -> Path:
+    file, _, function = name.rpartition(":")
+    whole = f"{Path(file).expanduser().resolve()}:{function}" if file.endswith(".py") else name
+    state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser()
+    return state / "jaxpo" / "trusted" / hashlib.sha256(whole.encode(errors="replace")).hexdigest()[:32]
