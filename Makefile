@@ -10,7 +10,7 @@ DEMO_OUT = runs/demo$(if $(filter file,$(origin MODEL)),,-$(notdir $(MODEL)))
 OFFLINE = $(shell unshare -rn true 2> /dev/null && echo unshare -rn)
 # The tests mostly wait for the compiler, so they ask it for less. A later JAX aborts on the second flag.
 QUICK ?= $(shell $(BIN)/python -c "import importlib.metadata as m; print('yes' * m.version('jaxlib').startswith('0.10.'))")
-optimizing_at = $(if $(QUICK),XLA_FLAGS="--xla_backend_optimization_level=$(1) --xla_cpu_use_fusion_emitters=false")
+UNOPTIMIZED = $(if $(QUICK),JAX_DISABLE_MOST_OPTIMIZATIONS=1 XLA_FLAGS=--xla_cpu_use_fusion_emitters=false)
 # Packages are installed without bytecode, which is quicker, so the modules that are used must be able to write theirs.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -22,10 +22,10 @@ demo: $(VENV)/.core
 	    --batch-size 2 --group-size 8 --lr 1e-5 --schedule linear --steps 40 --out $(DEMO_OUT)
 
 test: $(VENV)/.test
-	$(call optimizing_at,0) $(BIN)/pytest -q -n 2 --dist loadfile
+	$(UNOPTIMIZED) $(BIN)/pytest -q -n 2 --dist loadfile
 
 test-integration: $(VENV)/.test
-	$(call optimizing_at,0) $(BIN)/pytest -q -n 2 --dist worksteal -m "integration and not slow"
+	$(UNOPTIMIZED) $(BIN)/pytest -q -n 2 --dist worksteal -m "integration and not slow"
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -89,6 +89,18 @@ def blank_plots(request, monkeypatch):
         monkeypatch.setattr(page, "svg", lambda figure: "<svg/>")
 
 
+@pytest.fixture(autouse=True)
+def optimized(request):
+    """`make test` has the compiler skip its optimizations, which pays unless a test computes more than it compiles."""
+    is_wanted = "smol" in request.fixturenames or request.node.get_closest_marker("computes")
+    if not (is_wanted and jax.config.values.get("jax_disable_most_optimizations")):
+        yield
+        return
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
 @pytest.fixture
 def rows_file(tmp_path):
     return helpers.write_rows(tmp_path / "rows.jsonl", helpers.ROWS)

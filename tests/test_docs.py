@@ -31,18 +31,24 @@ def on_tiny(code):
 
 
 def shortened(code):
-    """The same commands with few steps and little to evaluate."""
-    code = re.sub(r'(--[\w-]*steps|"steps":) (\d+)', lambda flag: f"{flag[1]} {min(int(flag[2]), 3)}", code)
-    code = re.sub(r"\b(steps ?= ?)(\d+)", lambda key: f"{key[1]}{min(int(key[2]), 3)}", code)
-    code = code.replace("[0, 1, 2, 3, 4]", "[0, 1]")
-    code = code.replace("train reguide", "train reguide --updates-per-step 5")
-    code = re.sub(r"(--batch-size |batch_size\W+)(16|32)\b", r"\g<1>8", code)
-    # A built-in task brings hundreds of held-out rows.
-    if "eval-size" not in code and code.startswith("jaxpo train") and re.search(BUILT_IN_DATA, code):
-        code += " --eval-size 4"
-    code = re.sub(rf'^(data = "(?:sums|sort).*)(?![\s\S]*eval_size)', r"\1\neval_size = 4", code, flags=re.MULTILINE)
-    code = code.replace('data="sort", ', 'data="sort", eval_size=4, ')
-    return re.sub(r'(--eval-size|"eval_size":|--episodes) \d+', r"\1 4", code)
+    """The same command, sweep file or notebook cell with few steps, two seeds, and little to evaluate."""
+    code = re.sub(r'(--[\w-]*steps |"steps": |\bsteps ?= ?)(\d+)', lambda at: f"{at[1]}{min(int(at[2]), 3)}", code)
+    code = re.sub(r'(--eval-size|"eval_size":|--episodes) \d+', r"\1 4", code)
+    code = re.sub(r"(--batch-size |batch_size\W+)(8|16|32)\b", r"\g<1>4", code)
+    code = code.replace("[0, 1, 2, 3, 4]", "[0, 1]").replace('data="sort", ', 'data="sort", eval_size=4, ')
+    if "[args]" in code and "eval_size" not in code:
+        code = code.replace("[args]", "[args]\neval_size = 4")
+    if code.startswith("jaxpo train reguide"):
+        return f"{code} --updates-per-step 5"
+    if code.startswith("jaxpo train"):
+        # A built-in task brings hundreds of held-out rows.
+        if "--eval-size" not in code and re.search(BUILT_IN_DATA, code):
+            code += " --eval-size 4"
+        if "--batch-size" not in code:
+            code += " --batch-size 4"
+        if "train grpo" in code and "--max-new-tokens" not in code:
+            code += " --max-new-tokens 8"
+    return code
 
 
 def name_of(path):

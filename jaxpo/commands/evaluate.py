@@ -43,7 +43,8 @@ def evaluate(run: str | os.PathLike[str] | None = None, /, **options: Any) -> di
     record = folder.read_record(path)
     if (reader := reader_of(record)) is None:
         return _of_language_model(options_of_run(path, record, options) | options, record)
-    require_known(eval_options(reader), options, "eval RUN")
+    for name in reader.fixed:
+        require(name not in options, f"eval RUN has no option {flag(name)}. It is the run's.")
     resolved = resolve(options_of(reader.measure), reader.options_of_run(path, record, options) | options, "eval RUN")
     trust.remember(resolved.arguments)
     return resolved.call(reader.measure)

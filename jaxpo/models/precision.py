@@ -27,6 +27,7 @@ def rounded(x: Float[Array, "..."], dtype: str) -> Float[Array, "..."]:
     return jax.lax.reduce_precision(x.astype(jnp.float32), bits.nexp, bits.nmant)
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)  # so that each shape is traced once
 def _einsum(spec: str, dtype: str, left: Array, right: Array) -> Array:
     # Accelerators would otherwise round float32 operands to fewer bits.
     precision = jax.lax.Precision.HIGHEST if dtype == "float32" else None

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import os
+import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -51,10 +52,19 @@ def _turn_line(turn: Turn) -> dict[str, Any]:
     return {"action": turn.text, **instead, "observation": feedback.text, "reward": feedback.reward}
 
 
+def _import_tensorboard() -> Any:
+    """Without PyTorch, which tensorboardX imports only for its annotations, and which takes seconds."""
+    is_hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+    try:
+        import tensorboardX
+    finally:
+        if is_hidden:
+            del sys.modules["torch"]
+    return tensorboardX
+
+
 class Logs:
     def __init__(self, run: Path, sizes: Mapping[str, int], mirror: Mirror | None = None) -> None:
-        from tensorboardX.event_file_writer import EventsWriter
-
         self._mirror, self._shown_at = mirror, time.monotonic()
         self._files = {name: (run / name).open("ab") for name in (METRICS, SAMPLES, EVENTS)}
         for name, file in self._files.items():
@@ -69,7 +79,9 @@ class Logs:
             events.unlink()
         (run / TENSORBOARD).mkdir(exist_ok=True)
         # Not SummaryWriter, whose thread dies on a full disk and leaves the run waiting for it.
-        self._board = EventsWriter(str((run / TENSORBOARD / "events").resolve()))
+        self._board = _import_tensorboard().event_file_writer.EventsWriter(
+            str((run / TENSORBOARD / "events").resolve())
+        )
         for line in read_lines(run / METRICS):
             self._plot(line)
 

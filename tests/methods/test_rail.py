@@ -41,12 +41,10 @@ def test_the_loss_is_huber_weighted_by_age():
     assert control.loss(controller, traces, 20) == pytest.approx(np.average(huber, weights=0.95 ** (20 - step)), 1e-4)
 
 
+@pytest.mark.computes
 def test_the_controller_follows_a_rule_that_changes_and_keeps_the_latest_traces():
-    rng, controller, traces = (
-        np.random.default_rng(0),
-        control.new_controller(jax.random.key(0), 3),
-        control.no_traces(3),
-    )
+    rng = np.random.default_rng(0)
+    controller, traces = control.new_controller(jax.random.key(0), 3), control.no_traces(3)
     for step in range(1, 121):
         features, sign = rng.normal(size=(20, 3)), 1 if step <= 60 else -1
         gain = sign * 0.1 * (features[:, 0] > 0)

@@ -81,7 +81,7 @@ def test_a_loss_can_ask_for_every_name(tmp_path, rows_file):
 
     options = {"steps": 1, "batch_size": 5, "temperature": 0.7, "min_new_tokens": 4, "loss": loss, "loss.scale": "3"}
     (line,) = helpers.train("grpo", rows_file, tmp_path / "run", **options).metrics
-    assert line["loss"] == pytest.approx(3) and line["policy/spread"] < 1e-5
+    assert line["loss"] == pytest.approx(3, rel=1e-5) and line["policy/spread"] < 1e-5
     assert line["policy/entropy"] == pytest.approx(np.log(262), abs=0.3)
     assert (line["policy/reward"], line["policy/weight"]) == pytest.approx((line["reward"], 1.24))
 

@@ -236,6 +236,7 @@ def test_the_average_follows_the_weights_with_a_warm_up(tmp_path):
 
 
 @integration
+@pytest.mark.computes
 def test_a_trained_policy_recovers_two_modes(tmp_path):
     modes = np.repeat([-0.6, 0.5], [3, 7])
     episodes = [{"obs/hand": np.zeros((1, 3)), "actions": np.full((1, 2), mode)} for mode in modes]
