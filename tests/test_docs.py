@@ -60,7 +60,7 @@ def short_and_whole(paths):
     for path in paths:
         yield pytest.param(path, shortened, id=name_of(path))
         if path.suffix == ".ipynb" or any(kind != "python" for kind, _ in snippets(path)):
-            yield pytest.param(path, str, id=f"{name_of(path)}-whole", marks=pytest.mark.slow)
+            yield pytest.param(path, str, id=f"{name_of(path)}-whole", marks=[pytest.mark.slow, pytest.mark.computes])
 
 
 def snippets(page):

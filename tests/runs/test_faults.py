@@ -164,6 +164,7 @@ def test_a_models_pickles_and_code_are_never_run(tmp_path, rows_file):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="memory is read from /proc")
+@pytest.mark.computes
 def test_5000_steps_hold_steady_memory_and_compile_nothing_after_warming_up(tmp_path):
     compiled, seen = [], {}
 
