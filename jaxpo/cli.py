@@ -1,5 +1,6 @@
 """The command line. It turns flags into a dict of text; `options` checks and converts them, as it does for Python."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -58,8 +59,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         known = f"The commands are {', '.join(commands)}.{did_you_mean(words[0], commands)}"
         require(words[0] in commands, f"There is no command {words[0]!r}. {known}")
         return commands[words[0]](words[1:]) or 0
-    except BrokenPipeError:  # whatever read the output, such as `head`, has had enough
-        return 141
     except (InputError, OSError) as error:
         if os.environ.get("JAXPO_TRACEBACK"):
             raise
@@ -90,7 +89,7 @@ def _train(words: list[str]) -> None:
         require(_wants_help(words), f"Name a method first.\n{usage}")
         print(usage, "", *(f"  {name:10} {_summary(recipe)}" for name, recipe in RECIPES.items()), sep="\n")
         return
-    flags = read_flags([word for word in words if word not in HELP])
+    flags = _flags(words)
     if not _wants_help(words):
         train.connect(with_switches(flags, train.process_options()))
     recipe = train.as_recipe(method)
@@ -117,7 +116,7 @@ def _eval(words: list[str]) -> None:
     from jaxpo.runs import folder
 
     run, words = _subject(words)
-    about = f"{_summary(evaluate.evaluate)}\nWith RUN, the model, data, reward and lengths default to the run's."
+    about = f"{_summary(evaluate.evaluate)}\nWith RUN, nothing is required: all else defaults to the run's."
     reader = None
     if run is not None and folder.is_run(path := folder.locate(run)):
         reader = reader_of(folder.read_record(path))
@@ -131,7 +130,7 @@ def _shortcut(name: str, words: list[str]) -> None:
     from jaxpo.commands import options, train
 
     recipe, own = train.as_recipe(name), importlib.import_module(SHORTCUTS[name].module)
-    defaults = own.defaults(read_flags([word for word in words if word not in HELP]))
+    defaults = own.defaults(_flags(words))
     known = train.train_options(recipe)
     known |= {option: dataclasses.replace(known[option], default=value) for option, value in defaults.items()}
     if (given := _parse(words, known, name, _summary(recipe))) is not None:
@@ -210,6 +209,16 @@ def _wants_help(words: Sequence[str]) -> bool:
     return any(word in HELP for word in words)
 
 
+def _flags(words: Sequence[str]) -> dict[str, str | None]:
+    """Beside `--help`, a mistake is passed over."""
+    try:
+        return read_flags([word for word in words if word not in HELP])
+    except InputError:
+        if _wants_help(words):
+            return {}
+        raise
+
+
 def _summary(function: Any) -> str:
     return (function.__doc__ or "").strip().partition("\n")[0]
 
@@ -219,6 +228,7 @@ def _parse(words: list[str], options: Mapping[str, "Option"], usage: str, about:
     if _wants_help(words):
         from jaxpo.commands.help import help_text
 
-        print(help_text(usage, about, options, show_all="--help-all" in words))
+        with contextlib.suppress(BrokenPipeError):  # a reader such as `head` has had enough
+            print(help_text(usage, about, options, show_all="--help-all" in words), flush=True)
         return None
     return with_switches(read_flags(words), options)

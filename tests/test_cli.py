@@ -234,6 +234,11 @@ def test_help_describes_every_option(method, capsys):
     assert all(option.help and flag(name) in text for name, option in train.train_options(RECIPES[method]).items())
 
 
+def test_help_wins_over_a_mistake_and_names_the_default_losss_settings(capsys):
+    assert main(["train", "grpo", "stray", "--help"]) == main(["robustness", "tiny", "--help"]) == 0
+    assert "--loss.clip-high" in capsys.readouterr().out
+
+
 def test_help_lists_the_usual_options_with_the_required_ones_first(capsys):
     assert main(["train", "pipo", "--help"]) == main(["train", "grpo", "--help"]) == 0
     _, wrapped, plain = (re.findall(r"^  (--[\w-]+)", t, re.MULTILINE) for t in capsys.readouterr().out.split("usage:"))

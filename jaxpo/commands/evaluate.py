@@ -4,13 +4,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from jaxpo.commands import measures
+from jaxpo.commands import measures, rebuilt
 from jaxpo.commands.measures import Evaluation
 from jaxpo.commands.options import Option, options_of, require_known, resolve
-from jaxpo.commands.recorded import (
-    loss_of_run,
-    options_of_run,
-)
+from jaxpo.commands.recorded import loss_of_run, options_of_run
 from jaxpo.context.settings import Inputs
 from jaxpo.data import preferences, rows, sources
 from jaxpo.errors import flag, require
@@ -21,7 +18,10 @@ from jaxpo.runs.procedure import Metrics, RunReader
 from jaxpo.runs.record import Record
 
 _OF_RESPONSES = {"demonstrations": measures.of_demonstrations, "pairs": measures.of_pairs, "labels": measures.of_labels}
-_WITHOUT_A_REWARD = ("reward", "batch_size", "ref", "loss", "reduction")
+_OF_SAMPLING = (
+    *("samples", "pass_at", "pass_threshold", "temperature", "max_new_tokens", "min_new_tokens"),
+    *("out", "decode_slots", "reward_threads"),
+)
 
 
 def eval_options(reader: RunReader | None = None) -> dict[str, Option]:
@@ -42,6 +42,8 @@ def evaluate(run: str | os.PathLike[str] | None = None, /, **options: Any) -> di
     path = folder.locate(run)
     record = folder.read_record(path)
     if (reader := reader_of(record)) is None:
+        if rebuilt.is_wanted(record, options):
+            return rebuilt.own_evaluation(path, record, options)
         return _of_language_model(options_of_run(path, record, options) | options, record)
     for name in reader.fixed:
         require(name not in options, f"eval RUN has no option {flag(name)}. It is the run's.")
@@ -62,8 +64,7 @@ def _of_language_model(options: dict[str, Any], record: Record | None) -> Metric
     with identify(resolved.values).running():
         if settings.reward is not None:
             return measures.of_samples(inputs, settings, [resolved.call(flags) for flags in EVAL_FLAGS])
-        of_sampling = [name for name in options_of(Evaluation, *EVAL_FLAGS) if name not in _WITHOUT_A_REWARD]
-        for name in (*of_sampling, "decode_slots", "reward_threads"):
+        for name in (*_OF_SAMPLING, *options_of(*EVAL_FLAGS)):
             require(resolved.values[name] == known[name].default, f"{flag(name)} needs a --reward.")
         return _OF_RESPONSES[_kind_of_rows(inputs.data, inputs.columns, record)](inputs, settings, record)
 

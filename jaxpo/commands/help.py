@@ -12,12 +12,12 @@ from jaxpo.errors import flag
 from jaxpo.methods.slots.update import Update
 from jaxpo.rollout.generate import Sampling
 from jaxpo.runs.settings import Output
-from jaxpo.usercode import name_of, unwrap
+from jaxpo.usercode import hyperparameters_of, name_of, unwrap
 
 # Of the options that many methods share, `--help` shows only these. A recipe's own are always shown.
 _SHARED = (Inputs, Training, Output, Cluster, Determinism, Update, Sampling)
 _USUAL = {
-    *("model", "data", "env", "columns", "max_length", "seed", "mesh", "out", "eval_data", "eval_every"),
+    *("model", "data", "env", "columns", "max_length", "seed", "mesh", "out", "eval_data", "eval_size", "eval_every"),
     *("steps", "batch_size", "micro_batch_size", "lr", "lora_rank", "loss", "kl", "max_new_tokens", "temperature"),
 }
 _FEW = 24  # a command with no more options than this shows them all
@@ -42,11 +42,15 @@ def _entry(option: Option) -> str:
         if option.name in BUILT_IN:
             sentences.append(f"Built in: {', '.join(BUILT_IN[option.name])}.")
         sentences.append(f"Set a keyword-only parameter with {flag(option.name)}.NAME VALUE.")
+        if option.default is not REQUIRED and callable(option.default) and (own := hyperparameters_of(option.default)):
+            sentences.append(f"The default takes {', '.join(flag(f'{option.name}.{name}') for name in own)}.")
     if option.default is REQUIRED:
         sentences.append("Required.")
     elif option.default is not None and option.default != ():
         sentences.append(f"Default: {_default(option)}.")
-    text = textwrap.fill(" ".join(sentences).strip(), 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    text = textwrap.fill(
+        " ".join(sentences).strip(), 100, initial_indent=" " * 6, subsequent_indent=" " * 6, break_on_hyphens=False
+    )
     return f"  {flag(option.name)}{_value(option)}\n{text}"
 
 

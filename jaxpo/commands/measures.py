@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxpo import losses, methods, reductions, rewards
-from jaxpo.commands.recorded import (
-    starting_model,
-)
+from jaxpo.commands.recorded import starting_model
 from jaxpo.context.checks import check_terms
 from jaxpo.context.context import Context
 from jaxpo.context.pretrained import open_pretrained

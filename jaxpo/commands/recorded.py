@@ -43,8 +43,8 @@ def options_of_run(path: Path, record: Record, given: Mapping[str, Any]) -> dict
     options |= {name: arguments[name] for name in inherited if name in arguments}
     if agent := record.get("agent"):
         options |= _agent_of(path, record, agent, given)
-    for flags in EVAL_FLAGS:
-        options |= flags.options_of_run(path / folder.OUTPUTS)
+        for flags in EVAL_FLAGS:
+            options |= flags.options_of_run(path / folder.OUTPUTS, arguments)
     return options
 
 

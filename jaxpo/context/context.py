@@ -51,6 +51,7 @@ Result = TypeVar("Result")
 
 
 def _no_score(episodes: Sequence[Episode]) -> list[Episode]:
+    """The episodes with their rewards, from the method's score slot."""
     require(False, "ctx.score works only in the collect, credit and update slots of an online method.")
     return list(episodes)
 

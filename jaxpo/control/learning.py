@@ -43,11 +43,8 @@ def update(
     """An update on each batch of the examples, in order. The loss also gets a `weight` for each row."""
     training, mesh = ctx.setup.training, ctx.setup.mesh
     optimizer = training.optimizer if lr is None else dataclasses.replace(training.optimizer, lr=lr)
-    settings, size, shards = (
-        optimizer.hyperparameters(ctx.stage_step, ctx.stage.steps),
-        training.batch_size,
-        batch_shards(mesh),
-    )
+    settings = optimizer.hyperparameters(ctx.stage_step, ctx.stage.steps)
+    size, shards = training.batch_size, batch_shards(mesh)
     rows = min(training.micro_batch_size or size, -(-size // shards)) * shards
     order = np.arange(-(-size // rows) * rows).reshape(-1, rows)
     weight, history = ((order < size) / size).astype(np.float32), []

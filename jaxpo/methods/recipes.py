@@ -33,7 +33,7 @@ RECIPES: dict[str, Function] = {
     "robustness": methods.robustness,
     "reguide": methods.reguide,
 }
-# Flags that a method adds to `jaxpo eval`. Each has `apply(tasks, ctx)`, and `options_of_run(its outputs folder)`.
+# Flags that a method adds to `jaxpo eval`. Each has `apply(tasks, ctx)`, and `options_of_run(outputs, arguments)`.
 EVAL_FLAGS = (Patching,)
 
 

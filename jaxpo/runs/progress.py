@@ -2,7 +2,9 @@
 
 import collections
 import datetime
+import difflib
 import itertools
+import logging
 import statistics
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,6 +17,8 @@ _SECONDS_BETWEEN_LINES = 10
 _UNANNOUNCED_ROWS = 2048
 
 Item = TypeVar("Item")
+
+logger = logging.getLogger("jaxpo")
 
 
 def counted(items: Iterable[Item], activity: str, total: int | None, quiet: bool) -> Iterator[Item]:
@@ -41,6 +45,13 @@ def counted(items: Iterable[Item], activity: str, total: int | None, quiet: bool
             bar.stop()
 
 
+def _warn_of_misspelt(headlines: Sequence[str], metrics: Mapping[str, float]) -> None:
+    """Only where another name is very near, since a metric may be logged in later steps alone."""
+    for name in headlines:
+        if name not in metrics and (near := difflib.get_close_matches(name, metrics, 1, cutoff=0.85)):
+            logger.warning("The headline %r is not among this step's metrics. Did you mean %r?", name, near[0])
+
+
 class Display:
     def __init__(self, done: int, steps: int, quiet: bool, headlines: Sequence[str] = ()) -> None:
         self._headlines = headlines
@@ -60,6 +71,8 @@ class Display:
         self._bar.update(self._task, description=activity)
 
     def stepped(self, step: int, metrics: Mapping[str, float]) -> None:
+        if not self._seconds:
+            _warn_of_misspelt(self._headlines, metrics)
         self._seconds.append(metrics["step_seconds"])
         # The median passes over the steps that compiled.
         left = datetime.timedelta(seconds=round(statistics.median_low(self._seconds) * (self._steps - step)))
@@ -77,7 +90,7 @@ class Display:
     def evaluated(self, step: int, metrics: Mapping[str, float]) -> None:
         self.doing(self._latest)
         for name, value in metrics.items():
-            if name.partition("/")[2] in ("reward", "loss", "accuracy", *self._headlines):
+            if name.partition("/")[2] in ("reward", "loss", "accuracy", "auc", *self._headlines):
                 spread = f" +/- {metrics[f'{name}_stderr']:.3f}" if f"{name}_stderr" in metrics else ""
                 if f"{name}_low" in metrics:
                     spread = f" ({metrics[f'{name}_low']:.3f} to {metrics[f'{name}_high']:.3f})"

@@ -79,6 +79,7 @@ def run(
             now = Progress(0, state, {}, journal.sampled_tokens, is_evaluated=False)
         else:
             now = restore_newest(path, steps, state, setup.mesh)
+        del state  # whose slots may hold arrays as large as the weights
         display = held.enter_context(contextlib.closing(Display(now.step, setup.steps, ctx.quiet, journal.headlines)))
         has_ended = not is_new and setup.is_last(now.step, now.sampled_tokens)
         if has_ended and (now.is_evaluated or hosts.on_first(lambda: folder.is_finished(path))):

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import os
 from collections.abc import Collection
 from pathlib import Path
@@ -9,18 +10,32 @@ from pathlib import Path
 from jaxpo.errors import require
 from jaxpo.rewards.scoring import split_weight
 from jaxpo.runs import bucket
-from jaxpo.runs.record import Arguments, Record
+from jaxpo.runs.record import FREE, Arguments, Record
 from jaxpo.usercode import Function, find_imported
 
 _NAMING_CODE = ("reward", "env", "loss", "reduction")  # the options that `jaxpo eval` takes from a record
+_SETTLED_LATER = ("steps", "dtype", "chat")
 
 
 def remember(arguments: Arguments) -> None:
     named = (part for option in _NAMING_CODE for part in str(arguments.get(option)).split(","))
-    for name in (split_weight(part)[1] for part in named if ":" in part):
+    names = [split_weight(part)[1] for part in named if ":" in part]
+    if ".py:" in arguments.get("method", ""):
+        names.append(_whole_command(arguments, str(Path.cwd())))
+    for name in names:
         with contextlib.suppress(OSError):  # without a home to write to, the user names it again
             (mark := _mark(name)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             mark.touch()
+
+
+def has_trained(record: Record) -> bool:
+    """Whether this account gave the run's very command. Any of a recipe's own options may name code."""
+    return _mark(_whole_command(record["arguments"], record["directory"])).exists()
+
+
+def _whole_command(arguments: Arguments, directory: str) -> str:
+    chosen = {name: value for name, value in arguments.items() if name not in (*FREE, *_SETTLED_LATER)}
+    return hashlib.sha256(json.dumps([directory, chosen], sort_keys=True).encode()).hexdigest()
 
 
 def named_function(option: str, name: str, record: Record, built_in: Collection[str] = ()) -> str | Function:

@@ -95,7 +95,7 @@ class StepContext:
     journal: Journal = dataclasses.field(default_factory=Journal)
 
     def at(self, step: int, *, evaluating: bool = False) -> Self:
-        """A fresh context for a step."""
+        """The context for a step, with nothing of this one's but its journal."""
         return type(self)(self.setup, step, evaluating=evaluating, quiet=self.quiet, journal=self.journal)
 
     def replace(self, **changes: Any) -> Self:

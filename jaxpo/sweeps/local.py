@@ -1,7 +1,9 @@
 """Jobs in several processes on this machine, each with its own devices and cores."""
 
 import collections
+import contextlib
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -80,6 +82,8 @@ class Workers:
         busy = {number for number, _ in self._busy.values()}
         while self._pools:
             number, pool = self._pools.popitem()
+            with contextlib.suppress(loky.BrokenProcessPool):
+                pool.submit(worker.end_soon)
             pool.shutdown(kill_workers=number in busy)
 
     def _map(self, action: Callable[[Job], Any], jobs: Sequence[Job]) -> Iterator[tuple[Job, str | None]]:
@@ -88,7 +92,7 @@ class Workers:
         while waiting or self._busy:
             while waiting and free:
                 number, job = free.popleft(), waiting.popleft()
-                self._busy[self._pool(number).submit(worker.perform, action, self._jobs, job.name)] = number, job
+                self._busy[self._submit(number, action, job)] = number, job
             for future in futures.wait(self._busy, return_when=futures.FIRST_COMPLETED).done:
                 number, job = self._busy.pop(future)
                 free.append(number)
@@ -99,6 +103,13 @@ class Workers:
                     self._pools.pop(number).shutdown(kill_workers=True)
                     crash = _cause_of(error)
                 yield job, crash
+
+    def _submit(self, number: int, action: Callable[[Job], Any], job: Job) -> futures.Future[None]:
+        try:
+            return self._pool(number).submit(worker.perform, action, self._jobs, job.name)
+        except loky.BrokenProcessPool:  # it died while it was idle
+            self._pools.pop(number).shutdown(kill_workers=True)
+            return self._pool(number).submit(worker.perform, action, self._jobs, job.name)
 
     def _pool(self, number: int) -> loky.ProcessPoolExecutor:
         if self._shares is None:
@@ -115,9 +126,11 @@ class Workers:
 def _cause_of(crash: BaseException) -> str:
     if isinstance(crash, SystemExit):
         return f"A worker process exited with status {crash.code}."
-    if "SIGKILL(" in str(crash):
-        return "A worker process was ended by SIGKILL, perhaps for want of memory."
-    return " ".join(str(crash).split())
+    named = re.search(r"\{(\w+\(-?\d+\))\}", str(crash))  # loky gives the exit code only in its message
+    if named is None:
+        return "A worker process died."
+    hint = ", perhaps for want of memory" if named[1].startswith("SIGKILL") else ""
+    return f"A worker process was ended by {named[1]}{hint}."
 
 
 def _devices() -> tuple[str, int]:

@@ -4,6 +4,7 @@ Nothing here imports JAX, which sizes its thread pool by the cores that the proc
 """
 
 import functools
+import multiprocessing
 import os
 import pickle
 import signal
@@ -13,6 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 _SECONDS_BETWEEN_LOOKS = 0.2
+_SECONDS_TO_EXIT = 10
 
 
 def start(cores: Sequence[int], sweep_id: int) -> None:
@@ -27,7 +29,15 @@ def start(cores: Sequence[int], sweep_id: int) -> None:
         os.sched_setaffinity(0, cores)
 
 
+def end_soon() -> None:
+    """A thread of the user's could keep the process from exiting."""
+    timer = threading.Timer(_SECONDS_TO_EXIT, os._exit, [0])
+    timer.daemon = True
+    timer.start()
+
+
 def perform(action: Callable[[Any], Any], jobs: bytes, name: str) -> None:
+    multiprocessing.set_start_method(None, force=True)  # loky sets its own, under which a user's processes fail
     action(_unpickled(jobs)[name])
 
 

@@ -1,16 +1,20 @@
 """Sweeps in several processes, and sweeps that are killed."""
 
+import contextlib
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
+import types
 from pathlib import Path
 
 import pytest
 
 import jaxpo
-from jaxpo.sweeps.local import divide
+from jaxpo.sweeps.local import Share, Workers, divide
 from tests import helpers
 from tests.sweeps.specs import spec, untimed, wait_for, write
 
@@ -72,6 +76,26 @@ def test_workers_outlast_an_error_and_a_crash_and_take_functions_from_python():
     here = jaxpo.sweep(table | {"arms": {name: arms[name] for name in ("lives", "object")}}, out="here", quiet=True)
     for name in here.runs.run:
         helpers.assert_same_run(jaxpo.Run(results.path / name), jaxpo.Run(here.path / name))
+
+
+def forks_and_lingers(job):
+    child = multiprocessing.Process(target=time.sleep, args=(0,))
+    child.start(), child.join()
+    threading.Thread(target=time.sleep, args=(3600,), daemon=False).start()
+    job.note.write_text(f"{os.getpid()} {child.exitcode}")
+
+
+@pytest.mark.slow
+def test_a_worker_may_fork_is_replaced_if_it_dies_while_idle_and_ends_despite_a_thread(tmp_path):
+    job = types.SimpleNamespace(name="job", note=tmp_path / "note")
+    with contextlib.closing(Workers({"job": job}, 1, [Share({})])) as workers:
+        workers.check([job], forks_and_lingers)
+        first, status = job.note.read_text().split()
+        os.kill(int(first), signal.SIGKILL)
+        time.sleep(2)
+        workers.check([job], forks_and_lingers)
+        second = job.note.read_text().split()[0]
+    assert status == "0" and second != first and not Path("/proc", second).exists()
 
 
 @pytest.mark.slow

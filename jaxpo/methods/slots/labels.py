@@ -21,7 +21,9 @@ def labelled(tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Batch]
 
 
 def held_out_auc(batch: Batch, ctx: Context) -> Metrics:
-    """The chance that a good response has a higher log-ratio to the batch's `ref_logp` than a bad one."""
+    """The chance that a good response has a higher log-ratio to the starting model than a bad one."""
+    if "ref_logp" not in batch.columns:
+        batch = batch.with_columns(ref_logp=ctx.inspect(batch, model="ref"))
     log_ratio = np.where(batch.mask, ctx.inspect(batch) - batch.columns["ref_logp"], 0).sum(axis=1)
     area = concordance(log_ratio.tolist(), batch.columns["label"].tolist())
     return {} if area is None else {"auc": area}

@@ -132,6 +132,9 @@ def previews(tasks: Sequence[Task], ctx: Context) -> list[Episode]:
 
 
 def held_out_loss(terms: Sequence[Term], tasks: Sequence[Task], ctx: Context, ref: Context | None = None) -> float:
-    """The loss of all the rows as one batch, so that the reduction means what it does in training."""
+    """The loss of all the rows as one batch, so that the reduction means what it does in training.
+
+    The rows are demonstrations, or labelled ones. `ref` is the context of another model to give `ref_logp`.
+    """
     batch = with_ref_logp(to_batch(demonstrations(tasks, ctx)), terms, ref or ctx)
     return ctx.loss(batch, terms)

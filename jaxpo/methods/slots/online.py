@@ -82,6 +82,7 @@ def online(
     def take_step(state: State, tasks: Sequence[Task], ctx: Context) -> tuple[State, list[Episode], Metrics]:
         step = begin(ctx, *state)
         episodes = step.score(step.run("collect", tasks))
+        step.is_collecting = False
         batch = dataclasses.replace(step.run("credit", episodes), fresh_at=state.learner.updates)
         learner = step.run("update", batch)
         require(isinstance(learner, Learner), f"The update slot must give a Learner, not a {type(learner).__name__}.")
@@ -137,6 +138,7 @@ class _Step:
     scored: dict[tuple[int, int], Episode] = dataclasses.field(default_factory=dict)
     attempts: dict[tuple[int, int], Episode] = dataclasses.field(default_factory=dict)  # without added episodes
     score_calls: int = 0
+    is_collecting: bool = True  # what a later slot scores, such as a baseline, is no attempt
 
     @property
     def from_the_start(self) -> tuple[Episode, ...]:
@@ -153,7 +155,8 @@ class _Step:
         is_triple = isinstance(result, tuple) and len(result) == 3
         require(is_triple, f"The step of the {name} slot must return (state, result, metrics).")
         self.states[name], y, metrics = result
-        is_aside = name == "score" and all(episode.lineage for episode in x)  # branches replace no metric of the rest
+        # Branches and baselines replace no metric of the attempts.
+        is_aside = name == "score" and (not self.is_collecting or all(episode.lineage for episode in x))
         self.metrics = metrics | self.metrics if is_aside else self.metrics | metrics
         return y
 
@@ -182,7 +185,8 @@ class _Step:
                         excluded=episode.excluded or seen.excluded,
                     )
                 )
-        self.attempts |= {e.id: e for e in known if e.id in self.attempts or e.id not in self.scored}
+        if self.is_collecting:
+            self.attempts |= {e.id: e for e in known if e.id in self.attempts or e.id not in self.scored}
         self.scored |= fresh
         given = {episode.id for episode in episodes}
         return known + [episode for episode in results if episode.id not in given]

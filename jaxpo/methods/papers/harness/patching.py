@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from jaxpo import Context, InputError, Task, data
@@ -25,9 +25,10 @@ class Patching:
     patch: str | None = None
 
     @staticmethod
-    def options_of_run(outputs: Path) -> dict[str, str]:
+    def options_of_run(outputs: Path, arguments: Collection[str]) -> dict[str, str]:
+        """For a run with an agent. If the run had this method's flags, a missing file is an error."""
         file = outputs / files.NAME
-        return {"patch": str(file)} if file.exists() else {}
+        return {"patch": str(file)} if file.exists() or "packet_size" in arguments else {}
 
     def apply(self, tasks: Sequence[Task], ctx: Context) -> tuple[Sequence[Task], Context]:
         """The tasks as they start under their patches, and a context with the hooks around its environment."""
