@@ -14,6 +14,7 @@ import jaxpo
 from jaxpo import InputError
 from jaxpo.cli import main
 from jaxpo.commands import train
+from jaxpo.context.pretrained import Precedent
 from jaxpo.control import learning
 from jaxpo.control.trajectories import Trajectories, joined
 from jaxpo.methods import Guidance
@@ -261,7 +262,7 @@ def test_guidance_lowers_the_distance_that_a_learnt_model_predicts_and_only_insi
     run = jaxpo.train("reguide", **options, test_episodes=0, quiet=True)
     assert run.curve("eval/reward")[10] > 0.2 and run.curve("dynamics/loss")[22] < 0.1 and run.curve("eval/guided")[23]
     method, inputs, training, *_ = train.request("reguide", options)
-    ctx, state = method.context(inputs, training), robots.slots(run)
+    ctx, state = method.context(inputs, training, Precedent(), True), robots.slots(run)
     policy, model, key = ctx.policy(state["average"]), state["dynamics"], jax.random.key(0)
     starts = np.array([[ctx.setup.world.reset(0, seed)] * 2 for seed in range(100, 356)])
     ids, network = np.arange(512, dtype=np.uint32).reshape(-1, 2), dynamics.DynamicsNetwork.beside(policy)
