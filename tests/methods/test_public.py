@@ -79,7 +79,8 @@ def test_a_copy_outside_the_package_trains_and_resumes_as_the_original(method, s
     if method == "dpo":
         held_out = helpers.write_rows(tmp_path / "held.jsonl", helpers.HELD_PAIRS)
         results = [jaxpo.evaluate(run, data=held_out, mesh="data=1") for run in (copied, original)]
-        assert results[0] == results[1] and "accuracy" in results[0]
+        # A user's recipe gives all of its own figures, and these are among them.
+        assert results[0].items() > results[1].items() and "accuracy" in results[1]
 
 
 @pytest.mark.integration
