@@ -92,7 +92,7 @@ def of_samples(inputs: Inputs, settings: Evaluation, added_flags: Sequence[Any])
     temperature = float(settings.samples > 1) if settings.temperature is None else settings.temperature
     ctx = ctx.replace(sampling=Sampling(settings.max_new_tokens, settings.min_new_tokens, temperature))
     score = methods.rewards(settings.reward)
-    state, tasks, counts = score.init(ctx), ctx.splits["eval"], _counts(ctx)
+    state, tasks, counts = score.init(ctx), ctx.splits["eval"], row_counts(ctx)
     for flags in added_flags:
         tasks, ctx = flags.apply(tasks, ctx)
     ctx.setup.check_options_used(ctx.journal)
@@ -114,7 +114,7 @@ def of_demonstrations(inputs: Inputs, settings: Evaluation, record: Record | Non
     terms = [Term("sft", settings.loss or losses.sft, reduction=settings.reduction or reductions.token_mean)]
     check_terms(terms, ctx, paired=False)
     ref = _starting_point(ctx, record) if record and "ref_logp" in inputs_needed(terms) else None
-    return _counts(ctx) | {"loss": held_out_loss(terms, ctx.splits["eval"], ctx, ref)}
+    return row_counts(ctx) | {"loss": held_out_loss(terms, ctx.splits["eval"], ctx, ref)}
 
 
 def of_pairs(inputs: Inputs, settings: Evaluation, record: Record | None) -> Metrics:
@@ -142,7 +142,7 @@ def of_pairs(inputs: Inputs, settings: Evaluation, record: Record | None) -> Met
     require(has_use or not ref, "This loss uses no reference model. Leave out --ref, or add --loss dpo.")
     check_terms(terms, ctx, paired=True)
     results = held_out_pairs(terms, tasks, ctx, with_reference)
-    return _counts(ctx) | {name: value for name, value in results.items() if name.startswith("accuracy")}
+    return row_counts(ctx) | {name: value for name, value in results.items() if name.startswith("accuracy")}
 
 
 def of_labels(inputs: Inputs, settings: Evaluation, record: Record | None) -> Metrics:
@@ -155,7 +155,7 @@ def of_labels(inputs: Inputs, settings: Evaluation, record: Record | None) -> Me
     batch = labelled(tasks, ctx)[1]
     results = held_out_auc(batch.with_columns(ref_logp=ref.inspect(batch)), ctx)
     require(results, f"Every row of {inputs.data} has the same label, so there is nothing to rank.")
-    return _counts(ctx) | results
+    return row_counts(ctx) | results
 
 
 def _context(inputs: Inputs, settings: Evaluation, row_format: tokenize.RowFormat) -> Context:
@@ -164,9 +164,10 @@ def _context(inputs: Inputs, settings: Evaluation, row_format: tokenize.RowForma
     return Context(Setup(inputs, training, row_format, {"eval": (inputs.data, "test")}), evaluating=True)
 
 
-def _counts(ctx: Context) -> dict[str, float]:
+def row_counts(ctx: Context) -> dict[str, float]:
     """`trained_rows` are among those measured, which happens only if there are no others."""
-    rows, seen = len(ctx.setup.data["eval"]), ctx.setup.splits.trained_on.get("eval", 0)
+    (tasks,) = ctx.setup.held_out().values()
+    rows, seen = len(tasks), ctx.setup.splits.trained_on.get("eval", 0)
     is_left_out = rows + seen + ctx.setup.splits.too_long.get("eval", 0) == len(ctx.setup.rows["eval"])
     return {"rows": rows} | ({"trained_rows_left_out" if is_left_out else "trained_rows": seen} if seen else {})
 

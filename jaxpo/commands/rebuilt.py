@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from jaxpo.commands import train
+from jaxpo.commands.measures import row_counts
 from jaxpo.context.context import Context
 from jaxpo.context.pretrained import Precedent, commits_of
 from jaxpo.data import sources
@@ -47,13 +48,10 @@ def own_evaluation(run: Path, record: Record, given: Mapping[str, Any]) -> Metri
             is_same = ctx.setup.fingerprints()["model"] == record["fingerprints"]["model"]
             require(is_same, f"The model that the run started from, {inputs.model}, has changed since. {_INSTEAD}")
             require(held_out := ctx.setup.held_out(), f"The run {run} has no --eval-data. Give --data.")
-            ((role, tasks),) = held_out.items()
+            (tasks,) = held_out.values()
             state = _restored(method, ctx, run, saved[-1])
             _, metrics = method.evaluate(state, tasks, ctx.at(saved[-1], evaluating=True))
-    counts = {"rows": len(tasks)}
-    if seen := ctx.setup.splits.trained_on.get("eval"):
-        counts["trained_rows_left_out" if role == "eval" else "trained_rows"] = seen
-    return counts | {name: float(value) for name, value in metrics.items()}
+    return row_counts(ctx) | {name: float(value) for name, value in metrics.items()}
 
 
 def _as_trained(record: Record) -> dict[str, Any]:
@@ -73,11 +71,7 @@ def _changes(given: Mapping[str, Any]) -> dict[str, Any]:
     """The options of `eval` as those of `train`."""
     options = {name: value for name, value in given.items() if name != "data"}
     if "data" in given:
-        data = str(given["data"])
-        if not (sources.library_of(data) or sources.is_built_in(data)):
-            data = str(Path(data).expanduser().absolute())
-        elif "@" not in data:
-            data += "@test"
+        data = sources.anchored(str(given["data"]), Path.cwd(), "test")
         options |= {"eval_data": data, "eval_size": given.get("eval_size")}
     return options | {"test_data": "none"}
 

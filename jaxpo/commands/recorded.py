@@ -55,9 +55,7 @@ def _held_out_data(path: Path, record: Record) -> str:
         data = arguments["data"].partition("@")[0]
     if not data or data == "none":
         raise InputError(f"The run {path} has no --eval-data. Give --data.")
-    if not (sources.library_of(data) or sources.is_built_in(data)):
-        return str(Path(record["directory"]) / Path(data).expanduser())
-    return data if "@" in data else f"{data}@validation"
+    return sources.anchored(data, Path(record["directory"]), "validation")
 
 
 def _settings_of(option: str, record: Record, given: Mapping[str, Any]) -> dict[str, Any]:

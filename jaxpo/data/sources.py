@@ -44,6 +44,13 @@ def is_built_in(source: str) -> bool:
     return re.split("[:@]", source)[0] in procedural.TASKS and not Path(source).is_file()
 
 
+def anchored(source: str, directory: Path, default_split: str) -> str:
+    """The source as it can be named from anywhere: a file by its whole path, and any other with its split."""
+    if library_of(source) or is_built_in(source):
+        return source if "@" in source else f"{source}@{default_split}"
+    return str(directory / Path(source).expanduser())
+
+
 def read_source(source: str, default_split: str = "train") -> list[Task]:
     return list(stream(source, default_split))
 
