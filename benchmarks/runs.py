@@ -6,11 +6,15 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import workload
+from huggingface_hub import constants
 
 HERE = Path(__file__).resolve().parent
 
@@ -19,6 +23,7 @@ class Result(NamedTuple):
     name: str
     steps: list[dict[str, float]]  # each has step_seconds and tokens; the first warms up or compiles
     peak_gib: float
+    until_first_step: float = 0.0  # seconds from the command to the end of that step
 
     def median(self, metric: str = "step_seconds") -> float:
         return statistics.median(step[metric] for step in self.steps[1:])
@@ -31,6 +36,7 @@ class Result(NamedTuple):
 def peak_gib(command: Sequence[object], environment: Mapping[str, str]) -> float:
     """Run a command, and return the most of the host's memory that its process held at any time."""
     environment = {**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1", **environment}
+    environment.pop("JAX_COMPILATION_CACHE_DIR", None)
     process = subprocess.Popen(list(map(str, command)), env=environment, stdout=sys.stderr)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
@@ -38,20 +44,37 @@ def peak_gib(command: Sequence[object], environment: Mapping[str, str]) -> float
     return usage.ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20)
 
 
-def run_jaxpo(method: str, rows: Sequence[object], options: Mapping[str, object]) -> Result:
+def run_jaxpo(
+    method: str, rows: Sequence[object], options: Mapping[str, object], compiled: Path | None = None
+) -> Result:
+    """With an empty compile cache unless one is given, so that the peak includes compiling."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
         shared = {"model": workload.MODEL, "data": folder / "rows.jsonl", "out": folder / "run"}
         shared["chat"] = False  # the peers get raw text too
         flags = [f"--{name}={value}" for name, value in {**shared, "lr": workload.LEARNING_RATE, **options}.items()]
-        # Empty caches, so that the peak includes compiling, and every DPO step runs the reference model.
-        caches = {"JAX_COMPILATION_CACHE_DIR": str(folder / "compiled")}
-        flags += [f"--reference-cache={folder / 'reference'}"] * (method == "dpo")
-        peak = peak_gib([sys.executable, "-m", "jaxpo", "train", method, *flags], caches)
-        lines = list(map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines()))
+        flags += [f"--reference-cache={folder / 'reference'}"] * (method == "dpo")  # so every step runs the reference
+        caches = {"XDG_CACHE_HOME": str(compiled or folder), "HF_HOME": constants.HF_HOME}
+        metrics, ended = folder / "run" / "metrics.jsonl", threading.Event()
+        with ThreadPoolExecutor(1) as pool:
+            first_step = pool.submit(_seconds_until_written, metrics, ended)
+            try:
+                peak = peak_gib([sys.executable, "-m", "jaxpo", "train", method, *flags], caches)
+            finally:
+                ended.set()
+        lines = list(map(json.loads, metrics.read_text().splitlines()))
         dtype = json.loads((folder / "run" / "config.json").read_text())["arguments"]["dtype"]
-    return Result(f"jaxpo, {dtype}" + " (its default here)" * ("dtype" not in options), lines, peak)
+    return Result(
+        f"jaxpo, {dtype}" + " (its default here)" * ("dtype" not in options), lines, peak, first_step.result()
+    )
+
+
+def _seconds_until_written(path: Path, ended: threading.Event) -> float:
+    started = time.perf_counter()
+    while not (path.exists() and path.stat().st_size) and not ended.wait(0.05):
+        pass
+    return time.perf_counter() - started
 
 
 def run_peer(name: str, command: Sequence[object], environment: Mapping[str, str]) -> Result:

@@ -5,27 +5,38 @@ It fails unless jaxpo beats the fastest setting of each peer by the target.
 
 import argparse
 import sys
+import tempfile
+from pathlib import Path
 
 import workload
 from runs import HERE, Result, grpo_options, print_table, run_jaxpo, run_peer
 
-LEAST_SPEED_UP = {"grpo": {"TRL": 3.0, "Tunix": 4.0}, "dpo": {"TRL": 1.5}, "gsm8k": {"TRL": 3.0}}
-MOST_GIB = {"grpo": 4.0, "dpo": 4.5}
+# By workload, peer and jaxpo's dtype.
+LEAST_SPEED_UP = {
+    "grpo": {"TRL": {"float32": 3.0, "bfloat16": 5.0}, "Tunix": {"float32": 4.0, "bfloat16": 4.0}},
+    "gsm8k": {"TRL": {"float32": 3.0, "bfloat16": 4.0}},
+    "dpo": {"TRL": {"float32": 1.7, "bfloat16": 2.5}},
+}
+MOST_OF_TRLS_MEMORY = 1 / 3
+LONGEST_WARM_START = 10.0  # seconds, besides the step
 # Keeping freed memory spares PyTorch many page faults on a CPU. jaxpo runs without this.
 TRL_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**35)}
 DTYPES = ["float32", "bfloat16"]
 
 
-def jaxpo_side(name: str, dtype: str, steps: int) -> Result:
-    shared = {"steps": steps} | ({} if dtype == "default" else {"dtype": dtype})
+def jaxpo_side(name: str, dtype: str, steps: int, compiled: Path | None = None, skips: bool = True) -> Result:
+    options: dict[str, object] = {"steps": steps} | ({} if dtype == "default" else {"dtype": dtype})
     if name == "dpo":
         pairs = workload.pairs(steps * workload.PAIRS_PER_STEP)
-        return run_jaxpo("dpo", pairs, shared | {"batch-size": workload.PAIRS_PER_STEP})
-    if name == "gsm8k":
-        options = grpo_options(workload.QUESTIONS_PER_STEP, workload.LONGEST_ANSWER) | {"min-new-tokens": 0}
-        return run_jaxpo("grpo", workload.questions(steps * workload.QUESTIONS_PER_STEP), shared | options)
-    rows = [{"prompt": prompt} for prompt in workload.prompts(steps * workload.PROMPTS_PER_STEP)]
-    return run_jaxpo("grpo", rows, shared | grpo_options(workload.PROMPTS_PER_STEP, workload.NEW_TOKENS))
+        return run_jaxpo("dpo", pairs, options | {"batch-size": workload.PAIRS_PER_STEP}, compiled)
+    if name == "grpo":
+        rows = [{"prompt": prompt} for prompt in workload.prompts(steps * workload.PROMPTS_PER_STEP)]
+        return run_jaxpo("grpo", rows, options | grpo_options(workload.PROMPTS_PER_STEP, workload.NEW_TOKENS), compiled)
+    options |= grpo_options(workload.QUESTIONS_PER_STEP, workload.LONGEST_ANSWER)
+    options |= {"min-new-tokens": 0, "reward": f"{HERE / 'workload.py'}:is_right"}
+    options |= {} if skips else {"skip-no-signal": False}
+    result = run_jaxpo("grpo", workload.questions(steps * workload.QUESTIONS_PER_STEP), options, compiled)
+    return result if skips else result._replace(name=f"{result.name}, skipping nothing")
 
 
 def trl_side(name: str, dtype: str, steps: int) -> Result:
@@ -49,6 +60,30 @@ def describe(result: Result) -> list[object]:
     return [result.name, *figures, f"{first:.1f}", f"{result.peak_gib:.2f}"]
 
 
+def skipped_share(result: Result) -> float:
+    timed = result.steps[1:]
+    return sum(step.get("skipped_tokens", 0) * step["tokens"] for step in timed) / sum(step["tokens"] for step in timed)
+
+
+def compare(name: str, ours: Result, unskipped: Result | None, peer: Result) -> list[str]:
+    """Print how the two compare, and return the targets that were missed."""
+
+    def speed_up(result: Result) -> float:
+        # Sampled lengths differ between the sides, so GSM8K compares all the tokens over all the time.
+        return result.tokens_per_second / peer.tokens_per_second if name == "gsm8k" else peer.median() / result.median()
+
+    memory, misses = ours.peak_gib / peer.peak_gib, []
+    print(f"It is {speed_up(ours):.2f} times as fast as {peer.name}, in {memory:.0%} of its memory.")
+    if unskipped is not None:
+        print(f"Skipping nothing, it is {speed_up(unskipped):.2f} times as fast.")
+    (dtype,) = (dtype for dtype in DTYPES if dtype in ours.name)
+    if speed_up(ours) < (target := LEAST_SPEED_UP[name][peer.name.partition(",")[0]][dtype]):
+        misses.append(f"{target} times the speed of {peer.name}")
+    if peer.name.startswith("TRL") and memory > MOST_OF_TRLS_MEMORY:
+        misses.append(f"a third of the memory of {peer.name}")
+    return misses
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=LEAST_SPEED_UP)
@@ -63,7 +98,11 @@ def main() -> None:
         parser.error("--tunix is for the grpo workload")
     check_lengths()
 
-    ours = [jaxpo_side(name, dtype, steps) for dtype in arguments.jaxpo]
+    with tempfile.TemporaryDirectory() as compiled:
+        best = jaxpo_side(name, arguments.jaxpo[0], steps, Path(compiled))
+        warm = jaxpo_side(name, arguments.jaxpo[0], 1, Path(compiled)) if name == "grpo" else None
+    ours = [best, *(jaxpo_side(name, dtype, steps) for dtype in arguments.jaxpo[1:])]
+    unskipped = jaxpo_side(name, arguments.jaxpo[0], steps, skips=False) if name == "gsm8k" else None
     precisions = [dtype for dtype in DTYPES if dtype in ours[0].name] if arguments.trl is None else arguments.trl
     peers = [trl_side(name, dtype, steps) for dtype in precisions]
     if arguments.tunix:
@@ -73,18 +112,19 @@ def main() -> None:
         assert len({step["tokens"] for result in (*ours, *peers) for step in result.steps}) == 1
 
     header = ["", "Step, s (median)", "Range", "Tokens/s", "First step, s", "Peak GiB"]
-    print_table(header, [describe(result) for result in (*ours, *peers)])
-    best, misses = ours[0], []
-    phases = [metric for metric in best.steps[-1] if metric.endswith("_seconds") or metric == "mfu"]
+    print_table(header, [describe(result) for result in (*ours, unskipped, *peers) if result])
+    phases = [metric for metric in best.steps[1] if metric.endswith("_seconds") or metric == "mfu"]
     print(f"{best.name}: " + ", ".join(f"{metric} {best.median(metric):.2f}" for metric in phases))
-    for peer in peers:
-        # Sampled lengths differ between the sides, so GSM8K compares all the tokens over all the time.
-        ratio = best.tokens_per_second / peer.tokens_per_second if name == "gsm8k" else peer.median() / best.median()
-        print(f"It is {ratio:.2f} times as fast as {peer.name}.")
-        if ratio < (target := LEAST_SPEED_UP[name][peer.name.partition(",")[0]]):
-            misses.append(f"{target} times the speed of {peer.name}")
-    if best.peak_gib > MOST_GIB.get(name, best.peak_gib):
-        misses.append(f"{MOST_GIB[name]} GiB")
+    print(f"It skipped {skipped_share(best):.0%} of the completions' tokens in the update.")
+    misses = [miss for peer in peers for miss in compare(name, best, unskipped, peer)]
+    if warm is not None:
+        start = warm.until_first_step - best.median()
+        print(
+            f"From the command to the end of the first step: {best.until_first_step:.1f} s with an empty compile cache,"
+            f" and {warm.until_first_step:.1f} s with a warm one, which is {start:.1f} s more than a later step."
+        )
+        if start > LONGEST_WARM_START:
+            misses.append(f"a warm start of {LONGEST_WARM_START:.0f} s")
     if misses and not arguments.no_targets:
         sys.exit(f"Missed the target of {', and of '.join(misses)}.")
 

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import datasets
@@ -31,9 +32,12 @@ def load() -> transformers.PreTrainedModel:
     return transformers.AutoModelForCausalLM.from_pretrained(workload.MODEL, dtype=torch.float32)
 
 
-def reward(completions: list[object], completion_ids: list[list[int]], **_: object) -> list[float]:
-    tokens.append(sum(map(len, completion_ids)))
-    return workload.vowel_share(completions)
+def counting(reward: Callable[..., list[float]]) -> Callable[..., list[float]]:
+    def counted(completion_ids: list[list[int]], **columns: object) -> list[float]:
+        tokens.append(sum(map(len, completion_ids)))
+        return reward(**columns)
+
+    return counted
 
 
 def grpo(steps: int, shared: dict[str, object]) -> transformers.Trainer:
@@ -46,7 +50,7 @@ def grpo(steps: int, shared: dict[str, object]) -> transformers.Trainer:
         **shared,
     )
     data = datasets.Dataset.from_dict({"prompt": workload.prompts(steps * workload.PROMPTS_PER_STEP)})
-    return trl.GRPOTrainer(model=load(), reward_funcs=reward, args=settings, train_dataset=data)
+    return trl.GRPOTrainer(model=load(), reward_funcs=counting(workload.vowel_share), args=settings, train_dataset=data)
 
 
 def gsm8k(steps: int, shared: dict[str, object]) -> transformers.Trainer:
@@ -61,7 +65,7 @@ def gsm8k(steps: int, shared: dict[str, object]) -> transformers.Trainer:
         **shared,
     )
     data = datasets.Dataset.from_list(workload.questions(steps * workload.QUESTIONS_PER_STEP))
-    return trl.GRPOTrainer(model=load(), reward_funcs=reward, args=settings, train_dataset=data)
+    return trl.GRPOTrainer(model=load(), reward_funcs=counting(workload.is_right), args=settings, train_dataset=data)
 
 
 def dpo(steps: int, shared: dict[str, object]) -> transformers.Trainer:

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -24,8 +25,17 @@ def prompts(count: int) -> list[str]:
 
 def vowel_share(completions: list[Any], **_: object) -> list[float]:
     """A cheap reward in TRL's style. It varies within a group, so that no advantage is 0."""
-    texts = [completion if isinstance(completion, str) else completion[-1]["content"] for completion in completions]
-    return [sum(map(text.count, "aeiou")) / max(len(text), 1) for text in texts]
+    return [sum(map(text.count, "aeiou")) / max(len(text), 1) for text in _texts(completions)]
+
+
+def is_right(completions: list[Any], answer: list[str], **_: object) -> list[float]:
+    """GSM8K's reward, in TRL's style: 1 if the last number is the answer."""
+    numbers = [re.findall(r"-?\d+(?:\.\d+)?", text.replace(",", "")) for text in _texts(completions)]
+    return [float(bool(own) and float(own[-1]) == float(right)) for own, right in zip(numbers, answer, strict=True)]
+
+
+def _texts(completions: list[Any]) -> list[str]:
+    return [completion if isinstance(completion, str) else completion[-1]["content"] for completion in completions]
 
 
 def questions(count: int) -> list[dict[str, Any]]:
@@ -35,7 +45,13 @@ def questions(count: int) -> list[dict[str, Any]]:
         print("Skipped: JAXPO_TEST_DATA does not name a folder with gsm8k/train.jsonl.")
         sys.exit(0)
     rows = map(json.loads, path.read_text().splitlines()[:count])
-    return [{"prompt": [{"role": "user", "content": row["question"]}]} for row in rows]
+    return [
+        {
+            "prompt": [{"role": "user", "content": row["question"]}],
+            "answer": row["answer"].rpartition("#### ")[2].replace(",", ""),
+        }
+        for row in rows
+    ]
 
 
 def pairs(count: int) -> list[dict[str, str]]:

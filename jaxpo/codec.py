@@ -46,6 +46,8 @@ def encode(state: Any) -> tuple[Any, dict[str, Any]]:
             return _encode_array(value, arrays, path)
         if kind is bytes:
             return {"type": "bytes", "base64": base64.b64encode(value).decode()}
+        if kind is list and _are_numbers(value):
+            return list(value)
         if kind is list:
             return [visit(item, f"{path}[]") for item in value]
         if kind in _SEQUENCES.values():
@@ -69,7 +71,7 @@ def encode(state: Any) -> tuple[Any, dict[str, Any]]:
 def decode(node: Any, array_for: Callable[[dict[str, Any]], Any]) -> Any:
     """The inverse of `encode`. `array_for` is given the JSON that describes a stored array."""
     if isinstance(node, list):
-        return [decode(item, array_for) for item in node]
+        return list(node) if _are_numbers(node) else [decode(item, array_for) for item in node]
     if not isinstance(node, dict):
         return node
     kind = node["type"]
@@ -105,8 +107,15 @@ def array_nodes(node: Any) -> list[dict[str, Any]]:
     """The descriptions of the stored arrays."""
     if isinstance(node, dict) and node.get("type") == "array":
         return [node] if "key" in node else []
+    if isinstance(node, list) and _are_numbers(node):
+        return []
     children = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
     return [found for child in children for found in array_nodes(child)]
+
+
+def _are_numbers(items: list[Any]) -> bool:
+    """Episodes hold millions of tokens, too many to visit one by one."""
+    return set(map(type, items)) <= {int, float}
 
 
 def _encode_array(value: Any, arrays: dict[str, Any], path: str) -> dict[str, Any]:

@@ -135,9 +135,9 @@ def settings_digest(value: Any) -> str:
         if isinstance(item, tuple) or (isinstance(item, list) and any(map(dataclasses.is_dataclass, item))):
             return [parts(element) for element in item]
         if isinstance(item, dict):
-            return {key: parts(element) for key, element in item.items() if isinstance(key, str)}
+            return {key: parts(as_named(key, element)) for key, element in item.items() if isinstance(key, str)}
         if dataclasses.is_dataclass(item):
-            return [parts(getattr(item, field.name, None)) for field in dataclasses.fields(item)]
+            return [parts(as_named(field.name, getattr(item, field.name, None))) for field in dataclasses.fields(item)]
         if not inspect.isfunction(item) or id(item) in seen:
             return type(item).__name__
         seen.add(id(item))
@@ -147,6 +147,11 @@ def settings_digest(value: Any) -> str:
         return [name_of(item), parts(kept)]
 
     return hashlib.sha256(repr(parts(value)).encode()).hexdigest()[:8]
+
+
+def as_named(setting: Any, value: Any) -> Any:
+    """A setting's value in the name of a run. Stored runs have False for this default, which changes no result."""
+    return False if value is None and setting == "skip_no_signal" else value
 
 
 def source_digest(function: Function) -> str | None:

@@ -80,6 +80,16 @@ def test_two_hosts_train_and_resume_as_one_does_and_one_carries_on(tmp_path, opt
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("more", [{}, {"mesh": "fsdp=2,tensor=2", "sampler_devices": 4}])
+def test_two_hosts_sample_a_step_ahead_and_resume_as_one_does(tmp_path, options, more):
+    options |= METHODS["grpo"] | {"importance_cap": 2, "sampler_devices": 2, "save_every": 1} | more
+    for steps in (2, 4):
+        cluster.train(tmp_path, "grpo", options | {"steps": steps}, devices=options["sampler_devices"])
+    expected = alone("grpo", options | {"out": tmp_path / "alone", "sampler_devices": 1})
+    assert_close_runs(jaxpo.Run(options["out"]), expected)
+
+
+@pytest.mark.slow
 def test_a_mesh_of_three_axes_spans_two_hosts(tmp_path, options):
     options |= METHODS["grpo"]
     cluster.train(tmp_path, "grpo", options | {"mesh": "data=2,fsdp=2,tensor=2"}, devices=4)

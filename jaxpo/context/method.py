@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from jaxpo.context.context import Context
 from jaxpo.context.pretrained import Head, Precedent
@@ -12,9 +12,17 @@ from jaxpo.context.setup import Setup
 from jaxpo.context.splits import training_sources
 from jaxpo.data.sources import Task
 from jaxpo.data.tokenize import RowFormat
+from jaxpo.errors import require
 from jaxpo.rollout.episodes import Episode
 from jaxpo.runs.procedure import Metrics, Procedure, State
 from jaxpo.runs.record import LANGUAGE_MODEL
+
+_KIND = "jaxpo_kind"
+
+
+def mark_standard(step: Callable[..., Any], kind: Literal["online", "offline"]) -> None:
+    """The mark is on the function, so that a method whose step has been replaced does not have it."""
+    setattr(step, _KIND, kind)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +72,17 @@ class Method(Procedure):
     head: Head | None = None
     slots: Mapping[str, Slot] = dataclasses.field(default_factory=dict)
     with_slots: Callable[..., "Method"] | None = None
+
+    @property
+    def waits_before_update(self) -> bool:
+        return hasattr(self.step, _KIND)
+
+    def with_steps(self, inputs: Inputs, training: Training) -> Training:
+        require(
+            training.sampler_devices is None or getattr(self.step, _KIND, None) == "online",
+            "--sampler-devices is for a method whose step is that of `online`, such as grpo. This one has its own.",
+        )
+        return training
 
     def context(self, inputs: Inputs, training: Training, precedent: Precedent, quiet: bool) -> Context:
         sources = training_sources(inputs, training)

@@ -82,6 +82,8 @@ class Training:
         max_sampled_tokens: End sooner, after the step at which the run has sampled this many tokens to train on.
         batch_size: Prompts, examples or pairs in a step, over all devices.
         micro_batch_size: A device trains on this many full-length sequences' or pairs' worth of tokens at once.
+        sampler_devices: This many devices sample the next step's batch while the others, which --mesh then describes,
+            train on this step's. Each batch is one step out of date, so it needs an --importance-cap.
         eval_data: Held-out data. A built-in task brings its own.
         test_data: A second held-out set, evaluated only before the first step and after the last.
         lora_rank: Train a low-rank adapter of this rank instead of every weight.
@@ -93,6 +95,7 @@ class Training:
     max_sampled_tokens: int | None = None
     batch_size: int = 8
     micro_batch_size: int | None = None
+    sampler_devices: int | None = None
     eval_data: str | None = None
     test_data: str | None = None
     lora_rank: int | None = None
@@ -102,7 +105,7 @@ class Training:
 
     def __post_init__(self) -> None:
         require_at_least(0, steps=self.steps)
-        require_at_least(1, max_sampled_tokens=self.max_sampled_tokens)
+        require_at_least(1, max_sampled_tokens=self.max_sampled_tokens, sampler_devices=self.sampler_devices)
         require_at_least(
             1, batch_size=self.batch_size, micro_batch_size=self.micro_batch_size, lora_rank=self.lora_rank
         )

@@ -22,7 +22,7 @@ from jaxpo.data import preferences, rows
 from jaxpo.data.sources import Row, Task
 from jaxpo.data.store import Store
 from jaxpo.data.tokenize import Encoder, RowFormat
-from jaxpo.devices import compiler, hosts, platform
+from jaxpo.devices import compiler, halves, hosts, platform
 from jaxpo.devices.mesh import parse_mesh
 from jaxpo.errors import require
 from jaxpo.identity import files
@@ -63,8 +63,9 @@ class Setup(Workload):
         quiet: bool = False,
     ) -> None:
         compiler.enable_cache()
+        self._sampling_devices, self._training_devices = halves.divide(training.sampler_devices or 0)
         if inputs.mesh is not None:
-            parse_mesh(inputs.mesh)
+            parse_mesh(inputs.mesh, len(self._sampling_devices))
         require(head or training.optimizer.head_lr is None, "--head-lr is for a method with a value or reward head.")
         self.inputs, self.training, self.head, self._row_format = inputs, training, head, row_format
         super().__init__(inputs.seed, training.steps, inputs.dtype or platform.fast_dtype())
@@ -76,6 +77,7 @@ class Setup(Workload):
         self.splits = Splits(inputs, row_format, self.environment, named, self._suits_chat, quiet)
         self.rows = self.splits.rows
         self._reference: Model | None = None
+        self._trainer: Setup | None = None
 
     def _environment(self, function: Function) -> Environment:
         require(self._row_format.player, "This method plays no episodes, so it takes no --env.")
@@ -125,7 +127,7 @@ class Setup(Workload):
     @functools.cached_property
     def architecture(self) -> Architecture:
         config, stop_ids = self.pretrained.config, self.pretrained.stop_ids
-        mesh = mesh_for(config, self.inputs.mesh)
+        mesh = mesh_for(config, self.inputs.mesh, self._training_devices)
         plain = Architecture(config, self.dtype, mesh, stop_ids, self.training.lora, self.head is not None)
         device = mesh.local_devices[0]
         kernel = fallback = attention.plain_kernel(device.platform)
@@ -166,6 +168,20 @@ class Setup(Workload):
     @property
     def mesh(self) -> Mesh:
         return self.architecture.mesh
+
+    @property
+    def device_count(self) -> int:
+        return self.mesh.size + len(self._sampling_devices)
+
+    @functools.cached_property
+    def sampler(self) -> "Setup":
+        """The same parts on the `--sampler-devices`, which hold their own copy of each frozen model that they use."""
+        mesh = halves.sampling_mesh(self._sampling_devices, self.mesh)
+        self.data  # noqa: B018  # or the copy would tokenize the rows again
+        sampler = copy.copy(self)
+        sampler.architecture = dataclasses.replace(self.architecture, mesh=mesh)
+        sampler._reference, sampler._trainer = None, self
+        return sampler
 
     @property
     def trains_on(self) -> str:
@@ -238,7 +254,7 @@ class Setup(Workload):
 
     def throughput(self, episodes: Sequence[Episode], seconds: float, flops: float) -> dict[str, float]:
         tokens = sum(episode.length - episode.inherited for episode in episodes)
-        peak = platform.peak_flops(self.dtype) * self.mesh.size
+        peak = platform.peak_flops(self.dtype) * self.device_count
         return {"tokens": tokens, "tokens_per_second": tokens / seconds, "mfu": flops / seconds / peak}
 
     def check_can_evaluate(self) -> None:
@@ -323,12 +339,16 @@ class Setup(Workload):
 
     def other(self, model: str, head: Head | None = None) -> "Setup":
         """Another model on the same devices, with its own tokenizer and no rows."""
+        if self._trainer is not None:
+            return self._trainer.other(model, head).sampler
         if (model, head) not in self._others:
             shared = {
                 name: getattr(self.inputs, name) for name in ("seed", "dtype", "mesh", "decode_slots", "attention")
             }
             inputs = Inputs(model=self._precedent.pinned(model), data="", **shared)
-            training = Training(micro_batch_size=self.training.micro_batch_size)
+            training = Training(
+                micro_batch_size=self.training.micro_batch_size, sampler_devices=self.training.sampler_devices
+            )
             other = Setup(inputs, training, self._row_format, {}, head)
             other.pretrained  # noqa: B018  # a wrong name fails now
             self._others[model, head] = other

@@ -1,9 +1,11 @@
 """Several hosts as one. Each runs the same program on the same gathered values, so all reach the same decisions."""
 
 import collections
+import contextlib
 import dataclasses
 import os
 import re
+import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -11,6 +13,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxpo import codec
 from jaxpo.devices.signals import undisturbed
@@ -21,6 +24,7 @@ Result = TypeVar("Result")
 
 _SECONDS_TO_NOTICE_A_DEATH = 30
 _LEAST_MESSAGE = 1024  # bytes; each size is compiled
+_thread = threading.local()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -122,10 +126,35 @@ def gather(value: Item) -> list[Item]:
     return on_each(lambda: value)
 
 
+@contextlib.contextmanager
+def confined_to(mesh: Mesh) -> Iterator[None]:
+    """This thread's small computations and its messages between hosts use only the mesh's devices.
+
+    Two threads that shared devices could start their collectives in a different order on each host, and hang.
+    """
+    outer, _thread.mesh = getattr(_thread, "mesh", None), mesh
+    try:
+        with jax.default_device(mesh.local_devices[0]):
+            yield
+    finally:
+        _thread.mesh = outer
+
+
+def _from_every_host(values: np.ndarray) -> np.ndarray:
+    if (mesh := getattr(_thread, "mesh", None)) is None:
+        return np.asarray(multihost_utils.process_allgather(values))
+    devices = sorted(mesh.devices.flat, key=lambda device: device.process_index)
+    by_host = NamedSharding(
+        Mesh(np.reshape(devices, (jax.process_count(), -1)), ("host", "own")), PartitionSpec("host")
+    )
+    shape = (jax.process_count(), *values.shape)
+    return np.asarray(fetch(jax.make_array_from_callback(shape, by_host, lambda _: values[None])))
+
+
 def _exchange(message: bytes) -> list[bytes]:
-    lengths = multihost_utils.process_allgather(np.int32(len(message)))
+    lengths = _from_every_host(np.array(len(message), np.int32))
     size = 1 << (max(int(lengths.max()), _LEAST_MESSAGE) - 1).bit_length()
-    padded = multihost_utils.process_allgather(np.frombuffer(message.ljust(size), np.uint8))
+    padded = _from_every_host(np.frombuffer(message.ljust(size), np.uint8))
     return [one[:length].tobytes() for one, length in zip(padded, lengths, strict=True)]
 
 

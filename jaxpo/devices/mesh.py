@@ -39,16 +39,21 @@ def read_sizes(spec: str) -> dict[str, int]:
     return {axis: sizes.get(axis, 1) for axis in AXES}
 
 
-def parse_mesh(spec: str) -> dict[str, int]:
+def parse_mesh(spec: str, sampler_devices: int = 0) -> dict[str, int]:
     """Those sizes, checked against the devices present."""
     sizes = read_sizes(spec)
-    needed, present = math.prod(sizes.values()), jax.device_count()
-    hint = f" Set JAX_NUM_CPU_DEVICES={needed} to simulate them." if jax.default_backend() == "cpu" else ""
-    if needed > present:
-        raise Unavailable(f"--mesh {spec} needs {needed} devices, but this machine has {present}.{hint}")
-    idle = f"--mesh {spec} takes {needed} devices, but a run on several hosts must use all their {present}."
+    needed, present = math.prod(sizes.values()) + sampler_devices, jax.device_count()
+    asked = f"--mesh {spec} with --sampler-devices {sampler_devices}" if sampler_devices else f"--mesh {spec}"
+    require_devices(needed, asked)
+    idle = f"{asked} takes {needed} devices, but a run on several hosts must use all their {present}."
     require(needed == present or jax.process_count() == 1, idle)
     return sizes
+
+
+def require_devices(needed: int, asked: str) -> None:
+    hint = f" Set JAX_NUM_CPU_DEVICES={needed} to simulate them." if jax.default_backend() == "cpu" else ""
+    if needed > jax.device_count():
+        raise Unavailable(f"{asked} needs {needed} devices, but this machine has {jax.device_count()}.{hint}")
 
 
 def make_mesh(sizes: Mapping[str, int], devices: Sequence[Any] | None = None) -> Mesh:

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import jax
 
@@ -41,6 +41,12 @@ def phase(name: str) -> Iterator[None]:
             yield
     finally:
         _totals.enter(outer)
+
+
+def add(amounts: Mapping[str, float]) -> None:
+    """What another thread has taken."""
+    for name, amount in amounts.items():
+        _totals.amounts[name] += amount
 
 
 def take() -> dict[str, float]:

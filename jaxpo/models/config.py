@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -71,13 +71,14 @@ def tiny_settings(vocab_size: int) -> dict[str, Any]:
     }
 
 
-def mesh_for(config: DecoderConfig, spec: str | None) -> Mesh:
+def mesh_for(config: DecoderConfig, spec: str | None, devices: Sequence[Any] | None = None) -> Mesh:
     """The mesh asked for, if it divides the model. By default every device, as many as possible along `fsdp`."""
+    devices = devices or jax.devices()
     if spec is None:
-        return make_mesh(meshes_for(config, jax.device_count())[0])
-    sizes = parse_mesh(spec)
-    require_divides(config, spec, sizes, jax.device_count())
-    return make_mesh(sizes)
+        return make_mesh(meshes_for(config, len(devices))[0], devices)
+    sizes = parse_mesh(spec, jax.device_count() - len(devices))
+    require_divides(config, spec, sizes, len(devices))
+    return make_mesh(sizes, devices)
 
 
 def meshes_for(config: DecoderConfig, devices: int) -> list[dict[str, int]]:

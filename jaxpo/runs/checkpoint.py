@@ -11,8 +11,10 @@ import math
 import os
 import re
 import shutil
+import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +35,7 @@ FORMAT_VERSION = 1
 FOLDER = "checkpoints"
 _UNFINISHED = re.compile(r".*\.(orbax-checkpoint-tmp.*|deleting)")
 _COMMITTED, _SIZES = "commit_success.txt", "sizes.json"
+_LONGEST_SAVE = 24 * 3600  # seconds. Orbax would give up on a large model and a slow disk
 
 
 class Unreadable(InputError):
@@ -83,9 +86,15 @@ def save(
     keep: int,
     sampled: int = 0,
     is_evaluated: bool = True,
-) -> None:
-    """Write a checkpoint and wait for it, then remove all but the newest `keep`."""
+    afterwards: Callable[[], None] = lambda: None,
+) -> Callable[[], None]:
+    """Start to write a checkpoint. Once it is whole, the first host removes all but the newest `keep`.
+
+    Returns a function that waits for all that, and raises what went wrong. The learner is read until then, so it
+    must not be updated: a copy of it might fit neither the devices nor the host.
+    """
     structure, arrays = codec.encode(slots)
+    arrays = {key: array.copy() if isinstance(array, np.ndarray) else array for key, array in arrays.items()}
     trees = {"params": by_path(learner.params), "optimizer": by_path(learner.opt_state), "slots": arrays}
     state = {
         "format_version": FORMAT_VERSION,
@@ -101,13 +110,33 @@ def save(
     state["checksum"] = _checksum_of(state)
     items = {name: transfer.save_arguments(tree) for name, tree in trees.items() if tree}
     hosts.on_first(lambda: make_room(run, trees))
-    written = {name: trees[name] for name in items}
-    with transfer.without_tracebacks(), _checkpointer(run, step, "written", written) as (checkpointer, path):
+
+    options = ocp.options.AsyncOptions(timeout_secs=_LONGEST_SAVE)
+    checkpointer = ocp.AsyncCheckpointer(_handler({name: trees[name] for name in items}), async_options=options)
+    transfer.silence_tracebacks()
+    with _explained(run, step, "written") as path:
         checkpointer.save(path, args=ocp.args.Composite(state=ocp.args.JsonSave(state), **items))
-    if can_set_aside(run):
-        sizes = {file.relative_to(path).as_posix(): file.stat().st_size for file in path.rglob("*") if file.is_file()}
-        (path / _SIZES).write_text(json.dumps(sizes))
-    hosts.on_first(lambda: _remove_old(run, keep))
+
+    def finish() -> None:
+        with _explained(run, step, "written"):
+            checkpointer.close()
+            if can_set_aside(run):
+                _note_sizes(path)
+            if hosts.is_first():
+                _remove_old(run, keep)
+                afterwards()
+
+    pool = ThreadPoolExecutor(1, "jaxpo-save")
+    finished = pool.submit(finish)
+    pool.shutdown(wait=False)
+    if any(isinstance(array, jax.Array) for array in arrays.values()):
+        finished.result()  # a slot may update its own weights at any time
+    return finished.result
+
+
+def _note_sizes(path: Path) -> None:
+    sizes = {file.relative_to(path).as_posix(): file.stat().st_size for file in path.rglob("*") if file.is_file()}
+    (path / _SIZES).write_text(json.dumps(sizes))
 
 
 def make_room(run: Path, arrays: Any) -> None:
@@ -188,8 +217,8 @@ def read_params(run: Path, step: int, like: Any) -> Any:
 
 
 def _read_state(run: Path, step: int) -> dict[str, Any]:
-    with _checkpointer(run, step, "read", {}) as (checkpointer, path):
-        state = checkpointer.restore(path, args=ocp.args.Composite(state=ocp.args.JsonRestore()))["state"]
+    state = _read(run, step, "state", ocp.args.JsonRestore(), {})
+    path = bucket.shown(run / FOLDER / str(step))
     version = state.get("format_version", FORMAT_VERSION)
     require(version <= FORMAT_VERSION, f"The checkpoint {path} has format version {version}. Upgrade jaxpo to read it.")
     if state.pop("checksum", None) != _checksum_of(state):
@@ -215,9 +244,7 @@ def _restore(run: Path, step: int, item: str, wanted: dict[str, Any], shapes: di
     if not wanted:
         return {}
     _check_sizes(run, step, item)
-    items = {item: ocp.args.PyTreeRestore(restore_args=wanted)}
-    with _checkpointer(run, step, "read", {item: shapes}) as (checkpointer, path):
-        found = checkpointer.restore(path, args=ocp.args.Composite(**items))[item]
+    found = _read(run, step, item, ocp.args.PyTreeRestore(restore_args=wanted), {item: shapes})
     for name, checksum in checksums(found).items():
         if saved.get(name, checksum) != checksum:
             raise Unreadable(run, step, f"the array {name} in {item} is not what was saved")
@@ -248,19 +275,19 @@ def _placement(node: dict[str, Any], mesh: Mesh) -> Any:
     return ocp.ArrayRestoreArgs(sharding=NamedSharding(mesh, PartitionSpec(*spec)))
 
 
-@contextlib.contextmanager
-def _checkpointer(run: Path, step: int, verb: str, trees: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
+def _handler(trees: dict[str, Any]) -> Any:
     """For these trees of arrays, or of their shapes."""
     registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
     for name, arrays in trees.items():
         handler = transfer.handler(arrays)
         for arguments in (ocp.args.PyTreeSave, ocp.args.PyTreeRestore):
             registry.add(name, arguments, handler)
-    with (
-        _explained(run, step, verb) as path,
-        ocp.Checkpointer(ocp.CompositeCheckpointHandler(handler_registry=registry)) as checkpointer,
-    ):
-        yield checkpointer, path
+    return ocp.CompositeCheckpointHandler(handler_registry=registry)
+
+
+def _read(run: Path, step: int, item: str, arguments: Any, shapes: dict[str, Any]) -> Any:
+    with _explained(run, step, "read") as path, ocp.Checkpointer(_handler(shapes)) as checkpointer:
+        return checkpointer.restore(path, args=ocp.args.Composite(**{item: arguments}))[item]
 
 
 @contextlib.contextmanager
@@ -277,6 +304,7 @@ def _explained(run: Path, step: int, verb: str) -> Iterator[Any]:
         reason = first_line(error.__cause__ or error)[:300]
         if verb == "read":
             raise Unreadable(run, step, reason) from error
+        warnings.filterwarnings("ignore", "coroutine .* was never awaited", RuntimeWarning)  # the writes not yet begun
         # The system's own words come last in a long message.
         reasons = (text for text in map(os.strerror, errno.errorcode) if text in f"{error} {error.__cause__}")
         reason = max(reasons, key=len, default=reason).rstrip(".")

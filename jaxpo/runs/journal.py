@@ -1,6 +1,7 @@
 """What slots report while a method is called."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 Event = dict[str, Any]  # a line of events.jsonl: a table's row, or a drawing
@@ -19,6 +20,8 @@ class Journal:
         headlines: The method's own metrics that the progress line and the report lead with.
         set_up_metrics: Of long work in `init`.
         calls_rewards: Whether any slot has a use for `--reward-threads`.
+        before_update: Waits for a checkpoint that is still reading the weights.
+        failure: An error to raise once the step has been logged, so that its update is not lost.
     """
 
     sampled_tokens: int = 0
@@ -28,3 +31,5 @@ class Journal:
     headlines: list[str] = dataclasses.field(default_factory=list)
     set_up_metrics: dict[str, float] | None = None
     calls_rewards: bool = False
+    before_update: Callable[[], None] = lambda: None
+    failure: Exception | None = None

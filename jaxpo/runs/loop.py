@@ -71,7 +71,9 @@ class Loop:
         return now
 
     def _step(self, before: Progress, is_traced: bool, rescue: Rescue) -> tuple[Progress, list[Episode]]:
-        step, journal = before.step + 1, Journal(before.sampled_tokens)
+        step, journal = before.step + 1, Journal(before.sampled_tokens, before_update=rescue.wait)
+        if not self.method.waits_before_update:
+            rescue.wait()
         ctx = self.ctx.at(step).replace(journal=journal)
         with speed.traced(self.path, step) if is_traced else contextlib.nullcontext():
             stopwatch = speed.Stopwatch(ctx.setup)
@@ -88,6 +90,8 @@ class Loop:
             now = self._logged(now, is_evaluated=not self._roles_due(now))
             rescue.reached(now)
         self.display.stepped(step, metrics)
+        if journal.failure is not None:
+            raise journal.failure
         return now, episodes
 
     def _is_last(self, now: Progress) -> bool:
@@ -125,13 +129,20 @@ class Loop:
     def _logged(self, now: Progress, is_evaluated: bool) -> Progress:
         return dataclasses.replace(now, log_sizes=self.logs.sizes(), is_evaluated=is_evaluated)
 
-    def _save(self, progress: Progress) -> None:
+    def _save(self, progress: Progress) -> Callable[[], None]:
         self.logs.sync()
         hosts.on_first(self.before_saving)
         hosts.on_first(lambda: folder.upload(self.path))
-        step, state, sizes, keep = progress.step, progress.state, dict(progress.log_sizes), self.output.keep_checkpoints
-        checkpoint.save(self.path, step, *state, sizes, keep, progress.sampled_tokens, progress.is_evaluated)
-        hosts.on_first((self.path / folder.CHECKPOINTED).touch)
+        return checkpoint.save(
+            self.path,
+            progress.step,
+            *progress.state,
+            log_sizes=dict(progress.log_sizes),
+            keep=self.output.keep_checkpoints,
+            sampled=progress.sampled_tokens,
+            is_evaluated=progress.is_evaluated,
+            afterwards=(self.path / folder.CHECKPOINTED).touch,
+        )
 
     def _before_exit(self) -> None:
         self.display.close()

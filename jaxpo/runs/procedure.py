@@ -78,6 +78,11 @@ class Procedure:
     evaluate: Callable[[State, Any, Any], tuple[list[Episode], Metrics]]
     outputs: Callable[[State, Any], Outputs] | None = dataclasses.field(default=None, kw_only=True)
 
+    @property
+    def waits_before_update(self) -> bool:
+        """Whether `step` calls the journal's `before_update`, so that it may start while a checkpoint is written."""
+        return False
+
     def with_steps(self, inputs: Any, training: Any) -> Any:
         """The training settings, with the number of steps if the method decides that."""
         return training

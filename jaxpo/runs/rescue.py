@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxpo import codec
-from jaxpo.devices import signals
+from jaxpo.devices import meter, signals
 from jaxpo.errors import InputError, first_line
 from jaxpo.identity.files import callers
 from jaxpo.runs.procedure import State
@@ -33,11 +33,15 @@ class Progress:
 
 
 class Rescue:
-    """It works on one host. Several must save together, which they can do only between steps."""
+    """It works on one host. Several must save together, which they can do only between steps.
 
-    def __init__(self, save: Callable[[Progress], None]) -> None:
-        self._save = save
+    `start_saving` returns a function that waits for the checkpoint.
+    """
+
+    def __init__(self, start_saving: Callable[[Progress], Callable[[], None]]) -> None:
+        self._start_saving = start_saving
         self._unsaved: Progress | None = None
+        self._writing: Callable[[], None] | None = None
 
     def reached(self, progress: Progress) -> None:
         """The slots' state is copied, since the next step may change it in place."""
@@ -48,24 +52,35 @@ class Rescue:
             self._unsaved = dataclasses.replace(progress, state=progress.state._replace(slots=slots))
 
     def save(self, progress: Progress) -> None:
+        """It is written in the background, until `wait`."""
         with signals.SAVING:
+            self.wait()
             self._unsaved = None
-            self._save(progress)
+            self._writing = self._start_saving(progress)
+
+    def wait(self) -> None:
+        """For the checkpoint that is being written, if any. A failure to write it is raised here."""
+        with signals.SAVING:
+            writing, self._writing = self._writing, None
+            if writing is not None:
+                with meter.phase("save"):
+                    writing()
 
     def _save_unsaved(self) -> bool:
         """False if an update has already used up those weights."""
-        if (progress := self._unsaved) is None:
-            return True
-        if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in jax.tree.leaves(progress.state.learner)):
+        progress = self._unsaved
+        leaves = [] if progress is None else jax.tree.leaves(progress.state.learner)
+        if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in leaves):
             return False
         try:
-            self._save(progress)
+            if progress is not None:
+                self.save(progress)
+            self.wait()
         except (InputError, OSError, RuntimeError) as error:
-            logger.warning("Step %d could not be saved: %s", progress.step, first_line(error))
+            logger.warning("The last step could not be saved: %s", first_line(error))
             return False
-        finally:
-            self._unsaved = None
-        logger.warning("Saved step %d. Run the same command to resume.", progress.step)
+        if progress is not None:
+            logger.warning("Saved step %d. Run the same command to resume.", progress.step)
         return True
 
     @contextlib.contextmanager
@@ -80,7 +95,11 @@ class Rescue:
         try:
             with signals.listening(on_termination, callers) if jax.process_count() == 1 else contextlib.nullcontext():
                 yield
+                self.wait()
         except Exception:
             with signals.SAVING:
                 self._save_unsaved()
             raise
+        finally:
+            with contextlib.suppress(InputError):
+                self.wait()  # even at a second Ctrl-C, because the folder is about to be unlocked

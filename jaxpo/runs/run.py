@@ -178,7 +178,7 @@ def _finish(path: Path, method: Procedure, is_finished: bool) -> None:
 
 def _record(setup: Workload, journal: Journal, arguments: Arguments, identity: Identity) -> Record:
     mesh, facts = setup.mesh, setup.facts()
-    devices = f"{mesh.size} of {jax.device_count()} devices ({mesh.devices.flat[0].device_kind})"
+    devices = f"{setup.device_count} of {jax.device_count()} devices ({mesh.devices.flat[0].device_kind})"
     if jax.process_count() > 1:
         devices += f" on {jax.process_count()} hosts"
     return {

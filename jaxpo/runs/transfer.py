@@ -3,12 +3,10 @@
 Left to itself, Orbax copies a whole tree to the host before it writes, and reads up to 96 GB ahead.
 """
 
-import contextlib
 import functools
 import logging
 import sys
 import traceback
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -33,21 +31,8 @@ class _InBatches(types.DefaultSerializationStatusCallback):
         return types.TransferPriority.SYNCHRONOUS if is_first else types.TransferPriority.ASYNCHRONOUS_DEPRIORITIZED
 
 
-@contextlib.contextmanager
-def without_tracebacks() -> Iterator[None]:
-    """When a write fails, each of Orbax's threads prints the error that the caller is given anyway."""
-    _ignore_late_writes()
-    logging.getLogger("absl").addFilter(_is_news)
-    try:
-        yield
-    except Exception:
-        warnings.filterwarnings("ignore", "coroutine .* was never awaited", RuntimeWarning)  # the writes not yet begun
-        raise
-    logging.getLogger("absl").removeFilter(_is_news)  # not after a failure, when other threads are still ending
-
-
 def _is_news(record: logging.LogRecord) -> bool:
-    return "_SignalingThread.run() raised" not in str(record.msg)
+    return not any(text in str(record.msg) for text in ("_SignalingThread.run() raised", "Handler Commit operations"))
 
 
 def _is_not_from_orbax(record: logging.LogRecord) -> bool:
@@ -56,8 +41,12 @@ def _is_not_from_orbax(record: logging.LogRecord) -> bool:
 
 
 @functools.cache
-def _ignore_late_writes() -> None:
-    """Orbax abandons the writes beside a failed one. asyncio then reports their errors, and TensorStore its loop."""
+def silence_tracebacks() -> None:
+    """When a write fails, each of Orbax's threads prints the error that the caller is given anyway.
+
+    It also abandons the writes beside that one. asyncio then reports their errors, and TensorStore its loop.
+    """
+    logging.getLogger("absl").addFilter(_is_news)
     logging.getLogger("asyncio").addFilter(_is_not_from_orbax)
     usual = sys.unraisablehook
 

@@ -52,6 +52,10 @@ class Workload(abc.ABC):
     def description(self) -> Callable[[Path], None]:
         """What writes a new run's `model/`. Every host calls this, and the first calls the result."""
 
+    @property
+    def device_count(self) -> int:
+        return self.mesh.size
+
     def defaults(self) -> dict[str, Any]:
         """What the options that follow from the machine or the model came to."""
         return {"dtype": self.dtype, "mesh": ",".join(f"{axis}={size}" for axis, size in self.mesh.shape.items())}

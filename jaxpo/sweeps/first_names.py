@@ -19,7 +19,7 @@ from jaxpo.models import hub
 from jaxpo.runs import folder
 from jaxpo.runs.procedure import Procedure
 from jaxpo.sweeps import contents, record
-from jaxpo.usercode import is_built_in, name_of, source_digest
+from jaxpo.usercode import as_named, is_built_in, name_of, source_digest
 
 _DEEPEST = 12
 # A cached function holds the name of its module.
@@ -68,8 +68,10 @@ def _object_digest(value: Any) -> str:
             return sorted(repr(parts(element, depth + 1)) for element in item)
         if depth > _DEEPEST or inspect.ismodule(item):
             return type(item).__name__
-        if isinstance(item, tuple | list | dict):
-            return [parts(element, depth + 1) for element in (item.items() if isinstance(item, dict) else item)]
+        if isinstance(item, dict):
+            return [parts((key, as_named(key, element)), depth + 1) for key, element in item.items()]
+        if isinstance(item, tuple | list):
+            return [parts(element, depth + 1) for element in item]
         if isinstance(item, functools.partial):
             return parts((item.func, item.args, item.keywords), depth)
         if inspect.ismethod(item):

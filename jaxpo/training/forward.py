@@ -23,7 +23,7 @@ from jaxpo.rollout.layout import padded_length
 from jaxpo.training import memory
 from jaxpo.training.batch import Batch
 from jaxpo.training.objective import StaticTerm, Term, Weights, evaluate_terms, reduction_weights, split_terms
-from jaxpo.training.packing import PackedRows, Packing, blocks_of, pack, real_lengths, write_packs
+from jaxpo.training.packing import PackedRows, Packing, blocks_of, pack, real_lengths, shared_opening, write_packs
 from jaxpo.training.pairs import evaluate_pair_terms, inputs_needed
 from jaxpo.training.step import Stack
 
@@ -179,8 +179,10 @@ def evaluate_loss(model: Model, batch: Batch, terms: Sequence[Term], step: int, 
 
 
 def forward_flops(architecture: Architecture, batch: Batch, lengths: Int[np.ndarray, " N"]) -> float:
-    groups = ((len(batch.prompts[rows[0]]) - 1, lengths[rows].tolist()) for rows in blocks_of(batch, lengths))
-    return cost.forward_flops(architecture.config, groups)
+    blocks = blocks_of(batch, lengths)
+    groups = ((len(batch.prompts[rows[0]]) - 1, lengths[rows].tolist()) for rows in blocks)
+    repeats = [(shared_opening(batch, blocks), list[int]())] * (len(blocks) - 1)
+    return cost.forward_flops(architecture.config, groups) - cost.forward_flops(architecture.config, repeats)
 
 
 def inspect_batch(
@@ -223,7 +225,7 @@ def _inspect_packed(
 ) -> dict[str, np.ndarray]:
     bound = attention.sequence_bound(model.architecture.kernel, longest)
     parts: list[Any] = []
-    for index in range(packing.used):
+    for index in range(max(packing.used, 1)):
         parts.append(_inspect(*model, _one(packing.packed, index, model.architecture), names, bound))
         if index:  # the device works on this one meanwhile, and never holds more than two results
             parts[-2] = hosts.fetch(parts[-2])

@@ -1,7 +1,8 @@
 """Put a batch's rows end to end, by their real lengths, in packs, one for each device in each micro-batch.
 
-A pack is S tokens: a prompt, once, then its completions, then the next prompt. S is a function of the batch alone, so
-a resumed run rounds as an unbroken one does, and it takes few values, because each is compiled.
+A pack is S tokens: the opening that all prompts share, the rest of one prompt, its completions, the rest of the next
+prompt, and so on. S is a function of the batch alone, so a resumed run rounds as an unbroken one does, and it takes few
+values, because each is compiled.
 """
 
 from __future__ import annotations
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
     from jaxtyping import Int, Shaped
 
 _NOT_WORTH_TRIMMING = 512  # a pack this short costs less than another compilation
+_SHORTEST_TRIMMED = 256
+_LEAST_SAVING = 0.08  # of the tokens, for a second size of micro-batch to be worth compiling
+_LEAST_OPENING = 16  # tokens; prompts may share fewer by chance
 # Losses see a pack as [N, T]. That shape is generous, so that it seldom changes, but at most this many times S.
 _VIEW_PER_TOKEN = 256
 
@@ -95,6 +99,16 @@ def blocks_of(batch: Batch, lengths: Int[np.ndarray, " N"]) -> list[Block]:
     return list(blocks.values())
 
 
+def shared_opening(batch: Batch, blocks: Sequence[Block]) -> int:
+    """How many tokens, such as a system prompt's, all these blocks start with."""
+    if len(blocks) < 2:
+        return 0
+    heads = [batch.prompts[block[0]][:-1] for block in blocks]
+    first, last = min(heads), max(heads)  # what these two share, all do
+    length = next((index for index, token in enumerate(first) if token != last[index]), len(first))
+    return length if length >= _LEAST_OPENING else 0
+
+
 def pack(
     batch: Batch,
     lengths: Int[np.ndarray, " N"],
@@ -109,20 +123,22 @@ def pack(
     """
     blocks, (count, length) = blocks_of(batch, lengths), batch.mask.shape
     padded, longest = pack_limits(batch, shards, most_tokens, micro_batch_size)
-    needed = sum(len(batch.prompts[block[0]]) - 1 + int(lengths[block].sum()) for block in blocks)
-    for size, micro_batches in _candidates(divide_up(needed, shards), padded, longest):
+    opening = shared_opening(batch, blocks)
+    needed = sum(len(batch.prompts[block[0]]) - 1 - opening + int(lengths[block].sum()) for block in blocks)
+    for size, micro_batches in _candidates(divide_up(needed, shards), opening, padded, longest):
         limit = batch.max_new_tokens if (batch.max_new_tokens or 0) >= length else None
         limit = limit or (length if count > _VIEW_PER_TOKEN * shards else size)  # or some would have no line
         width = length if tight_view else min(limit, size)
         lines = min(power_of_two(count), _VIEW_PER_TOKEN * size // width // 2 * 2)
-        if packs := _fill(batch, lengths, blocks, micro_batches * shards, size, lines):
+        if packs := _fill(batch, lengths, blocks, micro_batches * shards, size - opening, lines, opening):
             break
     if tight_view:
         lines = power_of_two(max(2, *(sum(map(len, own)) for own in packs)))
     # The step's loop ends after those that are used, so this count need not follow the lengths.
     stacked = 1 if micro_batches == 1 and size < longest else power_of_two(max(micro_batches, divide_up(padded, size)))
     packs += [[]] * ((stacked - micro_batches) * shards)
-    return write_packs(batch, lengths, packs, (stacked, shards, size), lines, width, micro_batches)
+    used = micro_batches if blocks or stacked == 1 else 0
+    return write_packs(batch, lengths, packs, (stacked, shards, size), lines, width, used, opening)
 
 
 def pack_limits(batch: Batch, shards: int, most_tokens: int, micro_batch_size: int | None) -> tuple[int, int]:
@@ -142,26 +158,44 @@ def pack_limits(batch: Batch, shards: int, most_tokens: int, micro_batch_size: i
     return padded, longest
 
 
-def _candidates(needed: int, padded: int, longest: int) -> Iterator[tuple[int, int]]:
-    """Pack sizes and numbers of micro-batches, the cheapest first."""
-    size = power_of_two(padded) if padded <= _NOT_WORTH_TRIMMING else min(padded_length(needed), max(padded, needed))
+def _candidates(needed: int, opening: int, padded: int, longest: int) -> Iterator[tuple[int, int]]:
+    """Pack sizes and numbers of micro-batches, the cheapest first. Each pack also holds the `opening`."""
+    if padded <= _NOT_WORTH_TRIMMING:
+        size = power_of_two(padded)
+    elif needed == 0 and padded > longest:
+        size = longest  # the usual program, which then runs no micro-batch
+    else:
+        size = min(padded_length(max(opening + needed, _SHORTEST_TRIMMED)), max(padded, opening + needed))
     while size < longest:
         yield size, 1
         size = padded if size < padded < padded_length(size + 1) else padded_length(size + 1)
-    micro_batches = max(divide_up(needed, longest), 1)
+
+    # Shorter packs may come out even, where the last of the long ones would be mostly padding.
+    shorter = padded_length(longest * 2 // 3)
+    short_count = max(divide_up(needed, max(shorter - opening, 1)), 2)
+    count = max(divide_up(needed, longest - opening), 1)
     while True:
-        yield longest, micro_batches
-        micro_batches += 1 + micro_batches // 32
+        while shorter > opening and short_count * shorter < (1 - _LEAST_SAVING) * count * longest:
+            yield shorter, short_count
+            short_count += 1 + short_count // 32
+        yield longest, count
+        count += 1 + count // 32
 
 
 def _fill(
-    batch: Batch, lengths: Int[np.ndarray, " N"], blocks: Sequence[Block], count: int, size: int, lines: int
+    batch: Batch,
+    lengths: Int[np.ndarray, " N"],
+    blocks: Sequence[Block],
+    count: int,
+    size: int,
+    lines: int,
+    opening: int,
 ) -> list[list[Block]]:
     """The blocks of each pack, or no packs if they do not fit. Largest first, each into the emptiest pack."""
     together, packs = 1 + batch.paired, [list[Block]() for _ in range(count)]
     room, free_lines = np.full(count, size), np.full(count, lines)
     for block in sorted(blocks, key=lambda rows: -len(batch.prompts[rows[0]]) - lengths[rows].sum()):
-        prompt, units = len(batch.prompts[block[0]]) - 1, np.reshape(block, (-1, together))
+        prompt, units = len(batch.prompts[block[0]]) - 1 - opening, np.reshape(block, (-1, together))
         waiting = sorted(zip(lengths[units].sum(axis=1).tolist(), units.tolist(), strict=True), key=lambda u: -u[0])
         while waiting:
             emptiest = int(np.where(free_lines >= together, room, -1).argmax())
@@ -186,6 +220,7 @@ def write_packs(
     lines: int,
     width: int,
     used: int,
+    opening: int = 0,
 ) -> Packing:
     flat = (len(packs), shape[-1])
     tokens, position, source, target, column = np.zeros((5, *flat), np.int32)
@@ -198,14 +233,16 @@ def write_packs(
         at = scored = lines_used = 0
         for block in blocks:
             *head, last = batch.prompts[block[0]]
-            span = index, slice(at, at + len(head))
-            at += len(head)
-            tokens[span], position[span], end[span] = head, np.arange(len(head)), at + lengths[block].sum()
+            start = opening if at else 0
+            span = index, slice(at, at + len(head) - start)
+            at += len(head) - start
+            tokens[span], position[span] = head[start:], np.arange(start, len(head))
+            end[span] = end[index, :opening] = at + lengths[block].sum()
             for row in block:
                 length = int(lengths[row])
                 own, steps = (row, slice(length)), np.arange(length)
                 span, scoring = (index, slice(at, at + length)), (index, slice(scored, scored + length))
-                tokens[span] = np.append(last, batch.tokens[own])[:length]
+                tokens[span] = np.append(np.int32(last), batch.tokens[own])[:length]
                 position[span], end[span] = len(head) + steps, at + length
                 source[scoring], target[scoring] = at + steps, batch.tokens[own]
                 line[scoring], column[scoring] = lines_used, steps

@@ -112,7 +112,7 @@ def test_ppos_columns_are_gae_on_the_heads_values_through_every_row_of_an_episod
     assert batch.episode.tolist() == [0, 0, 1, 2] and np.abs(value).max() > 0.01 and not batch.mask[3].any()
     for index, episode in enumerate(episodes[:2]):
         own = batch.mask & (batch.episode == index)[:, None]
-        values, rewards = np.append(value[own], 0), -penalty[own].astype(np.float64)
+        values, rewards = np.append(value[own], np.float64(0)), -penalty[own].astype(np.float64)
         rewards[-1] += episode.reward
         deltas = rewards + 0.9 * values[1:] - values[:-1]
         expected = [deltas[t:] @ 0.72 ** np.arange(len(deltas) - t) for t in range(len(deltas))]

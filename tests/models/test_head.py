@@ -77,8 +77,8 @@ def test_both_forms_of_the_linear_layer_match_numpy(rows):
 
 def test_bfloat16_products_run_in_bfloat16_both_ways_and_return_float32():
     x = jnp.ones((4, 4))
-    traced = jax.make_jaxpr(jax.grad(lambda a, b: einsum("ij,jk->ik", "bfloat16", a, b).sum(), (0, 1)))(x, x)
-    products = [e for e in traced.eqns if e.primitive.name == "dot_general"]
+    gradients = jax.jit(jax.value_and_grad(lambda a, b: einsum("ij,jk->ik", "bfloat16", a, b).sum(), (0, 1)))
+    products = [line for line in gradients.lower(x, x).as_text().splitlines() if "dot_general" in line]
     assert len(products) == 3
-    assert {v.aval.dtype.name for e in products for v in e.invars} == {"bfloat16"}
-    assert {aval.dtype.name for aval in traced.out_avals} == {"float32"}
+    assert all(line.endswith("(tensor<4x4xbf16>, tensor<4x4xbf16>) -> tensor<4x4xf32>") for line in products)
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(gradients(x, x))} == {"float32"}

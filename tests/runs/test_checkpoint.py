@@ -35,7 +35,7 @@ def on(devices):
 
 def round_trip(tmp_path, slots):
     mesh, learner = on(1)
-    checkpoint.save(tmp_path, 1, learner, slots, {}, keep=1)
+    checkpoint.save(tmp_path, 1, learner, slots, {}, keep=1)()
     return checkpoint.restore(tmp_path, 1, learner, mesh)[1]
 
 
@@ -61,7 +61,7 @@ def test_arrays_come_back_with_their_dtypes(tmp_path):
 def test_a_checkpoint_restores_on_another_mesh_with_its_keys(tmp_path, devices):
     _, saved = on(4)
     key = jax.random.key(5)
-    checkpoint.save(tmp_path, 3, saved._replace(updates=7), [key, saved.params["numbers"], 2.5], {"log": 9}, keep=1)
+    checkpoint.save(tmp_path, 3, saved._replace(updates=7), [key, saved.params["numbers"], 2.5], {"log": 9}, keep=1)()
     mesh, like = on(devices)
     learner, (restored_key, numbers, scalar), sizes = checkpoint.restore(tmp_path, 3, like, mesh)
     assert learner.params["numbers"].tolist() == numbers.tolist() == list(range(8))
@@ -76,7 +76,7 @@ def test_large_arrays_are_stored_in_chunks_and_read_a_layer_at_a_time_with_their
     monkeypatch.setattr(transfer, "_CHUNK_BYTES", 1024)
     monkeypatch.setattr(checksums, "_WORTH_COMPILING", 1024)
     assert checksums.checksums(by_path(params)) == on_the_host
-    checkpoint.save(tmp_path, 1, Learner(params, {}), None, {}, keep=1)
+    checkpoint.save(tmp_path, 1, Learner(params, {}), None, {}, keep=1)()
     assert helpers.distance(checkpoint.restore_params(tmp_path, 1, params), params) == 0
     pieces = checkpoint.read_params(tmp_path, 1, params)
     np.testing.assert_array_equal(list(pieces["embedding"].stream), [params["embedding"]])
@@ -97,7 +97,7 @@ def test_orbax_copies_a_limited_number_of_bytes_from_the_devices_at_once(tmp_pat
     monkeypatch.setattr(
         "orbax.checkpoint._src.handlers.pytree_checkpoint_handler._concurrent_bytes", lambda *_, **__: 80
     )
-    checkpoint.save(tmp_path, 1, Learner({str(n): jnp.ones(8) for n in range(6)}, {}), None, {}, keep=1)
+    checkpoint.save(tmp_path, 1, Learner({str(n): jnp.ones(8) for n in range(6)}, {}), None, {}, keep=1)()
     assert batches == [1, 2, 2, 1] and not caplog.text
 
 
@@ -128,14 +128,14 @@ def test_only_the_newest_are_kept_and_leftovers_are_cleared(tmp_path):
     (tmp_path / "checkpoints" / "10.orbax-checkpoint-tmp" / "params").mkdir(parents=True)
     assert checkpoint.saved_steps(tmp_path) == []
     for step in (8, 9, 10):
-        checkpoint.save(tmp_path, step, learner, None, {}, keep=2)
+        checkpoint.save(tmp_path, step, learner, None, {}, keep=2)()
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["10", "9"]
 
 
 def test_a_newer_format_and_a_damaged_checkpoint_are_refused(tmp_path):
     mesh, learner = on(1)
     for step in (1, 2):
-        checkpoint.save(tmp_path, step, learner, None, {}, keep=2)
+        checkpoint.save(tmp_path, step, learner, None, {}, keep=2)()
     path = tmp_path / "checkpoints" / "1" / "state" / "metadata"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
     with pytest.raises(InputError, match="format version 99"):

@@ -1,7 +1,9 @@
 """The options that save time change no result, and what is logged about time adds up."""
 
+import errno
 import gzip
 import json
+import os
 import threading
 
 import jax
@@ -11,6 +13,7 @@ import jaxpo
 from jaxpo import InputError
 from jaxpo.models import cost
 from jaxpo.rollout import generate
+from jaxpo.runs import checkpoint, folder
 from jaxpo.training import forward, step
 from tests import helpers
 
@@ -19,19 +22,21 @@ def tied_on_short_prompts(prompt, completion_ids):
     return helpers.high_bytes(completion_ids) * (len(prompt) > 4)
 
 
-def test_skipping_tied_groups_keeps_the_update(tmp_path, rows_file):
-    options = {"reward": tied_on_short_prompts, "steps": 1, "batch_size": 5, "optimizer": "sgd", "lr": 0.1}
-    whole, skipping = (
-        helpers.train("grpo", rows_file, tmp_path / str(skip), skip_no_signal=skip, **options) for skip in (False, True)
-    )
-    assert skipping.curve("skipped_tokens")[1] >= 0.35 and skipping.curve("grad_norm")[1] > 0
-    helpers.assert_close(skipping.curve("grad_norm"), whole.curve("grad_norm"))
+@pytest.mark.parametrize("more", [{}, {"epochs": 2, "importance_cap": 2.0}])
+def test_tied_groups_are_skipped_by_default_and_the_run_stays_the_same(tmp_path, rows_file, more):
+    options = {"reward": tied_on_short_prompts, "steps": 1, "batch_size": 5, "optimizer": "sgd", "lr": 0.1} | more
+    whole = helpers.train("grpo", rows_file, tmp_path / "whole", skip_no_signal=False, **options)
+    skipping = helpers.train("grpo", rows_file, tmp_path / "skipping", **options)
+    (found,) = helpers.untimed(skipping)
+    assert found.pop("skipped_tokens") >= 0.35 and found["grad_norm"] > 0
+    helpers.assert_close([found], helpers.untimed(whole))
     helpers.assert_close(helpers.weights_of(skipping), helpers.weights_of(whole), atol=1e-6)
 
 
 def test_a_step_in_which_every_group_is_skipped_has_a_gradient_of_0(tmp_path, rows_file):
-    run = helpers.train("grpo", rows_file, tmp_path / "run", skip_no_signal=True, steps=1, reward=lambda: 1)
+    run = helpers.train("grpo", rows_file, tmp_path / "run", steps=1, epochs=2, reward=lambda: 1)
     assert (run.curve("skipped_tokens"), run.curve("grad_norm")) == ({1: 1}, {1: 0})
+    assert not run.curve("sampler_gap")
 
 
 @pytest.mark.parametrize("changes", [{"kl": 0.1}, {"entropy": 0.1}, {"loss": lambda logp, advantage: advantage - logp}])
@@ -97,3 +102,34 @@ def test_running_out_of_memory_names_the_flag_to_lower(tmp_path, rows_file, monk
     monkeypatch.setattr(target, lambda *_: jax.numpy.zeros(2**50, "int8").block_until_ready())
     with pytest.raises(jaxpo.InputError, match=f"Out of memory in .*{flag}"):
         helpers.train("grpo", rows_file, tmp_path / "run", steps=1, kl=0.1)
+
+
+@pytest.fixture
+def slow_disk(monkeypatch):
+    """Holds each checkpoint up at its very end, until the event is set."""
+    free, real = threading.Event(), checkpoint._remove_old
+    monkeypatch.setattr(checkpoint, "_remove_old", lambda *arguments: free.wait(60) and real(*arguments))
+    return free
+
+
+def test_the_next_step_samples_while_a_checkpoint_is_written(tmp_path, rows_file, slow_disk):
+    def reward(completion_ids, episode):
+        if episode.id[0] == 2 and not slow_disk.is_set():
+            assert not (tmp_path / "run" / folder.CHECKPOINTED).exists()
+            slow_disk.set()
+        return helpers.high_bytes(completion_ids)
+
+    run = helpers.train("grpo", rows_file, tmp_path / "run", reward=reward, steps=2, save_every=1)
+    alone = helpers.train("grpo", rows_file, tmp_path / "alone", steps=1)
+    assert helpers.distance(helpers.weights_of(run, 1), helpers.weights_of(alone)) == 0
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_save_that_fails_in_the_background_fails_the_run(tmp_path, rows_file, monkeypatch, steps):
+    def refuse(*_):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    monkeypatch.setattr(checkpoint, "_remove_old", refuse)
+    with pytest.raises(InputError, match="could not be written: Input/output error"):
+        helpers.train("grpo", rows_file, tmp_path / "run", steps=steps, save_every=1)
+    assert list(jaxpo.Run(tmp_path / "run").curve("loss")) == [1] and not folder.is_finished(tmp_path / "run")

@@ -204,11 +204,11 @@ def test_a_sweeps_run_is_the_run_that_train_gives_after_the_one_warm_start(proje
 def test_an_interrupted_sweep_resumes_its_partial_run(monkeypatch):
     table, save, saves = spec({"save_every": 1}, grid=GRID, seeds=[0]), checkpoint.save, []
 
-    def interrupted(*arguments):
+    def interrupted(*arguments, **more):
         saves.append(arguments[1])
         if len(saves) == 4:
             raise KeyboardInterrupt
-        save(*arguments)
+        return save(*arguments, **more)
 
     unbroken = sweep(table, "unbroken")
     monkeypatch.setattr(checkpoint, "save", interrupted)

@@ -13,6 +13,10 @@ def batch_of(prompts, lengths, limit=None):
     return jaxpo.to_batch(episodes, limit)
 
 
+def with_opening(batch, length):
+    return dataclasses.replace(batch, prompts=tuple((*range(length), *prompt) for prompt in batch.prompts))
+
+
 def packed(batch, shards=1, tokens=8192, **options):
     return pack(batch, real_lengths(batch), shards, tokens, **options)
 
@@ -24,6 +28,8 @@ def test_each_target_is_packed_once_and_sees_exactly_its_own_sequence(seed):
     batch = helpers.random_batch(seed, sizes, longest=int(rng.choice([1, 8, 70])))
     if paired:
         batch = dataclasses.replace(batch.take(np.argsort(batch.group)), paired=True)
+    if seed % 3 == 1:
+        batch = with_opening(batch, 20)
     batch.mask[rng.random(len(batch.mask)) < 0.2] = False
     options = {"micro_batch_size": [None, 1, 3][seed % 3], "tight_view": seed % 5 == 0}
     packing = packed(batch, int(rng.choice([1, 2, 4])), int(rng.choice([64, 1024])), **options)
@@ -46,6 +52,27 @@ def test_each_target_is_packed_once_and_sees_exactly_its_own_sequence(seed):
 
 def test_a_group_shares_one_copy_of_its_prompt():
     assert packed(batch_of([128, 128], [[64] * 8] * 2)).line.shape == (1, 1, 1280)
+
+
+def test_groups_share_one_copy_of_a_system_prompt():
+    packing = packed(with_opening(batch_of([9] * 8, [[24]] * 8), 500))
+    assert packing.line.shape == (1, 1, 768) and (packing.packed.spans.position == 499).sum() == 1
+
+
+def test_the_last_micro_batch_is_not_mostly_padding():
+    rng, needed, computed = np.random.default_rng(0), 0, 0
+    for _ in range(30):
+        batch = batch_of([90] * 4, rng.integers(100, 300, (4, 8)).clip(max=256), 256)
+        lengths = real_lengths(batch) * (batch.group == 0)
+        packing = pack(batch, lengths, 1, 1536)
+        needed, computed = needed + 89 + lengths.sum(), computed + packing.used * packing.line.shape[-1]
+    assert computed < 1.3 * needed
+
+
+def test_no_micro_batch_runs_if_every_row_is_left_out():
+    batch = batch_of([90] * 4, [[256] * 8] * 4, 256)
+    packing = pack(batch, np.zeros(32, int), 1, 1536)
+    assert packing.used == 0 and packing.line.shape == packed(batch, 1, 1536).line.shape
 
 
 def test_the_tokens_computed_follow_the_real_lengths_not_the_longest():

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxpo.context.context import Context
-from jaxpo.context.method import Method, Slot
+from jaxpo.context.method import Method, Slot, mark_standard
 from jaxpo.context.pretrained import Head
 from jaxpo.data import preferences, rows
 from jaxpo.data.sources import Task
@@ -63,12 +63,14 @@ def _offline(prepare: Slot, update: Slot, evaluate: Evaluate, row_format: RowFor
         ctx = ctx.replace(learner=state.learner)
         prepare_state, (episodes, batch), prepared = prepare.step(state.slots["prepare"], tasks, ctx)
         batch = dataclasses.replace(batch, fresh_at=state.learner.updates)
+        ctx.journal.before_update()
         update_state, learner, metrics = update.step(state.slots["update"], batch, ctx)
         return State(learner, {"prepare": prepare_state, "update": update_state}), episodes, prepared | metrics
 
     def held_out(state: State, tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Metrics]:
         return evaluate(state.slots["prepare"], tasks, ctx.replace(learner=state.learner))
 
+    mark_standard(step, "offline")
     return Method(init, step, held_out, row_format, head)
 
 

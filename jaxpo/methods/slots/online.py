@@ -8,13 +8,14 @@ from typing import Any
 
 from jaxpo import advantages
 from jaxpo.context.context import Context
-from jaxpo.context.method import Method, Slot
+from jaxpo.context.method import Method, Slot, mark_standard
 from jaxpo.context.settings import require_few_enough
 from jaxpo.data import tokenize
 from jaxpo.data.sources import Task
-from jaxpo.devices import meter
-from jaxpo.errors import require, require_at_least
+from jaxpo.errors import require_at_least
 from jaxpo.identity.parts import digest_with_settings
+from jaxpo.methods.slots import off_policy
+from jaxpo.methods.slots.stages import Step, for_sampling
 from jaxpo.methods.slots.standard import as_slot, rewards
 from jaxpo.metrics.episodes import summarise, summarise_held_out
 from jaxpo.metrics.statistics import concordance
@@ -63,10 +64,9 @@ def online(
     def as_logged(episodes: list[Episode], ctx: Context) -> list[Episode]:
         return episodes if verify is None else _verified(episodes, verify.step(None, episodes, ctx)[1])
 
-    def begin(ctx: Context, learner: Learner | None, states: dict[str, Any]) -> _Step:
-        return _Step(
-            slots, dict(states), ctx.replace(learner=learner, sampling=sampling, columns=columns, is_online=True)
-        )
+    def begin(ctx: Context, learner: Learner | None, states: dict[str, Any]) -> Step:
+        ctx = ctx.replace(learner=learner, sampling=sampling, columns=columns, is_online=True)
+        return Step(slots, dict(states), ctx, for_sampling(ctx))
 
     def init(ctx: Context) -> State:
         # Last slot first: the update checks the losses' names, which should fail before another slot loads a model.
@@ -81,11 +81,11 @@ def online(
 
     def take_step(state: State, tasks: Sequence[Task], ctx: Context) -> tuple[State, list[Episode], Metrics]:
         step = begin(ctx, *state)
-        episodes = step.score(step.run("collect", tasks))
-        step.is_collecting = False
-        batch = dataclasses.replace(step.run("credit", episodes), fresh_at=state.learner.updates)
-        learner = step.run("update", batch)
-        require(isinstance(learner, Learner), f"The update slot must give a Learner, not a {type(learner).__name__}.")
+        if step.sampler is None:
+            episodes = step.score(step.run("collect", tasks))
+            learner = step.update(step.credit(episodes))
+        else:
+            episodes, learner = off_policy.train_while_sampling(step, tasks)
         step.observe(episodes, learner)
         # All that was sampled and scored, so that no filter, branch or added episode biases the logged reward.
         attempts = as_logged(list(step.from_the_start) or episodes, ctx)
@@ -102,6 +102,7 @@ def online(
         episodes = as_logged([*scored.values(), *dropped], ctx)
         return episodes, summarise_held_out(episodes) | step.metrics
 
+    mark_standard(take_step, "online")
     row_format = rows or tokenize.prompt_rows(sampling.max_new_tokens)
     return Method(init, take_step, evaluate, row_format, "value" if value_head else None, slots, with_slots)
 
@@ -125,75 +126,3 @@ def _agreement(episodes: Sequence[Episode], verify: Slot | None) -> Metrics:
                 groups[episode.group].append((episode.rewards["score"], episode.reward))
     areas = [area for group in groups.values() if (area := concordance(*zip(*group, strict=True))) is not None]
     return {"score_auc": statistics.fmean(areas)} if areas else {}
-
-
-@dataclasses.dataclass
-class _Step:
-    """Threads the slots' states through one step, in which any slot may call the score slot."""
-
-    slots: dict[str, Slot]
-    states: dict[str, Any]
-    ctx: Context
-    metrics: Metrics = dataclasses.field(default_factory=dict)
-    scored: dict[tuple[int, int], Episode] = dataclasses.field(default_factory=dict)
-    attempts: dict[tuple[int, int], Episode] = dataclasses.field(default_factory=dict)  # without added episodes
-    score_calls: int = 0
-    is_collecting: bool = True  # what a later slot scores, such as a baseline, is no attempt
-
-    @property
-    def from_the_start(self) -> tuple[Episode, ...]:
-        """The attempts that are not branches, unless all are."""
-        return tuple(e for e in self.attempts.values() if not e.lineage) or tuple(self.attempts.values())
-
-    def context(self, name: str) -> Context:
-        if name == "score":  # it may run several times in a step, each with a key of its own
-            return self.ctx.replace(slot=len(self.slots) + self.score_calls)
-        return self.ctx.replace(slot=list(self.slots).index(name), score=self.score, scored=self.from_the_start)
-
-    def run(self, name: str, x: Any) -> Any:
-        result = self.slots[name].step(self.states[name], x, self.context(name))
-        is_triple = isinstance(result, tuple) and len(result) == 3
-        require(is_triple, f"The step of the {name} slot must return (state, result, metrics).")
-        self.states[name], y, metrics = result
-        # Branches and baselines replace no metric of the attempts.
-        is_aside = name == "score" and (not self.is_collecting or all(episode.lineage for episode in x))
-        self.metrics = metrics | self.metrics if is_aside else self.metrics | metrics
-        return y
-
-    def score(self, episodes: Sequence[Episode]) -> list[Episode]:
-        """The episodes with their rewards, then any that the score slot added. Those that it drops are dropped."""
-        if "score" not in self.slots:
-            return list(episodes)
-        new = [episode for episode in episodes if not episode.scored and episode.id not in self.scored]
-        with meter.phase("score"):
-            results = [dataclasses.replace(e, scored=True) for e in self.run("score", new)] if new else []
-        self.score_calls += bool(new)
-        fresh = {episode.id: episode for episode in results}
-        known = []
-        for episode in episodes:
-            if episode.scored or episode.id in fresh:
-                known.append(episode if episode.scored else fresh[episode.id])
-            elif seen := self.scored.get(episode.id):
-                columns = {**seen.columns, **episode.columns}
-                known.append(
-                    dataclasses.replace(
-                        episode,
-                        scored=True,
-                        reward=seen.reward,
-                        rewards=seen.rewards,
-                        columns=columns,
-                        excluded=episode.excluded or seen.excluded,
-                    )
-                )
-        if self.is_collecting:
-            self.attempts |= {e.id: e for e in known if e.id in self.attempts or e.id not in self.scored}
-        self.scored |= fresh
-        given = {episode.id for episode in episodes}
-        return known + [episode for episode in results if episode.id not in given]
-
-    def observe(self, episodes: Sequence[Episode], learner: Learner) -> None:
-        self.ctx = self.ctx.replace(learner=learner)
-        for name, slot in self.slots.items():
-            if slot.observe is not None:
-                self.states[name], metrics = slot.observe(self.states[name], episodes, self.context(name))
-                self.metrics |= metrics

@@ -17,7 +17,7 @@ from jaxpo.context.nonfinite import culprit, require_finite
 from jaxpo.devices import meter
 from jaxpo.errors import require, require_at_least
 from jaxpo.runs.procedure import Metrics
-from jaxpo.training import forward, memory
+from jaxpo.training import forward, memory, skipping
 from jaxpo.training.batch import Batch
 from jaxpo.training.objective import Term
 from jaxpo.training.packing import real_lengths
@@ -42,7 +42,8 @@ class Update:
         teacher: The model whose log-probabilities a loss gets as teacher_logp. It must share the tokenizer.
         epochs: Passes over each batch.
         minibatches: Optimizer steps in each pass.
-        skip_no_signal: Leave out completions whose advantage is 0, as in a tied group. The gradient stays the same.
+        skip_no_signal: Leave out completions whose advantage is 0, as in a tied group. By default that is done
+            wherever the loss, its gradient and its metrics stay the same.
     """
 
     loss: Function = losses.grpo
@@ -54,7 +55,7 @@ class Update:
     teacher: str | None = None
     epochs: int = 1
     minibatches: int = 1
-    skip_no_signal: bool = False
+    skip_no_signal: bool | None = None
 
     def slot(self, *more: Term) -> Slot:
         """The update slot, with any further terms in its objective."""
@@ -86,7 +87,7 @@ def minimize(
     minibatches: int = 1,
     teacher: str | None = None,
     paired: bool = False,
-    skip_no_signal: bool = False,
+    skip_no_signal: bool | None = None,
 ) -> Slot:
     """Update: `epochs` passes over the batch, each in `minibatches` optimizer steps on whole groups.
 
@@ -105,6 +106,11 @@ def minimize(
         check_terms(terms, ctx, paired, [] if teacher is None else ["teacher_logp"])
         if updates == 1 and ctx.is_online and not ctx.replays:
             warn_of_idle_settings(terms, ctx)
+        require(
+            not ctx.training.sampler_devices or terms[0].factor or "sampler_logp" in terms[0].inputs,
+            "With --sampler-devices each batch comes from the weights of the step before, and the loss must correct "
+            "for that. Add --importance-cap 2, or write a loss that asks for sampler_logp.",
+        )
         if skip_no_signal:
             check_skippable(terms, ctx)
         if teacher is not None:
@@ -120,14 +126,18 @@ def minimize(
             "with_old_logp(batch, ctx) if the policy has not been updated since, or else its sampler_logp.",
         )
         batch, is_stale = batch.without_copies(), batch.fresh_at != learner.updates
+        skips = "advantage" in batch.columns and skip_no_signal is not False
+        skips = skips and (skip_no_signal or skipping.needs_advantage(active, batch, ctx.hidden_size))
         if wants_old and (epochs * minibatches > 1 or is_stale):
-            batch = with_old_logp(batch, ctx)
+            computed = batch.mask & skipping.has_advantage(batch)[:, None] if skips else batch.mask
+            recorded = with_old_logp(dataclasses.replace(batch, mask=computed), ctx)
+            batch = dataclasses.replace(recorded, mask=batch.mask)
         batch = with_ref_logp(batch, active, ctx)
         if teacher is not None and "teacher_logp" in inputs_needed(active) - batch.columns.keys():
             batch = batch.with_columns(teacher_logp=ctx.frozen(teacher).inspect(batch))
         history = []
         for part in _minibatches(batch, epochs, minibatches, ctx):
-            learner, metrics = _optimizer_step(learner, part, active, ctx, skip_no_signal)
+            learner, metrics = _optimizer_step(learner, part, active, ctx, skips)
             history.append((int(part.mask.sum()), metrics))
         return state, learner, _combined(history)
 
@@ -176,30 +186,32 @@ def _minibatches(batch: Batch, epochs: int, minibatches: int, ctx: Context) -> I
 @meter.phase("update")
 @memory.explained("update")
 def _optimizer_step(
-    learner: Learner, batch: Batch, terms: Sequence[Term], ctx: Context, skip_no_signal: bool
+    learner: Learner, batch: Batch, terms: Sequence[Term], ctx: Context, skips: bool
 ) -> tuple[Learner, Metrics]:
     setup, training, architecture = ctx.setup, ctx.training, ctx.setup.architecture
-    lengths, skipping = real_lengths(batch), Metrics()
-    if skip_no_signal and "advantage" in batch.columns:
-        lengths *= (batch.mask & (batch.columns["advantage"].reshape(len(lengths), -1) != 0)).any(axis=1)
-        skipping["skipped_tokens"] = float(batch.mask[lengths == 0].sum() / max(batch.mask.sum(), 1))
+    lengths, skipped = real_lengths(batch), Metrics()
+    if skips:
+        lengths *= skipping.has_advantage(batch)
+        skipped["skipped_tokens"] = float(batch.mask[lengths == 0].sum() / max(batch.mask.sum(), 1))
     prepared = forward.prepare_loss(
         architecture, batch, terms, ctx.step, training.micro_batch_size, setup.load_frozen_params(), lengths
     )
     # The backward pass is two products for each, or one if the matrix does not train.
     meter.add_flops((2 if architecture.lora else 3) * forward.forward_flops(architecture, batch, lengths))
     settings = training.optimizer.hyperparameters(ctx.step, training.steps, trains_head="value" in inputs_needed(terms))
+    # With --sampler-devices, another thread is reading the next rows already.
+    next_tasks = [] if training.sampler_devices else ctx.at(ctx.step + 1).tasks
     learner, metrics = train_step(
         learner,
         *prepared,
         training.optimizer.optimizer,
         settings,
         has_signal=bool(batch.mask.any()),
-        on_dispatch=lambda: setup.encode_ahead(ctx.at(ctx.step + 1).tasks),
+        on_dispatch=lambda: setup.encode_ahead(next_tasks),
     )
     is_last = setup.is_last(ctx.step, ctx.journal.sampled_tokens)
     require_finite(learner, ctx.step, is_last, lambda: culprit(learner, batch, terms, ctx))
-    return learner, metrics | skipping | {"lr": training.optimizer.learning_rate(ctx.step, training.steps)}
+    return learner, metrics | skipped | {"lr": training.optimizer.learning_rate(ctx.step, training.steps)}
 
 
 def _combined(history: Sequence[tuple[int, Metrics]]) -> Metrics:
@@ -209,5 +221,11 @@ def _combined(history: Sequence[tuple[int, Metrics]]) -> Metrics:
     for tokens, metrics in history:
         for name, value in metrics.items():
             combined[name] += value * (tokens / total if total else 1 / len(history))
+    computed = 1 - combined.get("skipped_tokens", 0)
+    for name in list(filter(skipping.is_diagnostic, combined)):
+        if all(metrics.get("skipped_tokens") == 1 for tokens, metrics in history if tokens) and total:
+            del combined[name]
+        else:
+            combined[name] /= computed
     skipped = sum(int(metrics["nonfinite_updates"]) for _, metrics in history)
     return dict(combined) | {"lr": history[-1][1]["lr"], "nonfinite_updates": skipped}
