@@ -49,6 +49,12 @@ def keeps_products(architecture: Architecture, tokens: int) -> bool:
     return tokens * _product_bytes(architecture) <= working_bytes(architecture)
 
 
+def keeps_logits(architecture: Architecture, tokens: int, vocabulary: int) -> bool:
+    """Only on a CPU: an accelerator computes them again about as fast as it stores and reads them."""
+    is_cpu = architecture.mesh.devices.flat[0].platform == "cpu"
+    return is_cpu and 4 * tokens * vocabulary <= working_bytes(architecture) // 2
+
+
 def micro_batch_tokens(architecture: Architecture) -> int:
     """For each device: as many as keep their products, unless those are too few to keep it busy."""
     fitting = working_bytes(architecture) // _product_bytes(architecture) // 512 * 512

@@ -18,39 +18,32 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
 from jaxpo.devices.mesh import batch_shards, constrain, sharding_for
 from jaxpo.devices.platform import CPU_MEMORY
 from jaxpo.models import attention, cost
 from jaxpo.models.attention.cached import Progress, attend_after
-from jaxpo.models.attention.masks import NO_WINDOW, AttentionSpans, KeyValue, Scoring
+from jaxpo.models.attention.masks import AttentionSpans, KeyValue, Scoring
 from jaxpo.models.config import DecoderConfig
 from jaxpo.models.embedding import summed_in_order
-from jaxpo.models.lora import Lora, factor_names, is_factor, new_factors
-from jaxpo.models.precision import KEPT, linear, rounded
-from jaxpo.models.rotary import rotate
+from jaxpo.models.layers import (
+    LOGICAL_AXES,
+    Layers,
+    Rotaries,
+    gather_fsdp,
+    joined_for_decoding,
+    new_matrix,
+    new_scale,
+    rms_norm,
+)
+from jaxpo.models.lora import Lora, is_factor
+from jaxpo.models.precision import KEPT, rounded
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike, Bool, Float, Int
+    from jaxtyping import Array, Bool, Float, Int
 
 Params = dict[str, Any]
-# From queries [B K S R H], keys and values [B K S H] and the window to outputs [B K S R H], and anything to pass on.
-Attend = Callable[[jax.Array, KeyValue, jax.Array], tuple[jax.Array, Any]]
-
-_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {"silu": jax.nn.silu, "gelu": jax.nn.gelu}
-_LOGICAL_AXES: dict[str, tuple[str | None, ...]] = {
-    "embedding": ("vocab", "embed"),
-    "unembedding": ("vocab", "embed"),
-    "query": (None, "heads", "embed"),
-    "key": (None, "heads", "embed"),
-    "value": (None, "heads", "embed"),
-    "output": (None, "embed", "heads"),
-    "gate": (None, "mlp", "embed"),
-    "up": (None, "mlp", "embed"),
-    "down": (None, "embed", "mlp"),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +74,7 @@ class Architecture:
         """The shape and sharding of every float32 weight, known before anything is allocated."""
 
         def placed(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            sharding = sharding_for(self.mesh, leaf.shape, _LOGICAL_AXES.get(path[-1].key, ()))
+            sharding = sharding_for(self.mesh, leaf.shape, LOGICAL_AXES.get(path[-1].key, ()))
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
         return jax.tree.map_with_path(placed, _split(self)[1])
@@ -101,7 +94,7 @@ class Architecture:
     def for_inference(self, params: Params) -> Params:
         """The matrices rounded to the compute dtype once, instead of at every use. The outputs are the same."""
         return jax.tree.map_with_path(
-            lambda path, leaf: leaf.astype(self.dtype) if path[-1].key in _LOGICAL_AXES else leaf, params
+            lambda path, leaf: leaf.astype(self.dtype) if path[-1].key in LOGICAL_AXES else leaf, params
         )
 
     def for_decoding(self, params: Params) -> Params:
@@ -111,13 +104,15 @@ class Architecture:
         """
 
         def gathered(path: tuple[Any, ...], weight: Array) -> Array:
-            logical = _LOGICAL_AXES.get(path[-1].key, ())[-weight.ndim :]
+            logical = LOGICAL_AXES.get(path[-1].key, ())[-weight.ndim :]
             weight = weight.astype(self.dtype) if is_factor(path[-1].key) else weight
             as_stored = constrain(weight, self.mesh, *logical)  # rounded before it travels
-            return _gathered(as_stored, path[-1].key, self.mesh)
+            return gather_fsdp(as_stored, path[-1].key, self.mesh)
 
         apart = params | {"layers": _unstacked(params["layers"], self.config)}
-        return jax.lax.optimization_barrier(jax.tree.map_with_path(gathered, self.for_inference(apart)))
+        ready = jax.tree.map_with_path(gathered, self.for_inference(apart))
+        layers = [joined_for_decoding(layer, self.mesh) for layer in ready["layers"]]
+        return jax.lax.optimization_barrier(ready | {"layers": layers})
 
 
 class Model(NamedTuple):
@@ -157,105 +152,8 @@ def _drawn(architecture: Architecture, additions_only: bool) -> Callable[[Array]
     return jax.jit(random_params, out_shardings=shardings)
 
 
-def _gathered(weight: Array, name: str, mesh: Mesh) -> Array:
-    """A weight, or one layer's, no longer split along `fsdp`."""
-    logical = _LOGICAL_AXES.get(name, ())[-weight.ndim :]
-    return constrain(weight, mesh, *(None if axis == "embed" else axis for axis in logical))
-
-
 def _unstacked(stacked: Any, config: DecoderConfig) -> list[Any]:
     return [jax.tree.map(operator.itemgetter(depth), stacked) for depth in range(config.num_hidden_layers)]
-
-
-def _matrix(rngs: nnx.Rngs, *shape: int) -> nnx.Param:
-    return nnx.Param(0.02 * jax.random.normal(rngs.params(), shape, jnp.float32))
-
-
-def _scale(config: DecoderConfig, *shape: int) -> nnx.Param:
-    return nnx.Param(jnp.full(shape, 1 - config.norm_offset, jnp.float32))
-
-
-def _rms_norm(x: Float[Array, "B S ..."], scale: nnx.Param, config: DecoderConfig) -> Float[Array, "B S ..."]:
-    rows = x.reshape(-1, *x.shape[2:])  # a CPU sums products 20 times slower under a leading axis of 1
-    normed = rows * jax.lax.rsqrt(jnp.mean(rows * rows, axis=-1, keepdims=True) + config.rms_norm_eps)
-    return (normed * (scale[...] + config.norm_offset)).reshape(x.shape)
-
-
-class Rotaries(NamedTuple):
-    full: Float[Array, "2 B S H/2"]
-    sliding: Float[Array, "2 B S H/2"] | None
-
-
-class Layers(nnx.Module):
-    """The weights of all layers, stacked. `lax.scan` slices them, and a slice is called as one layer."""
-
-    def __init__(self, architecture: Architecture, rngs: nnx.Rngs) -> None:
-        self.architecture = architecture
-        config = architecture.config
-        depth, width, mlp = config.num_hidden_layers, config.hidden_size, config.intermediate_size
-        queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
-        self.attention_norm = _scale(config, depth, width)
-        self.query = _matrix(rngs, depth, queries, width)
-        self.key = _matrix(rngs, depth, keys, width)
-        self.value = _matrix(rngs, depth, keys, width)
-        self.output = _matrix(rngs, depth, width, queries)
-        self.mlp_norm = _scale(config, depth, width)
-        self.gate = _matrix(rngs, depth, mlp, width)
-        self.up = _matrix(rngs, depth, mlp, width)
-        self.down = _matrix(rngs, depth, width, mlp)
-        if config.head_norms:
-            self.query_norm, self.key_norm = (_scale(config, depth, config.head_dim) for _ in range(2))
-        if config.result_norms:
-            self.attention_result_norm, self.mlp_result_norm = (_scale(config, depth, width) for _ in range(2))
-        for name in config.biased:
-            setattr(self, f"{name}_bias", nnx.Param(jnp.zeros(getattr(self, name).shape[:2], jnp.float32)))
-        if architecture.lora is not None:
-            matrices = {target: getattr(self, target)[...] for target in architecture.lora.targets}
-            for name, factor in new_factors(architecture.lora, matrices, rngs.params()).items():
-                setattr(self, name, nnx.Param(factor))
-
-    def project(self, name: str, x: Float[Array, "B S I"]) -> Float[Array, "B S O"]:
-        """An adapter is never merged here: bfloat16 would round its small changes away."""
-        lora, dtype = self.architecture.lora, self.architecture.dtype
-        # Left to itself, XLA would gather every device's activations to find this matrix's gradient.
-        product = linear(x, _gathered(getattr(self, name)[...], name, self.architecture.mesh), dtype)
-        if name in self.architecture.config.biased:
-            product += getattr(self, f"{name}_bias")[...]
-        if lora is not None and name in lora.targets:
-            a, b = (getattr(self, factor)[...] for factor in factor_names(name))
-            product += lora.scale * linear(linear(x, a, dtype), b, dtype)
-        return checkpoint_name(product, KEPT)
-
-    def __call__(
-        self, x: Float[Array, "B S D"], slides: Bool[ArrayLike, ""], rotaries: Rotaries, attend: Attend
-    ) -> tuple[Float[Array, "B S D"], Any]:
-        """Layers with and without the window are one program, so that they can be scanned together."""
-        config, mesh = self.architecture.config, self.architecture.mesh
-        blocks, length, _ = x.shape
-        rotary = rotaries.full if rotaries.sliding is None else jnp.where(slides, rotaries.sliding, rotaries.full)
-        window = jnp.where(slides, config.window or 0, NO_WINDOW) if config.sliding_layers else jnp.int32(NO_WINDOW)
-
-        normed = _rms_norm(constrain(x, mesh, "batch"), self.attention_norm, config)
-        query, key, value = (
-            self.project(name, normed).reshape(blocks, length, -1, config.head_dim)
-            for name in ("query", "key", "value")
-        )
-        if config.head_norms:
-            query, key = _rms_norm(query, self.query_norm, config), _rms_norm(key, self.key_norm, config)
-        query = rotate(query, rotary) * (config.query_scale or config.head_dim**-0.5)
-        query = query.reshape(blocks, length, config.num_key_value_heads, -1, config.head_dim)
-        query, key, value = (
-            constrain(part.swapaxes(1, 2), mesh, "batch", "heads") for part in (query, rotate(key, rotary), value)
-        )
-        attended, passed_on = attend(query, KeyValue(key, value), window)
-        result = self.project("output", attended.swapaxes(1, 2).reshape(blocks, length, -1))
-        x = x + (_rms_norm(result, self.attention_result_norm, config) if config.result_norms else result)
-
-        normed = _rms_norm(constrain(x, mesh, "batch"), self.mlp_norm, config)
-        inner = _ACTIVATIONS[config.activation](self.project("gate", normed)) * self.project("up", normed)
-        result = self.project("down", constrain(inner, mesh, "batch", None, "mlp"))
-        x = x + (_rms_norm(result, self.mlp_result_norm, config) if config.result_norms else result)
-        return constrain(x, mesh, "batch"), passed_on
 
 
 class Decoder(nnx.Module):
@@ -264,11 +162,11 @@ class Decoder(nnx.Module):
     def __init__(self, architecture: Architecture, rngs: nnx.Rngs) -> None:
         self.architecture = architecture
         config = architecture.config
-        self.embedding = _matrix(rngs, config.vocab_size, config.hidden_size)
+        self.embedding = new_matrix(rngs, config.vocab_size, config.hidden_size)
         self.layers = Layers(architecture, rngs)
-        self.final_norm = _scale(config, config.hidden_size)
+        self.final_norm = new_scale(config, config.hidden_size)
         if not config.tie_word_embeddings:
-            self.unembedding = _matrix(rngs, config.vocab_size, config.hidden_size)
+            self.unembedding = new_matrix(rngs, config.vocab_size, config.hidden_size)
         if architecture.scalar_head:
             self.scalar_head = nnx.Param(jnp.zeros((1, config.hidden_size), jnp.float32))
 
@@ -419,4 +317,4 @@ class Decoder(nnx.Module):
         return constrain(x * config.embedding_scale, self.architecture.mesh, "batch"), rotaries
 
     def _finish(self, x: Float[Array, "B S D"]) -> Float[Array, "B S D"]:
-        return _rms_norm(x, self.final_norm, self.architecture.config)
+        return rms_norm(x, self.final_norm, self.architecture.config)

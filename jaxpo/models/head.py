@@ -56,8 +56,8 @@ def token_statistics(
 ) -> dict[str, Float[Array, "B S"]]:
     """`logp` of each target and, if asked, the `entropy` at its position. A mesh takes one row on each shard.
 
-    A device has the logits of its own part of the vocabulary, for `chunk` positions at a time. They are computed again
-    for the backward pass, and not at all for the chunks after `count`.
+    A device has the logits of its own part of the vocabulary, for `chunk` positions at a time, and none for the chunks
+    after `count`. The backward pass computes them again, unless it is cheaper to keep them.
     """
     architecture, mesh, weight = decoder.architecture, decoder.architecture.mesh, decoder.head
     rows, vocabulary = spec_for(mesh, hidden.shape, ["batch"]), spec_for(mesh, weight.shape, ["vocab"])
@@ -72,7 +72,14 @@ def token_statistics(
 
         hidden, *settings = map(chunked, (hidden, *targets[:3]))
         used = (count - 1) * (len(hidden) // count) + (targets.count[-1] + size - 1) // size
-        sums = _chunk_sums(_Head(architecture, entropy), hidden, weight, ids, tuple(settings), used)
+        sums = _chunk_sums(
+            _Head(architecture, entropy, cost.keeps_logits(architecture, count * length, len(ids))),
+            hidden,
+            weight,
+            ids,
+            tuple(settings),
+            used,
+        )
         return jax.tree.map(lambda part: part.reshape(1, count, -1)[..., :length], sums)
 
     by_part = on_each_device(on_device, mesh, (rows, vocabulary, vocabulary, rows), PartitionSpec(*vocabulary, *rows))
@@ -99,6 +106,7 @@ class _Sums(NamedTuple):
 class _Head:
     architecture: Architecture
     entropy: bool
+    keeps_logits: bool
 
     def sums(self, raw: Array, ids: Array, settings: Iterable[Array], peak: Array | None = None) -> _Sums:
         token, temperature, stop_banned = settings
@@ -115,30 +123,33 @@ class _Head:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _chunk_sums(head: _Head, hidden: Array, weight: Array, ids: Array, settings: Any, used: Array) -> _Sums:
     """A loop of `used` rounds, a number known only at run time, needs a backward pass of its own."""
-    dtype = head.architecture.dtype
-    weight = weight.astype(dtype)
+    return _forward(dataclasses.replace(head, keeps_logits=False), hidden, weight, ids, settings, used)[0]
 
-    def one(index: Array, sums: _Sums) -> _Sums:
-        raw = einsum("sd,vd->sv", dtype, hidden[index], weight)
-        found = head.sums(raw, ids, (setting[index] for setting in settings))
-        return jax.tree.map(lambda whole, part: jax.lax.dynamic_update_index_in_dim(whole, part, index, 0), sums, found)
+
+def _forward(head: _Head, hidden: Array, weight: Array, ids: Array, settings: Any, used: Array) -> tuple[_Sums, Any]:
+    dtype = head.architecture.dtype
+    rounded = weight.astype(dtype)
+
+    def one(index: Array, so_far: tuple[_Sums, Array | None]) -> Any:
+        raw = einsum("sd,vd->sv", dtype, hidden[index], rounded)
+        found = head.sums(raw, ids, (setting[index] for setting in settings)), raw if head.keeps_logits else None
+        return jax.tree.map(
+            lambda whole, part: jax.lax.dynamic_update_index_in_dim(whole, part, index, 0), so_far, found
+        )
 
     zeros = jnp.zeros_like(hidden[..., 0])
-    return jax.lax.fori_loop(0, used, one, _Sums(zeros, zeros + 1, zeros, zeros, zeros))
-
-
-def _forward(head: _Head, *given: Any) -> tuple[_Sums, Any]:
-    sums = _chunk_sums(head, *given)
-    return sums, (given, sums.peak)
+    logits = jax.lax.empty((*zeros.shape, len(ids)), jnp.float32) if head.keeps_logits else None
+    sums, logits = jax.lax.fori_loop(0, used, one, (_Sums(zeros, zeros + 1, zeros, zeros, zeros), logits))
+    return sums, ((hidden, weight, ids, settings, used), sums.peak, logits)
 
 
 def _backward(head: _Head, kept: Any, cotangent: _Sums) -> tuple[Array, Array, None, None, None]:
-    (hidden, weight, ids, settings, used), peak = kept
+    (hidden, weight, ids, settings, used), peak, logits = kept
     dtype = head.architecture.dtype
     rounded = weight.astype(dtype)
 
     def one(index: Array, gradients: tuple[Array, Array]) -> tuple[Array, Array]:
-        raw = einsum("sd,vd->sv", dtype, hidden[index], rounded)
+        raw = einsum("sd,vd->sv", dtype, hidden[index], rounded) if logits is None else logits[index]
         _, pull = jax.vjp(lambda raw: head.sums(raw, ids, (setting[index] for setting in settings), peak[index]), raw)
         (to_raw,) = pull(jax.tree.map(lambda part: part[index], cotangent))
         to_hidden = jax.lax.dynamic_update_index_in_dim(

@@ -121,15 +121,27 @@ def accumulate_gradients(
     stacked = len(jax.tree.leaves(micro_batches)[0])
     micro_batches, used = micro_batches if isinstance(micro_batches, Stack) else (micro_batches, stacked)
 
-    def share(index: Any) -> PyTree:
+    def share(params: PyTree, index: Any) -> PyTree:
         micro_batch = jax.tree.map(lambda array: jnp.asarray(array)[index], micro_batches)
-        return jax.value_and_grad(loss_function, has_aux=True)(params, micro_batch, hyperparameters)
+        return loss_function(params, micro_batch, hyperparameters)
 
     if stacked == 1:
-        return share(0)  # saves the accumulator, a whole copy of the weights
-    share = jax.jit(share)  # traced once, for its shapes and for the loop
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(share, jnp.int32(0)))
-    return jax.lax.fori_loop(jnp.int32(0), used, lambda index, total: optax.tree.add(total, share(index)), zeros)
+        return jax.value_and_grad(share, has_aux=True)(params, 0)
+
+    @jax.jit  # traced once, for its shapes and for the loop
+    def with_share(index: jax.Array, gradients: PyTree) -> PyTree:
+        # Each layer's gradient is added where the sum is, which saves a whole copy of the weights.
+        sums = jax.tree.map(jax.new_ref, gradients)
+        loss, backward, metrics = jax.vjp(lambda params: share(params, index), params, has_aux=True)
+        backward.with_refs(sums)(jnp.ones_like(loss))  # type: ignore[attr-defined]
+        return (loss, metrics), jax.tree.map(jax.freeze, sums)
+
+    def add(index: jax.Array, totals: PyTree) -> PyTree:
+        found, gradients = with_share(index, totals[1])
+        return optax.tree.add(totals[0], found), gradients
+
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(with_share, jnp.int32(0), params))
+    return jax.lax.fori_loop(jnp.int32(0), used, add, zeros)
 
 
 def optimizer_step(
