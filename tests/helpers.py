@@ -179,12 +179,12 @@ def random_batch(seed=0, sizes=(4, 1, 3), vocab=100, longest=8):
     return batch.with_columns(advantage=rng.normal(size=len(episodes)))
 
 
-_accumulate = jax.jit(step.accumulate_gradients, static_argnums=0)
+accumulate = jax.jit(step.accumulate_gradients, static_argnums=0)
 
 
 def loss_and_gradient(model, batch, terms, micro_batch_size=None):
     function, micro_batches, numbers = forward.prepare_loss(model.architecture, batch, terms, 1, micro_batch_size)
-    (loss, metrics), gradients = _accumulate(function, model.params, micro_batches, numbers)
+    (loss, metrics), gradients = accumulate(function, model.params, micro_batches, numbers)
     return jax.device_get(({"loss": loss, **metrics}, gradients))
 
 

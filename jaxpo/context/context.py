@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 import os
@@ -269,6 +270,7 @@ class Context(StepContext):
             for start in starts
             for _ in range(n)
         ]
+        self.journal.recording = None  # its memory is needed again
         actor = PolicyActor(
             self.models[model],
             self.tokenizer,
@@ -278,6 +280,7 @@ class Context(StepContext):
             slots=setup.inputs.decode_slots,
             usual_prompt=setup.usual_prompt if self.is_online and not self.evaluating else 0,
             pads=self.pads,
+            keep=functools.partial(setattr, self.journal, "recording") if self._may_reuse(model) else None,
         )
         continued = {bool(start.episode.task.prompt_ids) for start in starts}
         is_mixed = setup.environment and len(continued) > 1
@@ -289,6 +292,12 @@ class Context(StepContext):
         if not self.evaluating:
             self.journal.sampled_tokens += actor.tokens
         return episodes
+
+    def _may_reuse(self, model: str) -> bool:
+        """Whether an update may follow that would repeat this model's pass over its samples, all at once."""
+        is_training = self.is_online and self.learner is not None and model == "policy" and not self.evaluating
+        is_split = self.training.sampler_devices or self.training.micro_batch_size
+        return is_training and not is_split and self.environment is None
 
     def inspect(self, batch: Batch, name: str = "logp", *, model: str = "policy") -> Float[np.ndarray, "N T ..."]:
         """A model's `logp`, `entropy`, `hidden` or `value` on a batch. After a row's last trained token it is 0."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 
+from jaxpo.models import recording
 from jaxpo.models.config import DecoderConfig
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ _LEAST_TOKENS, _MOST_TOKENS = 1024, 8192
 # A chunk's logits take this share of a device's memory, but there are enough to be worth reading the weights for.
 _CHUNK_SHARE = 1 / 64
 _LEAST_CHUNK, _MOST_CHUNK = 128, 2048
+_NARROWEST_RECORDED = 256  # a narrower model computes a product about as fast as it copies it
 _SCORE_BYTES = 8  # a score and its weight
 _MASK_BYTES = 8  # splash holds its mask as int32, and also transposed
 
@@ -53,6 +55,17 @@ def keeps_logits(architecture: Architecture, tokens: int, vocabulary: int) -> bo
     """Only on a CPU: an accelerator computes them again about as fast as it stores and reads them."""
     is_cpu = architecture.mesh.devices.flat[0].platform == "cpu"
     return is_cpu and 4 * tokens * vocabulary <= working_bytes(architecture) // 2
+
+
+def is_worth_recording(architecture: Architecture, tokens: int) -> bool:
+    """Whether the sampler should keep its products of this many tokens for the update.
+
+    On an accelerator the forward pass that this saves is a small part of a step, and would slow the larger part.
+    """
+    config, mesh = architecture.config, architecture.mesh
+    needed = 4 * tokens * config.num_hidden_layers * sum(recording.widths(config).values())
+    is_one_cpu = mesh.size == 1 and mesh.devices.flat[0].platform == "cpu"
+    return is_one_cpu and config.hidden_size >= _NARROWEST_RECORDED and needed <= working_bytes(architecture)
 
 
 def micro_batch_tokens(architecture: Architecture) -> int:

@@ -39,6 +39,7 @@ from jaxpo.models.layers import (
 )
 from jaxpo.models.lora import Lora, is_factor
 from jaxpo.models.precision import KEPT, rounded
+from jaxpo.models.recording import Recorder, Replay
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
@@ -152,6 +153,11 @@ def _drawn(architecture: Architecture, additions_only: bool) -> Callable[[Array]
     return jax.jit(random_params, out_shardings=shardings)
 
 
+def _whole_rows(tokens: Int[Array, "B S"]) -> AttentionSpans:
+    position = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+    return AttentionSpans(position, jnp.full_like(position, tokens.shape[1]))
+
+
 def _unstacked(stacked: Any, config: DecoderConfig) -> list[Any]:
     return [jax.tree.map(operator.itemgetter(depth), stacked) for depth in range(config.num_hidden_layers)]
 
@@ -175,14 +181,14 @@ class Decoder(nnx.Module):
         return (self.embedding if self.architecture.config.tie_word_embeddings else self.unembedding)[...]
 
     def __call__(
-        self, tokens: Int[Array, "B S"], spans: AttentionSpans, longest: int | None = None
+        self, tokens: Int[Array, "B S"], spans: AttentionSpans, longest: int | None = None, replay: Replay | None = None
     ) -> Float[Array, "B S D"]:
         """The final hidden states of packed rows, in which no sequence has more than `longest` tokens."""
         architecture = self.architecture
-        keeps = cost.keeps_products(architecture, tokens.size // batch_shards(architecture.mesh))
+        keeps = replay is None and cost.keeps_products(architecture, tokens.size // batch_shards(architecture.mesh))
         policy = jax.checkpoint_policies.save_only_these_names(*([KEPT] if keeps else []))
         recomputed = functools.partial(jax.checkpoint, policy=policy, prevent_cse=False)
-        x, _ = self._through_layers(tokens, spans, longest, recomputed)
+        x, _ = self._through_layers(tokens, spans, longest, recomputed, replay)
         return self._finish(x)
 
     def with_attention(
@@ -206,8 +212,7 @@ class Decoder(nnx.Module):
         count, length = len(prompt) // shards, prompt.shape[1]
 
         def of_part(tokens: Int[Array, "rows P"]) -> KeyValue:
-            position = jnp.broadcast_to(jnp.arange(length), tokens.shape)
-            return self._through_layers(tokens, AttentionSpans(position, jnp.full_like(position, length)))[1]
+            return self._through_layers(tokens, _whole_rows(tokens))[1][0]
 
         parts = math.ceil(count / cost.prefill_rows(architecture, length))
         if parts == 1:
@@ -222,6 +227,11 @@ class Decoder(nnx.Module):
         stacked = jax.lax.map(of_part, padded.reshape(shards, parts, -1).swapaxes(0, 1).reshape(parts, -1, length))
         layers = [KeyValue(*(joined(held, depth) for held in stacked)) for depth in range(len(self._sliding))]
         return jax.lax.optimization_barrier(layers)
+
+    def prefill_recording(self, prompt: Int[Array, "B P"]) -> tuple[list[KeyValue], Float[Array, "L B*P F"]]:
+        """`prefill` of a few prompts, and their products."""
+        stacked, products = self._through_layers(prompt, _whole_rows(prompt), records=True)[1]
+        return jax.lax.optimization_barrier(_unstacked(stacked, self.architecture.config)), products
 
     def extend(self, tokens: Int[Array, "B S"], length: Int[Array, " B"], held: KeyValue) -> KeyValue:
         """The keys and values `[L B K S H]` of tokens that follow `length` of those `held`, as bits `[L B P K H]`."""
@@ -256,22 +266,25 @@ class Decoder(nnx.Module):
         layers: list[Params],
         prompts: list[KeyValue],
         cache: list[KeyValue],
-    ) -> tuple[Float[Array, "B W D"], list[KeyValue]]:
-        """Feed one token of every sequence; returns its final hidden states and the extended cache."""
+    ) -> tuple[Float[Array, "B W D"], list[KeyValue], list[Float[Array, "B*W F"]]]:
+        """Feed one token of every sequence. Returns its final hidden states, the extended cache and its products."""
         architecture, position = self.architecture, progress.prompt_length + progress.written
         settings = architecture.kernel, architecture.scoring, architecture.mesh, bool(self._sliding.any())
         x, rotaries = self._embed(token, jnp.broadcast_to(position[:, None], token.shape))
 
         @jax.jit  # traced once for all the layers
-        def step(x: Array, layer: Params, slides: Array, prompt: KeyValue, ring: KeyValue) -> tuple[Array, KeyValue]:
+        def step(x: Array, layer: Params, slides: Array, prompt: KeyValue, ring: KeyValue) -> Any:
             attend = functools.partial(attention.attend_next, *settings, progress, prompt, ring)
-            return nnx.merge(nnx.graphdef(self.layers), layer)(x, slides, rotaries, attend)
+            recorder = Recorder()
+            x, ring = nnx.merge(nnx.graphdef(self.layers), layer)(x, slides, rotaries, attend, recorder)
+            return x, ring, recorder.places()
 
-        extended = []
+        extended, products = [], []
         for given in zip(layers, self._sliding, prompts, cache, strict=True):
-            x, ring = step(x, *given)
+            x, ring, own = step(x, *given)
             extended.append(ring)
-        return self._finish(x), extended
+            products.append(own)
+        return self._finish(x), extended, products
 
     def _through_layers(
         self,
@@ -279,7 +292,10 @@ class Decoder(nnx.Module):
         spans: AttentionSpans,
         longest: int | None = None,
         wrap: Callable[[Any], Any] = lambda function: function,
-    ) -> tuple[Float[Array, "B S D"], KeyValue]:
+        replay: Replay | None = None,
+        records: bool = False,
+    ) -> tuple[Float[Array, "B S D"], tuple[KeyValue, Any]]:
+        """The last layer's result, and every layer's keys and values with, if it `records`, its products."""
         architecture, (x, rotaries) = self.architecture, self._embed(tokens, spans.position)
 
         def attend(query: Float[Array, "B K S R H"], new: KeyValue, window: Array) -> tuple[Array, KeyValue]:
@@ -292,12 +308,14 @@ class Decoder(nnx.Module):
             """Every layer's input is kept for the backward pass, so `tensor` splits it too."""
             return constrain(x, architecture.mesh, "batch", "positions")
 
-        def through(x: Array, one: tuple[Layers, Array]) -> tuple[Array, KeyValue]:
-            layer, slides = one
-            x, new = layer(between_layers(x), slides, rotaries, attend)
-            return between_layers(x), new
+        def through(x: Array, one: tuple[Layers, Array, Array]) -> tuple[Array, tuple[KeyValue, Any]]:
+            (layer, slides, depth), recorder = one, Recorder()
+            tap = recorder if replay is None else replay.tap(architecture.config, depth)
+            x, new = layer(between_layers(x), slides, rotaries, attend, tap)
+            return between_layers(x), (new, recorder.places() if records else None)
 
-        x, stacked = jax.lax.scan(wrap(through), between_layers(x), (self.layers, self._sliding))
+        layers = self.layers, self._sliding, np.arange(len(self._sliding))
+        x, stacked = jax.lax.scan(wrap(through), between_layers(x), layers)
         return constrain(x, architecture.mesh, "batch"), stacked
 
     @property

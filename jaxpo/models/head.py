@@ -19,7 +19,7 @@ from jaxpo.models.decoder import Architecture, Decoder
 from jaxpo.models.precision import einsum, linear, summed_over_rows
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, Int
+    from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 IMPOSSIBLE = -1e30  # finite, so that probability times logit is 0 and not NaN
 
@@ -53,11 +53,13 @@ def token_statistics(
     *,
     entropy: bool = False,
     chunk: int | None = None,
+    known_logp: Float[ArrayLike, "B S"] | None = None,
 ) -> dict[str, Float[Array, "B S"]]:
     """`logp` of each target and, if asked, the `entropy` at its position. A mesh takes one row on each shard.
 
     A device has the logits of its own part of the vocabulary, for `chunk` positions at a time, and none for the chunks
-    after `count`. The backward pass computes them again, unless it is cheaper to keep them.
+    after `count`. The backward pass computes them again, unless it is cheaper to keep them. On one device,
+    `known_logp` spares the forward pass, if the entropy is not asked for.
     """
     architecture, mesh, weight = decoder.architecture, decoder.architecture.mesh, decoder.head
     rows, vocabulary = spec_for(mesh, hidden.shape, ["batch"]), spec_for(mesh, weight.shape, ["vocab"])
@@ -71,15 +73,10 @@ def token_statistics(
             return jnp.pad(array, padding, mode="edge").reshape(-1, size, *array.shape[2:])
 
         hidden, *settings = map(chunked, (hidden, *targets[:3]))
+        known = None if known_logp is None or entropy else chunked(jnp.asarray(known_logp))
         used = (count - 1) * (len(hidden) // count) + (targets.count[-1] + size - 1) // size
-        sums = _chunk_sums(
-            _Head(architecture, entropy, cost.keeps_logits(architecture, count * length, len(ids))),
-            hidden,
-            weight,
-            ids,
-            tuple(settings),
-            used,
-        )
+        head = _Head(architecture, entropy, cost.keeps_logits(architecture, count * length, len(ids)))
+        sums = _chunk_sums(head, hidden, weight, ids, tuple(settings), used, known)
         return jax.tree.map(lambda part: part.reshape(1, count, -1)[..., :length], sums)
 
     by_part = on_each_device(on_device, mesh, (rows, vocabulary, vocabulary, rows), PartitionSpec(*vocabulary, *rows))
@@ -111,7 +108,7 @@ class _Head:
     def sums(self, raw: Array, ids: Array, settings: Iterable[Array], peak: Array | None = None) -> _Sums:
         token, temperature, stop_banned = settings
         logits = _as_policy(self.architecture, raw, ids, temperature, stop_banned)
-        peak = logits.max(-1) if peak is None else peak
+        peak = jax.lax.stop_gradient(logits).max(-1) if peak is None else peak
         logits = logits - peak[:, None]
         # A masked sum, unlike a gather, needs no scatter going backwards.
         target, weights = jnp.where(ids == token[:, None], logits, 0).sum(-1), jnp.exp(logits)
@@ -119,14 +116,26 @@ class _Head:
         moment = (weights * jnp.where(logits > IMPOSSIBLE / 2, logits, 0)).sum(-1) if self.entropy else 0 * peak
         return _Sums(peak, weights.sum(-1), has_target, target, moment)
 
+    def logp(self, raw: Array, ids: Array, settings: Iterable[Array]) -> Array:
+        """If `ids` are the whole vocabulary."""
+        sums = self.sums(raw, ids, settings)
+        return sums.target - jnp.log(sums.total)
+
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _chunk_sums(head: _Head, hidden: Array, weight: Array, ids: Array, settings: Any, used: Array) -> _Sums:
+def _chunk_sums(
+    head: _Head, hidden: Array, weight: Array, ids: Array, settings: Any, used: Array, known: Array | None
+) -> _Sums:
     """A loop of `used` rounds, a number known only at run time, needs a backward pass of its own."""
-    return _forward(dataclasses.replace(head, keeps_logits=False), hidden, weight, ids, settings, used)[0]
+    return _forward(dataclasses.replace(head, keeps_logits=False), hidden, weight, ids, settings, used, known)[0]
 
 
-def _forward(head: _Head, hidden: Array, weight: Array, ids: Array, settings: Any, used: Array) -> tuple[_Sums, Any]:
+def _forward(
+    head: _Head, hidden: Array, weight: Array, ids: Array, settings: Any, used: Array, known: Array | None
+) -> tuple[_Sums, Any]:
+    given, zeros = (hidden, weight, ids, settings, used), jnp.zeros_like(hidden[..., 0])
+    if known is not None:
+        return _Sums(zeros, zeros + 1, zeros + 1, known, zeros), (given, None, None)
     dtype = head.architecture.dtype
     rounded = weight.astype(dtype)
 
@@ -137,21 +146,23 @@ def _forward(head: _Head, hidden: Array, weight: Array, ids: Array, settings: An
             lambda whole, part: jax.lax.dynamic_update_index_in_dim(whole, part, index, 0), so_far, found
         )
 
-    zeros = jnp.zeros_like(hidden[..., 0])
     logits = jax.lax.empty((*zeros.shape, len(ids)), jnp.float32) if head.keeps_logits else None
     sums, logits = jax.lax.fori_loop(0, used, one, (_Sums(zeros, zeros + 1, zeros, zeros, zeros), logits))
-    return sums, ((hidden, weight, ids, settings, used), sums.peak, logits)
+    return sums, (given, sums.peak, logits)
 
 
-def _backward(head: _Head, kept: Any, cotangent: _Sums) -> tuple[Array, Array, None, None, None]:
+def _backward(head: _Head, kept: Any, cotangent: _Sums) -> tuple[Array, Array, None, None, None, None]:
     (hidden, weight, ids, settings, used), peak, logits = kept
     dtype = head.architecture.dtype
     rounded = weight.astype(dtype)
 
     def one(index: Array, gradients: tuple[Array, Array]) -> tuple[Array, Array]:
         raw = einsum("sd,vd->sv", dtype, hidden[index], rounded) if logits is None else logits[index]
-        _, pull = jax.vjp(lambda raw: head.sums(raw, ids, (setting[index] for setting in settings), peak[index]), raw)
-        (to_raw,) = pull(jax.tree.map(lambda part: part[index], cotangent))
+        own, incoming = jax.tree.map(lambda part: part[index], (settings, cotangent))
+        if peak is None:  # the forward pass gave a known logp as its `target`
+            (to_raw,) = jax.vjp(lambda raw: head.logp(raw, ids, own), raw)[1](incoming.target)
+        else:
+            (to_raw,) = jax.vjp(lambda raw: head.sums(raw, ids, own, peak[index]), raw)[1](incoming)
         to_hidden = jax.lax.dynamic_update_index_in_dim(
             gradients[0], einsum("sv,vd->sd", dtype, to_raw, rounded), index, 0
         )
@@ -160,7 +171,7 @@ def _backward(head: _Head, kept: Any, cotangent: _Sums) -> tuple[Array, Array, N
     to_hidden, to_weight = jax.lax.fori_loop(
         0, used, one, (jnp.zeros_like(hidden), jnp.zeros_like(weight.T, jnp.float32))
     )
-    return to_hidden, to_weight.T.astype(weight.dtype), None, None, None
+    return to_hidden, to_weight.T.astype(weight.dtype), None, None, None, None
 
 
 _chunk_sums.defvjp(_forward, _backward)

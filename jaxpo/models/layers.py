@@ -13,6 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
 from jaxpo.devices.mesh import constrain
+from jaxpo.models import recording
 from jaxpo.models.attention.masks import NO_WINDOW, KeyValue
 from jaxpo.models.config import DecoderConfig
 from jaxpo.models.lora import factor_names, new_factors
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 
 # From queries [B K S R H], keys and values [B K S H] and the window to outputs [B K S R H], and anything to pass on.
 Attend = Callable[[jax.Array, KeyValue, jax.Array], tuple[jax.Array, Any]]
+# Sees each matrix product by name, and gives what the layer is to go on with.
+Tap = Callable[[str, jax.Array], jax.Array]
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {"silu": jax.nn.silu, "gelu": jax.nn.gelu}
 LOGICAL_AXES: dict[str, tuple[str | None, ...]] = {
@@ -110,38 +113,44 @@ class Layers(nnx.Module):
             for name, factor in new_factors(architecture.lora, matrices, rngs.params()).items():
                 setattr(self, name, nnx.Param(factor))
 
-    def project(self, x: Float[Array, "B S I"], **widths: int) -> list[Float[Array, "B S _"]]:
+    def project(self, x: Float[Array, "B S I"], tap: Tap | None, *names: str) -> list[Float[Array, "B S _"]]:
         """The products with these matrices. An adapter is never merged: bfloat16 would round its changes away."""
         lora, dtype, mesh = self.architecture.lora, self.architecture.dtype, self.architecture.mesh
         # Left to itself, XLA would gather every device's activations to find a matrix's gradient.
-        matrices = [gather_fsdp(getattr(self, name)[...], name, mesh) for name in widths]
+        matrices = [gather_fsdp(getattr(self, name)[...], name, mesh) for name in names]
         if len(matrices[-1]) > 0:
             products = [linear(x, matrix, dtype) for matrix in matrices]
         else:  # see joined_for_decoding
-            parts = mesh.shape["tensor"]
+            parts, widths = mesh.shape["tensor"], recording.widths(self.architecture.config)
             by_device = linear(x, matrices[0], dtype).reshape(*x.shape[:2], parts, -1)
-            ends = np.cumsum(list(widths.values()))[:-1] // parts
+            ends = np.cumsum([widths[name] for name in names[:-1]]) // parts
             products = [part.reshape(*x.shape[:2], -1) for part in jnp.split(by_device, ends, axis=-1)]
-        for index, name in enumerate(widths):
+        for index, name in enumerate(names):
             if name in self.architecture.config.biased:
                 products[index] += getattr(self, f"{name}_bias")[...]
             if lora is not None and name in lora.targets:
                 a, b = (getattr(self, factor)[...] for factor in factor_names(name))
                 products[index] += lora.scale * linear(linear(x, a, dtype), b, dtype)
+            if tap is not None:
+                products[index] = tap(name, products[index])
         return [checkpoint_name(product, KEPT) for product in products]
 
     def __call__(
-        self, x: Float[Array, "B S D"], slides: Bool[ArrayLike, ""], rotaries: Rotaries, attend: Attend
+        self,
+        x: Float[Array, "B S D"],
+        slides: Bool[ArrayLike, ""],
+        rotaries: Rotaries,
+        attend: Attend,
+        tap: Tap | None = None,
     ) -> tuple[Float[Array, "B S D"], Any]:
         """Layers with and without the window are one program, so that they can be scanned together."""
         config, mesh = self.architecture.config, self.architecture.mesh
-        blocks, length, width = x.shape
+        blocks, length, _ = x.shape
         rotary = rotaries.full if rotaries.sliding is None else jnp.where(slides, rotaries.sliding, rotaries.full)
         window = jnp.where(slides, config.window or 0, NO_WINDOW) if config.sliding_layers else jnp.int32(NO_WINDOW)
 
         normed = rms_norm(constrain(x, mesh, "batch"), self.attention_norm, config)
-        queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
-        products = self.project(normed, query=queries, key=keys, value=keys)
+        products = self.project(normed, tap, "query", "key", "value")
         query, key, value = (product.reshape(blocks, length, -1, config.head_dim) for product in products)
         if config.head_norms:
             query, key = rms_norm(query, self.query_norm, config), rms_norm(key, self.key_norm, config)
@@ -151,12 +160,12 @@ class Layers(nnx.Module):
             constrain(part.swapaxes(1, 2), mesh, "batch", "heads") for part in (query, rotate(key, rotary), value)
         )
         attended, passed_on = attend(query, KeyValue(key, value), window)
-        (result,) = self.project(attended.swapaxes(1, 2).reshape(blocks, length, -1), output=width)
+        (result,) = self.project(attended.swapaxes(1, 2).reshape(blocks, length, -1), tap, "output")
         x = x + (rms_norm(result, self.attention_result_norm, config) if config.result_norms else result)
 
         normed = rms_norm(constrain(x, mesh, "batch"), self.mlp_norm, config)
-        gate, up = self.project(normed, gate=config.intermediate_size, up=config.intermediate_size)
+        gate, up = self.project(normed, tap, "gate", "up")
         inner = _ACTIVATIONS[config.activation](gate) * up
-        (result,) = self.project(constrain(inner, mesh, "batch", None, "mlp"), down=width)
+        (result,) = self.project(constrain(inner, mesh, "batch", None, "mlp"), tap, "down")
         x = x + (rms_norm(result, self.mlp_result_norm, config) if config.result_norms else result)
         return constrain(x, mesh, "batch"), passed_on

@@ -1,7 +1,7 @@
 """A model as the one that acts in a batch of episodes."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 
@@ -9,7 +9,7 @@ from jaxpo.data.tokenizers import Tokenizer
 from jaxpo.devices.mesh import batch_shards
 from jaxpo.models.decoder import Model
 from jaxpo.rollout.episodes import Turn
-from jaxpo.rollout.generate import Sampling, generate, generate_from
+from jaxpo.rollout.generate import Recording, Sampling, generate, generate_from
 from jaxpo.rollout.history import History
 from jaxpo.rollout.layout import power_of_two
 from jaxpo.rollout.play import Position
@@ -30,6 +30,7 @@ class PolicyActor:
     usual_prompt: int = 0
     pads: bool = False  # repeats fill the first turn's batch to a power of two
     keeps_history: bool = True
+    keep: Callable[[Recording], None] | None = None  # is given a recording of the first actions
     tokens: int = 0  # sampled so far
     _history: History | None = None
 
@@ -50,7 +51,7 @@ class PolicyActor:
             self._history = History(self.model, contexts, rows)
         ids = [starts[row].episode.id for row in padded]
         samplings = [self._sampling(row).after(starts[row].written) for row in padded]
-        settings = self.key, self.cache_length, self.slots, self.usual_prompt, ragged
+        settings = self.key, self.cache_length, self.slots, self.usual_prompt, ragged, self.keep
         return generate(self.model, self.tokenizer, contexts, groups, ids, samplings, *settings)[: len(real)]
 
     def _later(self, number: int, playing: Mapping[int, Position]) -> list[Turn]:

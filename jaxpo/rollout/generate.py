@@ -2,8 +2,9 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -52,6 +53,27 @@ class Sampling:
         return Sampling(max(self.max_new_tokens - written, 1), max(self.min_new_tokens - written, 0), self.temperature)
 
 
+class Recording(NamedTuple):
+    """The products that a model computed for these turns.
+
+    Attributes:
+        prompt_start: For each turn, the place of its context's first token.
+        answer_start: That of the token which predicts its first id. The next ones follow, `stride` places apart.
+    """
+
+    model: Model
+    products: jax.Array
+    turns: Sequence[Turn]
+    prompt_start: np.ndarray
+    answer_start: np.ndarray
+    stride: int
+
+    def is_of(self, model: Model) -> bool:
+        """Whether those were the very same weights."""
+        ours, theirs = (jax.tree.leaves(own.params) for own in (self.model, model))
+        return self.model.architecture == model.architecture and all(map(operator.is_, ours, theirs))
+
+
 def generate(
     model: Model,
     tokenizer: Tokenizer,
@@ -64,30 +86,46 @@ def generate(
     slots: int | None = None,
     usual_prompt: int = 0,
     ragged: bool = False,
+    keep: Callable[[Recording], None] | None = None,
 ) -> list[Turn]:
     """One turn for each context. Equal contexts within a group are computed once.
 
     The cache holds `cache_length` tokens a sequence, so any smaller `max_new_tokens` shares its compilation.
     A device decodes `slots` sequences at a time; by default all that fit, because reading the weights takes the time.
+    `keep` is given a recording, where one is worth making.
     """
     architecture, turns = model.architecture, list[Turn]()
     samplings = [sampling] * len(contexts) if isinstance(sampling, Sampling) else sampling
 
-    def start(part: slice, layout: Layout) -> tuple[slice, Layout, Any]:
+    calls = waves(architecture, contexts, groups, cache_length, slots, usual_prompt, ragged)
+    records = keep is not None and len(calls) == 1 and _may_record(architecture, calls[0][1], cache_length)
+
+    def start(part: slice, layout: Layout) -> Any:
         arrays = put_on_mesh(sampler_inputs(layout, episode_ids[part], samplings[part]), architecture.mesh, "batch")
-        return part, layout, sample_blocks(*model, *arrays, key, cache_length, layout.at_once)[0]
+        return sample_blocks(*model, *arrays, key, cache_length, layout.at_once, None, records)
 
     # All are started before any is read, so the host turns one's tokens into text while the device samples the next.
-    started = [
-        start(*wave) for wave in waves(architecture, contexts, groups, cache_length, slots, usual_prompt, ragged)
-    ]
-    for part, layout, samples in started:
+    started = [start(*call) for call in calls]
+    for (part, layout), (samples, _, products) in zip(calls, started, strict=True):
         turns += _turns(architecture, tokenizer, contexts[part], layout, samples, samplings[part])
+        if keep is not None and records:
+            keep(_recording(model, products, turns, layout))
     lengths = collections.defaultdict(list)
     for group, turn in zip(groups, turns, strict=True):
         lengths[group, turn.context].append(len(turn.ids))
     meter.add_flops(cost.forward_flops(architecture.config, ((len(key[1]) - 1, own) for key, own in lengths.items())))
     return turns
+
+
+def _may_record(architecture: Architecture, layout: Layout, cache_length: int) -> bool:
+    places = layout.prompts.tokens.size + layout.rows.size * cache_length
+    return layout.at_once == layout.rows.shape[1] and cost.is_worth_recording(architecture, places)
+
+
+def _recording(model: Model, products: jax.Array, turns: Sequence[Turn], layout: Layout) -> Recording:
+    slot = layout.unpack(np.arange(layout.rows.size).reshape(layout.rows.shape))
+    prompt, tokens = layout.prompt.ravel()[slot // layout.rows.shape[2]], layout.prompts.tokens
+    return Recording(model, products, turns, prompt * tokens.shape[-1], tokens.size + slot, layout.rows.size)
 
 
 def generate_from(
@@ -104,7 +142,7 @@ def generate_from(
     known = cost.forward_flops(config, ((history.length(row), []) for row in contexts))
     layout = history.advance(contexts)
     arrays = put_on_mesh(sampler_inputs(layout, episode_ids, samplings), architecture.mesh, "batch")
-    samples, _ = sample_blocks(*history.model, *arrays, key, cache_length, layout.at_once, history.held)
+    samples, _, _ = sample_blocks(*history.model, *arrays, key, cache_length, layout.at_once, history.held)
     turns = list(_turns(architecture, tokenizer, list(contexts.values()), layout, samples, samplings))
     meter.add_flops(cost.forward_flops(config, ((len(turn.context) - 1, [len(turn.ids)]) for turn in turns)) - known)
     return turns

@@ -53,6 +53,7 @@ class _Loop(NamedTuple):
     running: Bool[Array, "B W"]
     cache: list[KeyValue]
     samples: Samples
+    products: Float[Array, "L places F"] | None
 
 
 def draw(key: Array, logits: Float[Array, " V"], greedy: Bool[Array, ""]) -> tuple[Int[Array, ""], Float[Array, ""]]:
@@ -80,7 +81,7 @@ def _stretch(vocabulary: int) -> int:
     return near_root if is_even or count < _MOST_TENSOR_PARTS else vocabulary // count
 
 
-@functools.partial(Program, static_argnames=("architecture", "cache_length", "at_once"))
+@functools.partial(Program, static_argnames=("architecture", "cache_length", "at_once", "records"))
 def sample_blocks(
     architecture: Architecture,
     params: Params,
@@ -91,16 +92,23 @@ def sample_blocks(
     cache_length: int,
     at_once: int,
     held: KeyValue | None = None,
-) -> tuple[Samples, Int[Array, ""]]:
-    """The samples, and how many times the loop ran. A sequence's randomness depends only on `key` and its id.
+    records: bool = False,
+) -> tuple[Samples, Int[Array, ""], Float[Array, "L places F"] | None]:
+    """The samples, how many times the loop ran, and any products. Randomness depends only on `key` and the ids.
 
-    With a history's keys and values as `held`, the prompts' tokens are not read.
+    With a history's keys and values as `held`, the prompts' tokens are not read. If it `records`, the products' places
+    are the prompts' tokens, then every sequence's first token, then every sequence's second, and so on.
     """
     mesh, (shards, queue, width) = architecture.mesh, requests.max_tokens.shape
     rounded = architecture.for_decoding(params)
     decoder, layers = architecture.bind(rounded | {"layers": params["layers"]}), rounded["layers"]
     tokens = jnp.reshape(prompts.tokens, (-1, prompts.tokens.shape[-1]))
-    prefilled = decoder.prefill(tokens) if held is None else decoder.as_prefilled(held)
+    products = None
+    if records:
+        prefilled, of_prompts = decoder.prefill_recording(tokens)
+        products = jnp.pad(of_prompts, [(0, 0), (0, cache_length * queue * width), (0, 0)])
+    else:
+        prefilled = decoder.prefill(tokens) if held is None else decoder.as_prefilled(held)
 
     def by_shard(array: Array) -> Array:
         return array.reshape(shards, -1, *array.shape[1:])
@@ -140,7 +148,10 @@ def sample_blocks(
 
         def advance(loop: _Loop) -> _Loop:
             progress, index = Progress(loop.clock, loop.written, prompt_length, loop.running), loop.written[:, None]
-            hidden, cache = decoder.decode(loop.token, progress, layers, shared, loop.cache)
+            hidden, cache, by_layer = decoder.decode(loop.token, progress, layers, shared, loop.cache)
+            if loop.products is not None:
+                start = (0, tokens.size + loop.clock * queue * width, 0)
+                loop = loop._replace(products=jax.lax.dynamic_update_slice(loop.products, jnp.stack(by_layer), start))
             logits = policy_logits(decoder, hidden, jnp.where(greedy, 1, asked.temperature), index < asked.min_tokens)
             drawn = jax.vmap(jax.vmap(draw_for, (0, 0, 0, None)))(asked.episode_id, logits, greedy, loop.written)
             samples = Samples._make(recorded(*pair, loop) for pair in zip(loop.samples, drawn, strict=True))
@@ -161,9 +172,11 @@ def sample_blocks(
     zeros = constrain(jnp.zeros((blocks, width), jnp.int32), mesh, "batch")
     empty = Samples(*(constrain(a, mesh, "batch") for a in (jnp.full(shape, -1), jnp.zeros(shape, jnp.float32))))
     cache = decoder.empty_cache(blocks, width, cache_length)
-    loop = _Loop(jnp.int32(0), jnp.zeros(shards, jnp.int32), zeros[:, 0], zeros[:, 0], zeros, zeros > 0, cache, empty)
+    loop = _Loop(
+        jnp.int32(0), jnp.zeros(shards, jnp.int32), zeros[:, 0], zeros[:, 0], zeros, zeros > 0, cache, empty, products
+    )
     if at_once == queue:
         loop = refill_and_decode(loop)
     else:
         loop = jax.lax.while_loop(lambda loop: (loop.admitted < queue).any(), refill_and_decode, loop)
-    return loop.samples, loop.clock
+    return loop.samples, loop.clock, loop.products

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from jaxpo.rollout.generate import Recording
+
 Event = dict[str, Any]  # a line of events.jsonl: a table's row, or a drawing
 
 
@@ -11,7 +13,7 @@ Event = dict[str, Any]  # a line of events.jsonl: a table's row, or a drawing
 class Journal:
     """The loop gives a new one to `init`, to each step and to each evaluation, and reads it when the call returns.
 
-    Slots only add to it, so it carries nothing from one step to the next.
+    It carries nothing from one step to the next.
 
     Attributes:
         sampled_tokens: In the run so far, outside evaluation.
@@ -20,6 +22,7 @@ class Journal:
         headlines: The method's own metrics that the progress line and the report lead with.
         set_up_metrics: Of long work in `init`.
         calls_rewards: Whether any slot has a use for `--reward-threads`.
+        recording: Of the latest samples, until an update takes it.
         before_update: Waits for a checkpoint that is still reading the weights.
         failure: An error to raise once the step has been logged, so that its update is not lost.
     """
@@ -31,5 +34,6 @@ class Journal:
     headlines: list[str] = dataclasses.field(default_factory=list)
     set_up_metrics: dict[str, float] | None = None
     calls_rewards: bool = False
+    recording: Recording | None = None
     before_update: Callable[[], None] = lambda: None
     failure: Exception | None = None

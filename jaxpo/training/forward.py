@@ -19,8 +19,10 @@ from jaxpo.errors import require
 from jaxpo.models import attention, cost
 from jaxpo.models.decoder import Architecture, Model, Params, join_params
 from jaxpo.models.head import token_statistics
+from jaxpo.models.recording import Replay
+from jaxpo.rollout.generate import Recording
 from jaxpo.rollout.layout import padded_length
-from jaxpo.training import memory
+from jaxpo.training import memory, reuse
 from jaxpo.training.batch import Batch
 from jaxpo.training.objective import StaticTerm, Term, Weights, evaluate_terms, reduction_weights, split_terms
 from jaxpo.training.packing import PackedRows, Packing, blocks_of, pack, real_lengths, shared_opening, write_packs
@@ -41,6 +43,7 @@ class MicroBatch(NamedTuple):
     column: Int[Array, "B S"]
     of_tokens: tuple[dict[str, Array], dict[str, Array], Array]  # columns, each term's weights, the token mean's
     of_rows: tuple[dict[str, Array], Array]  # columns, the weights of a mean over sequences
+    recorded: reuse.Recorded | None = None
 
 
 def model_names(architecture: Architecture) -> tuple[str, ...]:
@@ -48,7 +51,13 @@ def model_names(architecture: Architecture) -> tuple[str, ...]:
 
 
 def forward(
-    architecture: Architecture, params: Params, packed: PackedRows, names: Collection[str], longest: int | None
+    architecture: Architecture,
+    params: Params,
+    packed: PackedRows,
+    names: Collection[str],
+    longest: int | None,
+    replay: Replay | None = None,
+    known_logp: Float[ArrayLike, "B S"] | None = None,
 ) -> dict[str, Array]:
     """Those of `model_names` that are among `names`, for each target. `longest` is the bound that attention takes."""
     decoder = architecture.bind(params)
@@ -59,11 +68,11 @@ def forward(
         source = jnp.where(index < count, source, len(states) + index)
         return states.at[source].get(mode="fill", fill_value=0, unique_indices=True)
 
-    states = decoder(jnp.asarray(packed.tokens), packed.spans, longest)
+    states = decoder(jnp.asarray(packed.tokens), packed.spans, longest, replay)
     hidden = jax.vmap(at_targets)(states, packed.source, packed.targets.count)
     found = {"hidden": (hidden := constrain(hidden, architecture.mesh, "batch"))}
     if "logp" in names or "entropy" in names:
-        found |= token_statistics(decoder, hidden, packed.targets, entropy="entropy" in names)
+        found |= token_statistics(decoder, hidden, packed.targets, entropy="entropy" in names, known_logp=known_logp)
     if architecture.scalar_head:
         found["value"] = decoder.scalar(hidden)
     return {name: values for name, values in found.items() if name in names}
@@ -81,8 +90,8 @@ class LanguageLoss:
     longest: int | None
 
     def __call__(self, params: Params, micro: MicroBatch, given: Any) -> tuple[Array, dict[str, Array]]:
-        """`given` holds the objective's hyperparameters, and the weights that do not train."""
-        hyperparameters, frozen = given
+        """`given` holds the objective's hyperparameters, the weights that do not train, and any recorded products."""
+        hyperparameters, frozen, *products = given
         lines = micro.of_rows[1].shape[1]
 
         def as_rows(values: Array) -> Array:
@@ -92,7 +101,11 @@ class LanguageLoss:
 
             return jax.vmap(spread)(values, micro.line, micro.column).reshape(-1, self.width, *values.shape[2:])
 
-        found = forward(self.architecture, join_params(frozen, params), micro.packed, self.names, self.longest)
+        replay = known_logp = None
+        if micro.recorded is not None:
+            replay, known_logp = Replay(products[0], jnp.asarray(micro.recorded.place)), micro.recorded.logp
+        weights = join_params(frozen, params)
+        found = forward(self.architecture, weights, micro.packed, self.names, self.longest, replay, known_logp)
         found, (columns, term_weights, token_weights) = jax.tree.map(as_rows, (found, micro.of_tokens))
         row_columns, sequence_weights = jax.tree.map(jnp.ravel, micro.of_rows)
         # Until the first update on a batch, the old policy is this one, and needs no pass of its own.
@@ -104,7 +117,9 @@ class LanguageLoss:
         loss, metrics = evaluate(
             self.terms, hyperparameters, inputs, Weights(term_weights, token_weights, sequence_weights)
         )
-        if "sampler_logp" in columns:
+        if "sampler_logp" in columns and (
+            replay is None or "old_logp" in columns
+        ):  # or it would compare one pass with itself
             gap = jnp.where(columns["mask"], jnp.abs(inputs["old_logp"] - columns["sampler_logp"]), 0)
             metrics["sampler_gap"] = (gap * token_weights).sum()
         return loss, metrics
@@ -118,6 +133,7 @@ def pack_loss(
     micro_batch_size: int | None,
     shards: int,
     lengths: Int[np.ndarray, " N"] | None = None,
+    recording: Recording | None = None,
 ) -> tuple[LanguageLoss, Stack, dict[str, Any]]:
     """A loss function, its micro-batches on the host, and its settings. A row of length 0 still counts in means."""
     static_terms, hyperparameters = split_terms(terms, step)
@@ -140,7 +156,8 @@ def pack_loss(
     packing = pack(batch, lengths, shards, tokens, micro_batch_size, tight_view="hidden" in asked)
     of_tokens = jax.tree.map(packing.of_tokens, (per_token | {"mask": batch.mask}, weights.terms, weights.token))
     of_rows = jax.tree.map(packing.of_rows, (per_row, weights.sequence))
-    micro_batches = MicroBatch._make((packing.packed, packing.line, packing.column, of_tokens, of_rows))
+    recorded = None if recording is None else reuse.find(recording, batch, lengths, packing)
+    micro_batches = MicroBatch._make((packing.packed, packing.line, packing.column, of_tokens, of_rows, recorded))
     names = frozenset(asked.intersection(model_names(architecture)))
     longest = attention.sequence_bound(architecture.kernel, packing.longest)
     function = LanguageLoss(architecture, static_terms, batch.paired, names, packing.width, longest)
@@ -155,16 +172,21 @@ def prepare_loss(
     micro_batch_size: int | None,
     frozen: Params | None = None,
     lengths: Int[np.ndarray, " N"] | None = None,
+    recording: Recording | None = None,
 ) -> tuple[LanguageLoss, Stack, Any]:
-    """The train step's loss function, its micro-batches on the mesh, and its other arrays."""
+    """The train step's loss function, its micro-batches on the mesh, and its other arrays.
+
+    A recording must be of the weights that the function will be given.
+    """
     mesh = architecture.mesh
     function, stack, hyperparameters = pack_loss(
-        architecture, batch, terms, step, micro_batch_size, batch_shards(mesh), lengths
+        architecture, batch, terms, step, micro_batch_size, batch_shards(mesh), lengths, recording
     )
+    products = [] if recording is None or stack.micro_batches.recorded is None else [recording.products]
     return (
         function,
         Stack(put_on_mesh(stack.micro_batches, mesh, None, "batch"), stack.used),
-        (hyperparameters, frozen or {}),
+        (hyperparameters, frozen or {}, *products),
     )
 
 

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -193,11 +194,16 @@ def _optimizer_step(
     if skips:
         lengths *= skipping.has_advantage(batch)
         skipped["skipped_tokens"] = float(batch.mask[lengths == 0].sum() / max(batch.mask.sum(), 1))
+    recording, ctx.journal.recording = ctx.journal.recording, None
+    if recording is not None and not recording.is_of(setup.policy(learner)):
+        recording = None
     prepared = forward.prepare_loss(
-        architecture, batch, terms, ctx.step, training.micro_batch_size, setup.load_frozen_params(), lengths
+        architecture, batch, terms, ctx.step, training.micro_batch_size, setup.load_frozen_params(), lengths, recording
     )
+    del recording
     # The backward pass is two products for each, or one if the matrix does not train.
-    meter.add_flops((2 if architecture.lora else 3) * forward.forward_flops(architecture, batch, lengths))
+    passes = (1 if architecture.lora else 2) + (prepared[1].micro_batches.recorded is None)
+    meter.add_flops(passes * forward.forward_flops(architecture, batch, lengths))
     settings = training.optimizer.hyperparameters(ctx.step, training.steps, trains_head="value" in inputs_needed(terms))
     # With --sampler-devices, another thread is reading the next rows already.
     next_tasks = [] if training.sampler_devices else ctx.at(ctx.step + 1).tasks
@@ -216,16 +222,15 @@ def _optimizer_step(
 
 def _combined(history: Sequence[tuple[int, Metrics]]) -> Metrics:
     """The metrics of a step's updates, each weighted by the tokens that it trained on."""
-    total = sum(tokens for tokens, _ in history)
-    combined: Metrics = collections.defaultdict(float)
+    values, weights = collections.defaultdict(list), collections.defaultdict(list)
+    is_empty = not any(tokens for tokens, _ in history)
     for tokens, metrics in history:
+        computed = 1 - metrics.get("skipped_tokens", 0)
         for name, value in metrics.items():
-            combined[name] += value * (tokens / total if total else 1 / len(history))
-    computed = 1 - combined.get("skipped_tokens", 0)
-    for name in list(filter(skipping.is_diagnostic, combined)):
-        if all(metrics.get("skipped_tokens") == 1 for tokens, metrics in history if tokens) and total:
-            del combined[name]
-        else:
-            combined[name] /= computed
+            share = computed if skipping.is_diagnostic(name) else 1  # of the tokens, over which it is a mean
+            if share > 0:
+                values[name].append(value / share)
+                weights[name].append(share * (1 if is_empty else tokens))
+    combined = {name: statistics.fmean(values[name], weights[name]) for name in values if any(weights[name])}
     skipped = sum(int(metrics["nonfinite_updates"]) for _, metrics in history)
-    return dict(combined) | {"lr": history[-1][1]["lr"], "nonfinite_updates": skipped}
+    return combined | {"lr": history[-1][1]["lr"], "nonfinite_updates": skipped}
