@@ -92,9 +92,11 @@ wheels:
 	@touch $@
 
 # One missed target does not hide the other tables.
+bench: export JAXPO_PYTHON = .venv-plain/bin/python
 bench: $(VENV)/.bench .venv-tunix/.installed
+	$(MAKE) VENV=.venv-plain .venv-plain/.core
 	@failed=; for script in "step.py grpo --tunix .venv-tunix/bin/python $(BENCH)" "step.py dpo $(BENCH)" scaling.py sweep.py \
-	    rows.py turns.py sandbox.py chunks.py "step.py gsm8k $(BENCH)"; do \
+	    decoding.py rows.py turns.py sandbox.py chunks.py "step.py gsm8k $(BENCH)"; do \
 	    echo "benchmarks/$$script"; $(BIN)/python benchmarks/$$script || failed="$$failed [$$script]"; \
 	done; test -z "$$failed" || { echo "Failed:$$failed" >&2; exit 1; }
 

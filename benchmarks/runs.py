@@ -17,6 +17,8 @@ import workload
 from huggingface_hub import constants
 
 HERE = Path(__file__).resolve().parent
+# Best an install of jaxpo alone: where PyTorch is installed, transformers imports it just to load a tokenizer.
+JAXPO_PYTHON = os.environ.get("JAXPO_PYTHON", sys.executable)
 
 
 class Result(NamedTuple):
@@ -60,7 +62,7 @@ def run_jaxpo(
         with ThreadPoolExecutor(1) as pool:
             first_step = pool.submit(_seconds_until_written, metrics, ended)
             try:
-                peak = peak_gib([sys.executable, "-m", "jaxpo", "train", method, *flags], caches)
+                peak = peak_gib([JAXPO_PYTHON, "-m", "jaxpo", "train", method, *flags], caches)
             finally:
                 ended.set()
         lines = list(map(json.loads, metrics.read_text().splitlines()))

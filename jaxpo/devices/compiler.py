@@ -82,7 +82,7 @@ def enable_cache() -> None:
     trim_cache(platform.cache_folder(), CACHE_BYTES)
     jax.config.update("jax_compilation_cache_dir", own)
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.01)
 
 
 def trim_cache(folder: Path, most_bytes: int) -> None:

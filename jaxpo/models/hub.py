@@ -6,6 +6,7 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -73,9 +74,8 @@ class Snapshot:
         """The folder, with all but the weights, which wait until the config and the data have been checked."""
         from huggingface_hub.utils import disable_progress_bars
 
-        with disable_progress_bars():
-            for file in ("generation_config.json", CONFIG_FILE, *TOKENIZER_FILES):
-                self.fetch(file)
+        with disable_progress_bars(), ThreadPoolExecutor() as pool:  # most of the time is spent waiting for answers
+            list(pool.map(self.fetch, ("generation_config.json", CONFIG_FILE, *TOKENIZER_FILES)))
         return self.folder
 
     def with_weights(self) -> Path:

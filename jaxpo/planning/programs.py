@@ -113,9 +113,7 @@ class Programs:
         """The sum of the large arrays that are alive together."""
         if self.architecture.kernel not in attention.GPU_KERNELS:
             return self._estimate_for_tpu()
-        function, stack, _ = self._packed
-        stacked, _, tokens = stack.micro_batches.line.shape
-        gradients = _bytes(self._state[0]) * (1 if stacked == 1 else 2)  # a micro-batch's, and their sum
+        function, gradients, tokens = self._packed[0], _bytes(self._state[0]), self.micro_batches[1]
         sampling = gpu_memory.sampling_bytes(self.architecture, self.layout, self.workload.max_new_tokens)
         update = gpu_memory.update_bytes(self.architecture, gradients, tokens, function.longest)
         return Memory(self._held, self._held + sampling, self._held + update)

@@ -39,9 +39,12 @@ def dense(hidden, embedding):
     return (chosen - 0.5 * (jnp.exp(logp) * logp).sum(-1)).sum(where=REAL)
 
 
-@pytest.mark.parametrize(("mesh", "chunk"), [({}, 8), ({}, 14), ({}, 64), (helpers.CUBE, 8)])
-def test_chunked_values_and_gradients_match_dense_ones(model, mesh, chunk):
-    model = helpers.small_model(mesh, config=model.architecture.config)
+@pytest.mark.parametrize(
+    ("mesh", "chunk", "memory"),
+    [({}, 8, 2**32), ({}, 14, 1), ({}, 64, 1), (helpers.CUBE, 8, 1), (helpers.CUBE, 8, 2**32)],
+)
+def test_chunked_values_and_gradients_match_dense_ones(model, mesh, chunk, memory):
+    model = helpers.small_model(mesh, config=model.architecture.config, memory=memory)
     found, expected = (
         jax.jit(jax.value_and_grad(function, (0, 1)))(HIDDEN, model.params["embedding"])
         for function in (chunked(model, chunk), dense)
@@ -49,7 +52,9 @@ def test_chunked_values_and_gradients_match_dense_ones(model, mesh, chunk):
     helpers.assert_close(found, expected)
 
 
-def test_no_full_logits_are_kept_for_the_backward_pass(model):
+def test_no_full_logits_are_kept_for_the_backward_pass_where_they_would_be_large(model):
+    model = model._replace(architecture=dataclasses.replace(model.architecture, memory=2**20))
+
     def largest_kept(function):
         backward = jax.eval_shape(lambda *x: jax.vjp(function, *x)[1], HIDDEN, model.params["embedding"])
         return max(leaf.size for leaf in jax.tree.leaves(backward))

@@ -13,7 +13,7 @@ from jaxpo import codec
 from jaxpo.data.sources import Task
 from jaxpo.devices import halves, hosts
 from jaxpo.errors import require
-from jaxpo.methods.slots.stages import SAMPLING_SLOTS, Step
+from jaxpo.methods.slots.stages import SAMPLING_SLOTS, OnlineStep
 from jaxpo.rollout.episodes import Episode
 from jaxpo.runs.journal import Event, Journal
 from jaxpo.runs.procedure import Metrics
@@ -35,7 +35,7 @@ class _Collected(TypedDict):
     next_id: int
 
 
-def train_while_sampling(step: Step, tasks: Sequence[Task]) -> tuple[list[Episode], Learner]:
+def train_while_sampling(step: OnlineStep, tasks: Sequence[Task]) -> tuple[list[Episode], Learner]:
     """The episodes of these tasks, and the learner that has trained on them. The first step collects its own."""
     ctx = step.ctx
     collected: _Collected = step.states.pop(_WAITING, None) or _collect(step, ctx.step, tasks)
@@ -60,11 +60,11 @@ def train_while_sampling(step: Step, tasks: Sequence[Task]) -> tuple[list[Episod
     return collected["episodes"], learner
 
 
-def _collect(step: Step, number: int, tasks: Sequence[Task]) -> _Collected:
+def _collect(step: OnlineStep, number: int, tasks: Sequence[Task]) -> _Collected:
     assert step.sampler is not None
     journal = Journal(step.ctx.journal.sampled_tokens)
     ctx = step.sampler.with_episode_ids(itertools.count()).replace(step=number, journal=journal)
-    ahead = Step(step.slots, step.states, ctx)
+    ahead = OnlineStep(step.slots, step.states, ctx)
     with hosts.confined_to(ctx.setup.mesh):
         episodes = ahead.score(ahead.run("collect", tasks))
     for name in SAMPLING_SLOTS:
@@ -86,7 +86,7 @@ def _collect(step: Step, number: int, tasks: Sequence[Task]) -> _Collected:
     )
 
 
-def _take_over(step: Step, collected: _Collected) -> None:
+def _take_over(step: OnlineStep, collected: _Collected) -> None:
     """Leave the step as if it had collected these itself."""
     assert step.sampler is not None
     attempts = collected["episodes"] if collected["attempts"] is None else collected["attempts"]

@@ -15,7 +15,7 @@ from jaxpo.data.sources import Task
 from jaxpo.errors import require_at_least
 from jaxpo.identity.parts import digest_with_settings
 from jaxpo.methods.slots import off_policy
-from jaxpo.methods.slots.stages import Step, for_sampling
+from jaxpo.methods.slots.stages import OnlineStep, for_sampling
 from jaxpo.methods.slots.standard import as_slot, rewards
 from jaxpo.metrics.episodes import summarise, summarise_held_out
 from jaxpo.metrics.statistics import concordance
@@ -64,9 +64,9 @@ def online(
     def as_logged(episodes: list[Episode], ctx: Context) -> list[Episode]:
         return episodes if verify is None else _verified(episodes, verify.step(None, episodes, ctx)[1])
 
-    def begin(ctx: Context, learner: Learner | None, states: dict[str, Any]) -> Step:
+    def begin(ctx: Context, learner: Learner | None, states: dict[str, Any]) -> OnlineStep:
         ctx = ctx.replace(learner=learner, sampling=sampling, columns=columns, is_online=True)
-        return Step(slots, dict(states), ctx, for_sampling(ctx))
+        return OnlineStep(slots, dict(states), ctx, for_sampling(ctx))
 
     def init(ctx: Context) -> State:
         # Last slot first: the update checks the losses' names, which should fail before another slot loads a model.

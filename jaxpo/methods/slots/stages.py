@@ -34,7 +34,7 @@ def _part_like(whole: Any, part: Any) -> Any:
 
 
 @dataclasses.dataclass
-class Step:
+class OnlineStep:
     """Threads the slots' states through one step, in which any slot may call the score slot."""
 
     slots: dict[str, Slot]

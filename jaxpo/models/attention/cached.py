@@ -31,12 +31,11 @@ class Progress(NamedTuple):
 def empty_ring(blocks: int, heads: int, width: int, cache_length: int, head_width: int, dtype: str) -> KeyValue:
     """Keys `[chunks B K W H U]` and values `[chunks B K W U H]`, read a chunk at a time and only as far as filled.
 
-    It holds the numbers' bits as integers, because a CPU would convert a whole bfloat16 array to change one entry.
+    It holds bfloat16 numbers' bits as integers, because a CPU would convert the whole array to change one entry.
     """
     chunks = min(-(-cache_length // _LEAST_CHUNK), _MOST_CHUNKS)
-    values = jnp.zeros(
-        (chunks, blocks, heads, width, -(-cache_length // chunks), head_width), f"uint{jnp.finfo(dtype).bits}"
-    )
+    shape = chunks, blocks, heads, width, -(-cache_length // chunks), head_width
+    values = jnp.zeros(shape, dtype if dtype == "float32" else "uint16")
     return KeyValue(values.mT, values)
 
 
@@ -49,7 +48,7 @@ def _times_held(
         return einsum("bkwri,bkwio->bkwro", dtype, rows, bits.view(dtype))
 
     def elementwise(rows: Array, bits: Array) -> Array:
-        held = (bits.astype(jnp.uint32) << 32 - jnp.finfo(dtype).bits).view(jnp.float32)
+        held = bits if dtype == "float32" else (bits.astype(jnp.uint32) << 16).view(jnp.float32)
         return (rounded(rows, dtype)[..., None] * held[:, :, :, None]).sum(-2)
 
     return jax.lax.platform_dependent(rows, bits, cpu=elementwise, default=plain)
