@@ -110,10 +110,9 @@ class Architecture:
             as_stored = constrain(weight, self.mesh, *logical)  # rounded before it travels
             return gather_fsdp(as_stored, path[-1].key, self.mesh)
 
-        apart = params | {"layers": _unstacked(params["layers"], self.config)}
-        ready = jax.tree.map_with_path(gathered, self.for_inference(apart))
-        layers = [joined_for_decoding(layer, self.mesh) for layer in ready["layers"]]
-        return jax.lax.optimization_barrier(ready | {"layers": layers})
+        apart = self.for_inference(params | {"layers": _unstacked(params["layers"], self.config)})
+        joined = apart | {"layers": [joined_for_decoding(layer, self.mesh) for layer in apart["layers"]]}
+        return jax.lax.optimization_barrier(jax.tree.map_with_path(gathered, joined))
 
 
 class Model(NamedTuple):

@@ -61,7 +61,7 @@ def joined_for_decoding(layer: dict[str, Any], mesh: Mesh) -> dict[str, Any]:
     for first, *others in _JOINED:
         width = layer[first].shape[1]
         by_device = [layer[name].reshape(parts, -1, width) for name in (first, *others)]
-        layer[first] = constrain(jnp.concatenate(by_device, axis=1).reshape(-1, width), mesh, "heads")
+        layer[first] = jnp.concatenate(by_device, axis=1).reshape(-1, width)
         layer |= {name: layer[name][:0] for name in others}
     return layer
 

@@ -52,9 +52,11 @@ def update_bytes(architecture: Architecture, gradients: int, tokens: int, longes
     in_head += 3 * 4 * tokens * config.hidden_size
     if architecture.lora is None or is_gathered:
         in_head += _head_size(architecture) * itemsize
+    if architecture.lora is None and not is_gathered:
+        in_head += _head_size(architecture) * 4  # a micro-batch's gradient, until it is added to the sum
     if architecture.lora is None and is_gathered:
         # The head's whole gradient until it is split, and the others again in the layout in which they are summed.
-        kept += _head_size(architecture) * 4 + gradients // 2
+        kept += _head_size(architecture) * 4 + gradients
 
     in_layer = tokens * cost.layer_bytes(architecture) * (_BESIDE_KEPT if keeps else _WHEN_RECOMPUTED)
     in_layer += _scores_bytes(architecture, 1, tokens, longest)

@@ -59,6 +59,7 @@ def test_the_file_and_tfds_hold_the_same_rows_and_both_train(gsm8k, prepared, tm
 def test_the_real_model_takes_steps_on_it(gsm8k, prepared, smol, tmp_path, source):
     data = gsm8k / "train.jsonl" if source == "file" else "tfds:gsm8k"
     options = OPTIONS | {"model": smol, "chat": True, "max_new_tokens": 96, "lr": 1e-6, "eval_size": None, "steps": 3}
+    options["micro_batch_size"] = 8  # so that the update makes a pass of its own, to compare with the sampler's
     run = helpers.train(
         "grpo", data, tmp_path / "run", **options | {"reward": "final_number,0.1*tests/helpers.py:vowels"}
     )

@@ -130,8 +130,10 @@ def test_a_token_copies_neither_the_cache_nor_a_weight(case):
     assert [name.partition("_fusion")[0] for name, size in instructions if size >= cache] == [
         "input_scatter"
     ] * 2 * config.num_hidden_layers
-    logits = plan.slots * config.vocab_size
-    assert [(name, size) for name, size in instructions if smallest_matrix <= size < cache and size != logits] == []
+    results = plan.slots * config.vocab_size, plan.slots * 2 * config.intermediate_size
+    assert [
+        (name, size) for name, size in instructions if smallest_matrix <= size < cache and size not in results
+    ] == []
 
 
 @pytest.mark.parametrize("case", CASES)
