@@ -29,6 +29,7 @@ def main() -> None:
         rows = [{"prompt": prompt} for prompt in workload.prompts(steps * prompts)]
         result = run_jaxpo("grpo", rows, grpo_options(prompts, length) | {"steps": steps})
         work = cost.forward_flops(config, [(workload.PROMPT_TOKENS - 1, [length] * workload.GROUP_SIZE)] * prompts)
+        work *= 4 if "sampler_gap" in result.steps[-1] else 3  # a small step reuses the sampler's pass
         measured.append((f"{prompts} x {workload.GROUP_SIZE} x {length}", work, result))
 
     (_, least_work, least), table, is_slow = measured[0], [], False

@@ -54,8 +54,8 @@ def grpo(steps: int, shared: dict[str, object]) -> transformers.Trainer:
 
 
 def gsm8k(steps: int, shared: dict[str, object]) -> transformers.Trainer:
-    """All 32 are sampled together. On a CPU the update takes a group at a time, which needs 12 GiB already."""
-    parts = workload.QUESTIONS_PER_STEP if shared["use_cpu"] else 1
+    """All 32 are sampled together. On a CPU the update takes half a group at a time, to stay within 12 GiB."""
+    parts = 2 * workload.QUESTIONS_PER_STEP if shared["use_cpu"] else 1
     settings = trl.GRPOConfig(
         per_device_train_batch_size=workload.QUESTIONS_PER_STEP * workload.GROUP_SIZE // parts,
         gradient_accumulation_steps=parts,

@@ -19,7 +19,8 @@ _LEAST_TOKENS, _MOST_TOKENS = 1024, 8192
 # A chunk's logits take this share of a device's memory, but there are enough to be worth reading the weights for.
 _CHUNK_SHARE = 1 / 64
 _LEAST_CHUNK, _MOST_CHUNK = 128, 2048
-_NARROWEST_RECORDED = 256  # a narrower model computes a product about as fast as it copies it
+_LEAST_WIDTH = 256  # a narrower model computes a product about as fast as it copies it
+_FEWEST_SHRUNK, _SHORTEST_SHRUNK = 16, 128
 _SCORE_BYTES = 8  # a score and its weight
 _MASK_BYTES = 8  # splash holds its mask as int32, and also transposed
 
@@ -62,10 +63,20 @@ def is_worth_recording(architecture: Architecture, tokens: int) -> bool:
 
     On an accelerator the forward pass that this saves is a small part of a step, and would slow the larger part.
     """
-    config, mesh = architecture.config, architecture.mesh
+    config = architecture.config
     needed = 4 * tokens * config.num_hidden_layers * sum(recording.widths(config).values())
-    is_one_cpu = mesh.size == 1 and mesh.devices.flat[0].platform == "cpu"
-    return is_one_cpu and config.hidden_size >= _NARROWEST_RECORDED and needed <= working_bytes(architecture)
+    return _is_busy_multiplying(architecture) and needed <= working_bytes(architecture)
+
+
+def is_worth_shrinking(architecture: Architecture, sequences: int, new_tokens: int) -> bool:
+    """Whether leaving finished sequences out of the sampler's products repays the longer compilation."""
+    return _is_busy_multiplying(architecture) and sequences >= _FEWEST_SHRUNK and new_tokens >= _SHORTEST_SHRUNK
+
+
+def _is_busy_multiplying(architecture: Architecture) -> bool:
+    """Whether it runs on one CPU, whose time then follows the arithmetic."""
+    mesh, is_wide = architecture.mesh, architecture.config.hidden_size >= _LEAST_WIDTH
+    return is_wide and mesh.size == 1 and mesh.devices.flat[0].platform == "cpu"
 
 
 def micro_batch_tokens(architecture: Architecture) -> int:

@@ -38,7 +38,7 @@ from jaxpo.models.layers import (
     rms_norm,
 )
 from jaxpo.models.lora import Lora, is_factor
-from jaxpo.models.precision import KEPT, rounded
+from jaxpo.models.precision import KEPT, Linear, rounded
 from jaxpo.models.recording import Recorder, Replay
 
 if TYPE_CHECKING:
@@ -265,6 +265,7 @@ class Decoder(nnx.Module):
         layers: list[Params],
         prompts: list[KeyValue],
         cache: list[KeyValue],
+        multiply: Linear,
     ) -> tuple[Float[Array, "B W D"], list[KeyValue], list[Float[Array, "B*W F"]]]:
         """Feed one token of every sequence. Returns its final hidden states, the extended cache and its products."""
         architecture, position = self.architecture, progress.prompt_length + progress.written
@@ -275,7 +276,7 @@ class Decoder(nnx.Module):
         def step(x: Array, layer: Params, slides: Array, prompt: KeyValue, ring: KeyValue) -> Any:
             attend = functools.partial(attention.attend_next, *settings, progress, prompt, ring)
             recorder = Recorder()
-            x, ring = nnx.merge(nnx.graphdef(self.layers), layer)(x, slides, rotaries, attend, recorder)
+            x, ring = nnx.merge(nnx.graphdef(self.layers), layer)(x, slides, rotaries, attend, recorder, multiply)
             return x, ring, recorder.places()
 
         extended, products = [], []

@@ -16,7 +16,7 @@ from jaxpo.devices.mesh import constrain, on_each_device, spec_for
 from jaxpo.models import cost
 from jaxpo.models.attention.masks import soft_cap
 from jaxpo.models.decoder import Architecture, Decoder
-from jaxpo.models.precision import einsum, linear, summed_over_rows
+from jaxpo.models.precision import Linear, einsum, linear, summed_over_rows
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Bool, Float, Int
@@ -34,10 +34,14 @@ class Targets(NamedTuple):
 
 
 def policy_logits(
-    decoder: Decoder, hidden: Float[Array, "B S D"], temperature: Float[Array, "B S"], stop_banned: Bool[Array, "B S"]
+    decoder: Decoder,
+    hidden: Float[Array, "B S D"],
+    temperature: Float[Array, "B S"],
+    stop_banned: Bool[Array, "B S"],
+    multiply: Linear = linear,
 ) -> Float[Array, "B S V"]:
     architecture = decoder.architecture
-    raw = constrain(linear(hidden, decoder.head, architecture.dtype), architecture.mesh, "batch", None, "vocab")
+    raw = constrain(multiply(hidden, decoder.head, architecture.dtype), architecture.mesh, "batch", None, "vocab")
     return _as_policy(architecture, raw, jnp.arange(raw.shape[-1]), temperature, stop_banned)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,7 +18,7 @@ from jaxpo.models import recording
 from jaxpo.models.attention.masks import NO_WINDOW, KeyValue
 from jaxpo.models.config import DecoderConfig
 from jaxpo.models.lora import factor_names, new_factors
-from jaxpo.models.precision import KEPT, linear
+from jaxpo.models.precision import KEPT, Linear, linear
 from jaxpo.models.rotary import rotate
 
 if TYPE_CHECKING:
@@ -113,16 +114,18 @@ class Layers(nnx.Module):
             for name, factor in new_factors(architecture.lora, matrices, rngs.params()).items():
                 setattr(self, name, nnx.Param(factor))
 
-    def project(self, x: Float[Array, "B S I"], tap: Tap | None, *names: str) -> list[Float[Array, "B S _"]]:
+    def project(
+        self, x: Float[Array, "B S I"], *names: str, tap: Tap | None, multiply: Linear
+    ) -> list[Float[Array, "B S _"]]:
         """The products with these matrices. An adapter is never merged: bfloat16 would round its changes away."""
         lora, dtype, mesh = self.architecture.lora, self.architecture.dtype, self.architecture.mesh
         # Left to itself, XLA would gather every device's activations to find a matrix's gradient.
         matrices = [gather_fsdp(getattr(self, name)[...], name, mesh) for name in names]
         if len(matrices[-1]) > 0:
-            products = [linear(x, matrix, dtype) for matrix in matrices]
+            products = [multiply(x, matrix, dtype) for matrix in matrices]
         else:  # see joined_for_decoding
             parts, widths = mesh.shape["tensor"], recording.widths(self.architecture.config)
-            by_device = linear(x, matrices[0], dtype).reshape(*x.shape[:2], parts, -1)
+            by_device = multiply(x, matrices[0], dtype).reshape(*x.shape[:2], parts, -1)
             ends = np.cumsum([widths[name] for name in names[:-1]]) // parts
             products = [part.reshape(*x.shape[:2], -1) for part in jnp.split(by_device, ends, axis=-1)]
         for index, name in enumerate(names):
@@ -142,15 +145,17 @@ class Layers(nnx.Module):
         rotaries: Rotaries,
         attend: Attend,
         tap: Tap | None = None,
+        multiply: Linear = linear,
     ) -> tuple[Float[Array, "B S D"], Any]:
         """Layers with and without the window are one program, so that they can be scanned together."""
         config, mesh = self.architecture.config, self.architecture.mesh
         blocks, length, _ = x.shape
+        project = functools.partial(self.project, tap=tap, multiply=multiply)
         rotary = rotaries.full if rotaries.sliding is None else jnp.where(slides, rotaries.sliding, rotaries.full)
         window = jnp.where(slides, config.window or 0, NO_WINDOW) if config.sliding_layers else jnp.int32(NO_WINDOW)
 
         normed = rms_norm(constrain(x, mesh, "batch"), self.attention_norm, config)
-        products = self.project(normed, tap, "query", "key", "value")
+        products = project(normed, "query", "key", "value")
         query, key, value = (product.reshape(blocks, length, -1, config.head_dim) for product in products)
         if config.head_norms:
             query, key = rms_norm(query, self.query_norm, config), rms_norm(key, self.key_norm, config)
@@ -160,12 +165,12 @@ class Layers(nnx.Module):
             constrain(part.swapaxes(1, 2), mesh, "batch", "heads") for part in (query, rotate(key, rotary), value)
         )
         attended, passed_on = attend(query, KeyValue(key, value), window)
-        (result,) = self.project(attended.swapaxes(1, 2).reshape(blocks, length, -1), tap, "output")
+        (result,) = project(attended.swapaxes(1, 2).reshape(blocks, length, -1), "output")
         x = x + (rms_norm(result, self.attention_result_norm, config) if config.result_norms else result)
 
         normed = rms_norm(constrain(x, mesh, "batch"), self.mlp_norm, config)
-        gate, up = self.project(normed, tap, "gate", "up")
+        gate, up = project(normed, "gate", "up")
         inner = _ACTIVATIONS[config.activation](gate) * up
-        (result,) = self.project(constrain(inner, mesh, "batch", None, "mlp"), tap, "down")
+        (result,) = project(constrain(inner, mesh, "batch", None, "mlp"), "down")
         x = x + (rms_norm(result, self.mlp_result_norm, config) if config.result_norms else result)
         return constrain(x, mesh, "batch"), passed_on

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import jax
@@ -12,6 +13,8 @@ import jax.numpy as jnp
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
+# `linear`, or a function that stands in for it.
+Linear = Callable[[jax.Array, jax.Array, str], jax.Array]
 # Marks the results that a backward pass keeps, where there is room, instead of computing them again.
 KEPT = "product"
 

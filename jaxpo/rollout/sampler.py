@@ -15,10 +15,12 @@ import jax.numpy as jnp
 
 from jaxpo.devices.compiler import Program
 from jaxpo.devices.mesh import constrain
+from jaxpo.models import cost, live
 from jaxpo.models.attention.cached import Progress
 from jaxpo.models.attention.masks import KeyValue
 from jaxpo.models.decoder import Architecture, Params
 from jaxpo.models.head import IMPOSSIBLE, policy_logits
+from jaxpo.models.precision import linear
 from jaxpo.rollout.layout import Prompts
 
 if TYPE_CHECKING:
@@ -103,7 +105,7 @@ def sample_blocks(
     rounded = architecture.for_decoding(params)
     decoder, layers = architecture.bind(rounded | {"layers": params["layers"]}), rounded["layers"]
     tokens = jnp.reshape(prompts.tokens, (-1, prompts.tokens.shape[-1]))
-    products = None
+    shrinks, products = cost.is_worth_shrinking(architecture, at_once * width, cache_length), None
     if records:
         prefilled, of_prompts = decoder.prefill_recording(tokens)
         products = jnp.pad(of_prompts, [(0, 0), (0, cache_length * queue * width), (0, 0)])
@@ -148,11 +150,13 @@ def sample_blocks(
 
         def advance(loop: _Loop) -> _Loop:
             progress, index = Progress(loop.clock, loop.written, prompt_length, loop.running), loop.written[:, None]
-            hidden, cache, by_layer = decoder.decode(loop.token, progress, layers, shared, loop.cache)
+            multiply = live.linear_for(loop.running) if shrinks else linear
+            hidden, cache, by_layer = decoder.decode(loop.token, progress, layers, shared, loop.cache, multiply)
             if loop.products is not None:
                 start = (0, tokens.size + loop.clock * queue * width, 0)
                 loop = loop._replace(products=jax.lax.dynamic_update_slice(loop.products, jnp.stack(by_layer), start))
-            logits = policy_logits(decoder, hidden, jnp.where(greedy, 1, asked.temperature), index < asked.min_tokens)
+            temperature = jnp.where(greedy, 1, asked.temperature)
+            logits = policy_logits(decoder, hidden, temperature, index < asked.min_tokens, multiply)
             drawn = jax.vmap(jax.vmap(draw_for, (0, 0, 0, None)))(asked.episode_id, logits, greedy, loop.written)
             samples = Samples._make(recorded(*pair, loop) for pair in zip(loop.samples, drawn, strict=True))
             goes_on = (index + 1 < asked.max_tokens) & ~jnp.isin(drawn[0], jnp.array(architecture.stop_ids))

@@ -52,6 +52,16 @@ def test_greedy_takes_the_largest_logit_even_outside_the_heaviest_stretch():
     assert draw(jax.random.key(0), np.array([1, 1, 1, 1, -9, 1.1, -9, -9, -9], np.float32), True)[0] == 5
 
 
+@pytest.mark.parametrize("slots", [None, 4])
+def test_leaving_finished_sequences_out_of_the_products_changes_no_sample(model, monkeypatch, slots):
+    whole = sample(model, slots=slots)
+    monkeypatch.setattr(cost, "is_worth_shrinking", lambda *_: True)
+    shrunk = sample(model._replace(architecture=dataclasses.replace(model.architecture, memory=2**33)), slots=slots)
+    lengths = sorted(len(turn.ids) for turn in whole)
+    assert lengths[3] < lengths[-1] and [turn.ids for turn in shrunk] == [turn.ids for turn in whole]
+    helpers.assert_close([turn.logp for turn in shrunk], [turn.logp for turn in whole])
+
+
 @pytest.mark.parametrize(
     "settings", [{}, {"temperature": 0.5}, {"temperature": 0.0}, {"temperature": 1.4, "min_new_tokens": 5}]
 )

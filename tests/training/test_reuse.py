@@ -25,7 +25,7 @@ UNUSUAL = dataclasses.replace(
 
 @pytest.fixture(autouse=True)
 def even_narrow_models_record(monkeypatch):
-    monkeypatch.setattr(cost, "_NARROWEST_RECORDED", 0)
+    monkeypatch.setattr(cost, "_LEAST_WIDTH", 0)
 
 
 def sampled(model):
@@ -61,6 +61,19 @@ def test_the_loss_and_the_gradient_are_those_of_a_whole_pass(fields, terms, micr
     helpers.assert_close(*found)
 
 
+def test_in_bfloat16_the_gradient_is_as_near_to_float32s_as_that_of_a_whole_pass():
+    model = helpers.small_model(dtype="bfloat16")
+    batch, recording = sampled(model)
+
+    def gradient(model, own):
+        function, stack, given = prepared(model, batch, [POLICY], own)
+        return helpers.accumulate(function, model.params, stack, given)[1]
+
+    exact = gradient(helpers.small_model(), None)
+    reused, whole = (helpers.distance(gradient(model, own), exact) for own in (recording, None))
+    assert 0 < reused < 2 * whole
+
+
 def test_no_product_of_the_forward_pass_is_computed():
     model = helpers.small_model()
     batch, recording = sampled(model)
@@ -93,7 +106,7 @@ def test_a_batch_that_differs_from_what_was_sampled_gets_a_whole_pass():
 def test_a_run_that_reuses_is_the_run_that_does_not(tmp_path, rows_file, monkeypatch, method, more):
     options = helpers.GRPO | {"steps": 3, "optimizer": "sgd", "lr": 0.1} | more
     reusing = helpers.train(method, rows_file, tmp_path / "reusing", **options)
-    monkeypatch.setattr(cost, "_NARROWEST_RECORDED", np.inf)
+    monkeypatch.setattr(cost, "_LEAST_WIDTH", np.inf)
     whole = helpers.train(method, rows_file, tmp_path / "whole", **options)
     assert bool(reusing.curve("sampler_gap")) == bool(more) and reusing.samples == whole.samples
     helpers.assert_close(reusing.curve("grad_norm"), whole.curve("grad_norm"))
