@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import shutil
 import statistics
 import subprocess
@@ -53,7 +54,7 @@ def write_gguf(model: Model, path: Path) -> None:
 def llama_seconds(program: str, path: Path) -> float:
     """It shares one prompt between all the sequences, and draws no tokens. Both favour it."""
     sizes = ["-npp", workload.PROMPT_TOKENS, "-ntg", workload.NEW_TOKENS, "-npl", SEQUENCES, "-pps", "-kvu", "-c", 2048]
-    command = [program, "-m", path, *sizes, "--output-format", "jsonl"]
+    command = [program, "-m", path, *sizes, "--threads", os.cpu_count(), "--output-format", "jsonl"]
     output = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout
     return float(next(json.loads(line) for line in output.splitlines() if line.startswith("{"))["t"])
 

@@ -6,20 +6,21 @@ program of the loss and its gradient, and whatever it cannot follow counts as no
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
 from jaxpo.training.batch import Batch
 from jaxpo.training.objective import StaticTerm, Term, Weights, evaluate_terms, split_terms
+from jaxpo.usercode import is_built_in
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Bool
+    from jaxtyping import Array, ArrayLike, Bool
 
 # Operations whose result is 0, or False, if any operand is, if the first is, or if all are.
 _IF_ANY = {"mul", "and", "dot_general"}
@@ -30,7 +31,8 @@ _IF_ALL = {
     *("convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "concatenate", "pad"),
 }
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
-_TRIAL_SHAPE = (3, 5)
+_TRIAL_SHAPE = (4, 16)
+_DIFFERENTIATED = ("logp", "entropy", "hidden", "value")
 
 
 def has_advantage(batch: Batch) -> Bool[np.ndarray, " N"]:
@@ -40,34 +42,66 @@ def has_advantage(batch: Batch) -> Bool[np.ndarray, " N"]:
 
 
 def needs_advantage(terms: Sequence[Term], batch: Batch, hidden_size: int) -> bool:
-    """Whether the terms' values, gradients and metrics are certainly 0 in a row whose advantage is."""
+    """Whether a row whose advantage is 0 adds nothing to the terms' values, gradients and metrics."""
     if batch.paired or not all("advantage" in term.inputs for term in terms):
         return False
     static_terms, hyperparameters = split_terms(terms, 1)
+    settings, structure = jax.tree.flatten(hyperparameters)
     per_row = frozenset(name for name, values in batch.columns.items() if values.shape != batch.mask.shape)
-    return _vanishes(static_terms, jax.tree.structure(hyperparameters), per_row, hidden_size)
+    trial = _Trial(static_terms, structure, per_row, hidden_size)
+    is_own = not all(is_built_in(function) for term in terms for function in (term.loss, term.factor) if function)
+    return _vanishes(trial) and not (is_own and _mixes_rows(trial, settings))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Trial:
+    """An objective on a few made-up rows. Its hyperparameters are traced, so what it shows holds at every step."""
+
+    terms: tuple[StaticTerm, ...]
+    structure: Any  # of the hyperparameters
+    per_row: frozenset[str]
+    hidden_size: int
+
+    def inputs(self) -> dict[str, np.ndarray]:
+        """All but the advantage and the mask."""
+        shapes = dict.fromkeys(self.per_row, _TRIAL_SHAPE[:1]) | {"hidden": (*_TRIAL_SHAPE, self.hidden_size)}
+        names = {name for term in self.terms for name in (*term.inputs, *(term.factor.inputs if term.factor else ()))}
+        rng, found = np.random.default_rng(0), {}
+        for name in sorted(names - {"advantage", "mask"}):
+            values = rng.uniform(0.1, 1, shapes.get(name, _TRIAL_SHAPE)).astype(np.float32)
+            found[name] = -values if name.endswith("logp") else values
+        return found
+
+    def results(self, advantage: ArrayLike, mask: ArrayLike, inputs: dict[str, Any], settings: Sequence[Any]) -> Any:
+        ones = np.ones(_TRIAL_SHAPE, np.float32)
+        weights = Weights({term.name: ones for term in self.terms}, ones, ones[:, 0])
+
+        def objective(of_model: dict[str, Array]) -> Any:
+            every = inputs | of_model | {"advantage": advantage, "mask": mask}
+            return evaluate_terms(self.terms, jax.tree.unflatten(self.structure, settings), every, weights)
+
+        of_model = {name: values for name, values in inputs.items() if name in _DIFFERENTIATED}
+        (loss, metrics), gradients = jax.value_and_grad(objective, has_aux=True)(of_model)
+        return loss, gradients, {name: value for name, value in metrics.items() if not is_diagnostic(name)}
 
 
 @functools.lru_cache(maxsize=64)
-def _vanishes(terms: tuple[StaticTerm, ...], settings: Any, per_row: frozenset[str], hidden_size: int) -> bool:
-    """The hyperparameters are traced, so the answer holds at every step."""
-    shapes = dict.fromkeys(per_row, _TRIAL_SHAPE[:1]) | {"hidden": (*_TRIAL_SHAPE, hidden_size)}
-    names = {name for term in terms for name in term.inputs}
-    names |= {name for term in terms if term.factor for name in term.factor.inputs}
-    others = {name: np.ones(shapes.get(name, _TRIAL_SHAPE), np.float32) for name in names - {"advantage", "mask"}}
-    ones = np.ones(_TRIAL_SHAPE, np.float32)
-    weights = Weights({term.name: ones for term in terms}, ones, ones[:, 0])
-    hyperparameters = jax.tree.unflatten(settings, [np.float32(1)] * settings.num_leaves)
-
-    def results(advantage: Array, mask: Array, others: Any, hyperparameters: Any, weights: Weights) -> Any:
-        def objective(others: dict[str, Array]) -> Any:
-            return evaluate_terms(terms, hyperparameters, others | {"advantage": advantage, "mask": mask}, weights)
-
-        (loss, metrics), gradients = jax.value_and_grad(objective, has_aux=True)(others)
-        return loss, gradients, {name: value for name, value in metrics.items() if not is_diagnostic(name)}
-
-    program = jax.make_jaxpr(results)(ones, jnp.ones(_TRIAL_SHAPE, bool), others, hyperparameters, weights)
+def _vanishes(trial: _Trial) -> bool:
+    ones, settings = np.ones(_TRIAL_SHAPE, np.float32), [np.float32(1)] * trial.structure.num_leaves
+    program = jax.make_jaxpr(trial.results)(ones, ones > 0, trial.inputs(), settings)
     return all(_zero_outputs(program, [index == 0 for index in range(len(program.in_avals))]))
+
+
+def _mixes_rows(trial: _Trial, settings: Sequence[Any]) -> bool:
+    """Whether the other rows' results depend on those without an advantage, as through a mean over the batch."""
+    advantage = np.broadcast_to(np.float32([[1], [0], [-1], [0]]), _TRIAL_SHAPE)
+    whole, skipped = (
+        _results(trial, advantage, mask, trial.inputs(), settings) for mask in (advantage < 2, advantage != 0)
+    )
+    return not all(jax.tree.leaves(jax.tree.map(np.allclose, whole, skipped)))
+
+
+_results = jax.jit(_Trial.results, static_argnums=0)
 
 
 def is_diagnostic(metric: str) -> bool:

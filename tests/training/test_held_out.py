@@ -116,3 +116,10 @@ def test_dpos_first_step_is_a_tie_in_bfloat16(tmp_path):
     first = next(line for line in run.metrics if "loss" in line)
     assert first["accuracy"] == 0.5 and first["loss"] == pytest.approx(math.log(2), abs=1e-6)
     assert first["grad_norm"] > 0 and json.loads((run.path / "config.json").read_text())["trained_on"] == {}
+
+
+def test_the_loss_of_labelled_rows_counts_a_pair_as_two_responses(tmp_path):
+    terms = [jaxpo.Term("signed", lambda logp, label: (1 - 2 * label) * logp)]
+    ctx = helpers.setup(jaxpo.methods.kto(), helpers.write_rows(tmp_path / "pairs.jsonl", helpers.PAIRS))
+    expected = ctx.loss(jaxpo.methods.labelled(ctx.data, ctx)[1], terms)
+    assert jaxpo.methods.held_out_loss(terms, ctx.data, ctx) == expected != 0

@@ -43,6 +43,13 @@ def test_importance_weights_do_not_stop_it():
     assert is_skipped(Term("policy", losses.grpo, factor=advantages.truncated_importance))
 
 
+def test_a_column_need_not_be_differentiable():
+    def loss(logp, advantage, reward):
+        return -advantage * logp * jax.pure_callback(abs, jax.ShapeDtypeStruct(reward.shape, reward.dtype), reward)
+
+    assert is_skipped(Term("policy", loss))
+
+
 def on_rare_tokens(logp, advantage):
     return -advantage * logp + jnp.where(logp < -30, logp, 0)
 
@@ -74,6 +81,8 @@ sloped.defjvp(lambda given, tangents: (sloped(*given), tangents[1]))
         functools.partial(with_a_late_penalty, weight=lambda step: 0.1 * (step == 50)),
         with_a_metric,
         only_in_the_gradient,
+        lambda logp, advantage, entropy: -advantage * logp * (entropy > jnp.quantile(entropy, 0.8)),
+        lambda logp, advantage, mask: -advantage * logp / mask.sum(),
         lambda logp, advantage: sloped(advantage, logp),
         lambda logp, advantage: -jnp.exp(advantage) * logp,
         lambda logp, advantage: jnp.where(advantage >= 0, logp, 0),

@@ -138,5 +138,7 @@ def held_out_loss(terms: Sequence[Term], tasks: Sequence[Task], ctx: Context, re
 
     The rows are demonstrations, or labelled ones. `ref` is the context of another model to give `ref_logp`.
     """
+    if ctx.setup.trains_on == "labels":
+        tasks = preferences.one_row_each(tasks)
     batch = with_ref_logp(to_batch(demonstrations(tasks, ctx)), terms, ref or ctx)
     return ctx.loss(batch, terms)
