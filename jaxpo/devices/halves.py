@@ -66,6 +66,11 @@ def _gathering(dtype: Any, sharding: NamedSharding) -> Callable[[jax.Array], jax
     return jax.jit(lambda weight: weight.astype(dtype), out_shardings=sharding)
 
 
+def _would_queue(mesh: Mesh) -> bool:
+    """A CPU runs programs of several devices one by one, so hosts that queued them differently would hang."""
+    return jax.process_count() > 1 and jax.default_backend() == "cpu" and len(mesh.local_devices) > 1
+
+
 def beside(work: Callable[[], Result], mesh: Mesh, meanwhile: Callable[[], None]) -> Result:
     """Do the work on this mesh, from a second thread: on a GPU, a program with a loop holds its caller up."""
 
@@ -75,8 +80,8 @@ def beside(work: Callable[[], Result], mesh: Mesh, meanwhile: Callable[[], None]
 
     with ThreadPoolExecutor(1, "jaxpo-update") as pool:
         future = pool.submit(measured)
-        if mesh not in _connected:
-            # A mesh's first collectives open its links, which two threads must not do in different orders.
+        # A mesh's first collectives open its links, which two threads must not do in different orders.
+        if mesh not in _connected or _would_queue(mesh):
             wait([future])
             _connected.add(mesh)
         meanwhile()

@@ -77,7 +77,7 @@ class _Trial:
         weights = Weights({term.name: ones for term in self.terms}, ones, ones[:, 0])
 
         def objective(of_model: dict[str, Array]) -> Any:
-            every = inputs | of_model | {"advantage": advantage, "mask": mask}
+            every: dict[str, Any] = inputs | of_model | {"advantage": advantage, "mask": mask}
             return evaluate_terms(self.terms, jax.tree.unflatten(self.structure, settings), every, weights)
 
         of_model = {name: values for name, values in inputs.items() if name in _DIFFERENTIATED}
@@ -94,7 +94,7 @@ def _vanishes(trial: _Trial) -> bool:
 
 def _mixes_rows(trial: _Trial, settings: Sequence[Any]) -> bool:
     """Whether the other rows' results depend on those without an advantage, as through a mean over the batch."""
-    advantage = np.broadcast_to(np.float32([[1], [0], [-1], [0]]), _TRIAL_SHAPE)
+    advantage = np.broadcast_to(np.array([[1], [0], [-1], [0]], np.float32), _TRIAL_SHAPE)
     whole, skipped = (
         _results(trial, advantage, mask, trial.inputs(), settings) for mask in (advantage < 2, advantage != 0)
     )
