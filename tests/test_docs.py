@@ -84,7 +84,9 @@ def assert_runs_are_sound(project):
 def test_a_pages_snippets_run(page, sized, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if sized is shortened:  # on one device, as most readers have
-        monkeypatch.setattr(setup, "mesh_for", lambda config, text: mesh_for(config, text or "data=1"))
+        monkeypatch.setattr(
+            setup, "mesh_for", lambda config, text, devices: mesh_for(config, text or "data=1", devices)
+        )
     for kind, code in snippets(page):
         if "gsm8k/" in code:
             (tmp_path / "gsm8k").symlink_to(helpers.public_data("gsm8k"))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 
+from jaxpo.devices.mesh import is_on_cpu
 from jaxpo.models import recording
 from jaxpo.models.config import DecoderConfig
 
@@ -54,8 +55,7 @@ def keeps_products(architecture: Architecture, tokens: int) -> bool:
 
 def keeps_logits(architecture: Architecture, tokens: int, vocabulary: int) -> bool:
     """Only on a CPU: an accelerator computes them again about as fast as it stores and reads them."""
-    is_cpu = architecture.mesh.devices.flat[0].platform == "cpu"
-    return is_cpu and 4 * tokens * vocabulary <= working_bytes(architecture) // 2
+    return is_on_cpu(architecture.mesh) and 4 * tokens * vocabulary <= working_bytes(architecture) // 2
 
 
 def is_worth_recording(architecture: Architecture, tokens: int) -> bool:
@@ -76,7 +76,7 @@ def is_worth_shrinking(architecture: Architecture, sequences: int, new_tokens: i
 def _is_busy_multiplying(architecture: Architecture) -> bool:
     """Whether it runs on one CPU, whose time then follows the arithmetic."""
     mesh, is_wide = architecture.mesh, architecture.config.hidden_size >= _LEAST_WIDTH
-    return is_wide and mesh.size == 1 and mesh.devices.flat[0].platform == "cpu"
+    return is_wide and mesh.size == 1 and is_on_cpu(mesh)
 
 
 def micro_batch_tokens(architecture: Architecture) -> int:

@@ -167,7 +167,7 @@ def test_what_does_not_fit_the_memory_is_sampled_in_parts(model, runs):
     cramped = model._replace(architecture=dataclasses.replace(model.architecture, memory=2**16))
     contexts = [(30 + group, 7) for group in range(4) for _ in "ab"]
     assert [turn.ids for turn in sample(cramped, contexts)] == [turn.ids for turn in sample(model, contexts)]
-    assert [samples.tokens[..., 0].size for samples, _ in runs] == [4, 4, 8]
+    assert [samples.tokens[..., 0].size for samples, _, _ in runs] == [4, 4, 8]
 
 
 def test_seeds_steps_and_group_members_all_differ_and_a_rerun_repeats():

@@ -153,5 +153,5 @@ def test_the_gradient_lowers_for_accelerators_with_their_kernels(platform, kerne
     model = helpers.small_model(helpers.CUBE, dtype="bfloat16", config=config, kernel=kernel)
     batch = helpers.random_batch(longest=400)
     function, *arguments = forward.prepare_loss(model.architecture, batch, TERMS, 1, None)
-    lowered = helpers._accumulate.trace(function, model.params, *arguments).lower(lowering_platforms=(platform,))
+    lowered = helpers.accumulate.trace(function, model.params, *arguments).lower(lowering_platforms=(platform,))
     assert "bf16" in lowered.as_text() and call in lowered.as_text()
