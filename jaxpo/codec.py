@@ -68,6 +68,12 @@ def encode(state: Any) -> tuple[Any, dict[str, Any]]:
     return visit(state, "state"), arrays
 
 
+def snapshot(state: Any) -> tuple[Any, dict[str, Any]]:
+    """`encode`, with copies of the NumPy arrays, which the next step may change in place."""
+    structure, arrays = encode(state)
+    return structure, {key: array.copy() if isinstance(array, np.ndarray) else array for key, array in arrays.items()}
+
+
 def decode(node: Any, array_for: Callable[[dict[str, Any]], Any]) -> Any:
     """The inverse of `encode`. `array_for` is given the JSON that describes a stored array."""
     if isinstance(node, list):

@@ -24,7 +24,7 @@ from jaxpo.data.sources import Task
 from jaxpo.data.tokenize import Encoder, RowFormat
 from jaxpo.data.tokenizers import Ids, Tokenizer
 from jaxpo.devices import hosts, meter
-from jaxpo.devices.mesh import batch_shards
+from jaxpo.devices.mesh import batch_shards, is_on_cpu
 from jaxpo.errors import require
 from jaxpo.models.decoder import Model
 from jaxpo.rollout.actor import PolicyActor
@@ -233,7 +233,7 @@ class Context(StepContext):
         """`sample` for any number of tasks, in parts of nearly equal size, which is at most two shapes to compile."""
         if at_once is None:
             mesh = self.setup.mesh
-            per_shard = _SEQUENCES_PER_CPU if mesh.devices.flat[0].platform == "cpu" else _SEQUENCES_PER_ACCELERATOR
+            per_shard = _SEQUENCES_PER_CPU if is_on_cpu(mesh) else _SEQUENCES_PER_ACCELERATOR
             at_once = max(per_shard * batch_shards(mesh) // n, 1)
         size = math.ceil(len(tasks) / math.ceil(len(tasks) / at_once))
         episodes = []

@@ -93,8 +93,7 @@ def save(
     Returns a function that waits for all that, and raises what went wrong. The learner is read until then, so it
     must not be updated: a copy of it might fit neither the devices nor the host.
     """
-    structure, arrays = codec.encode(slots)
-    arrays = {key: array.copy() if isinstance(array, np.ndarray) else array for key, array in arrays.items()}
+    structure, arrays = codec.snapshot(slots)
     trees = {"params": by_path(learner.params), "optimizer": by_path(learner.opt_state), "slots": arrays}
     state = {
         "format_version": FORMAT_VERSION,

@@ -8,7 +8,6 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 
 import jax
-import numpy as np
 
 from jaxpo import codec
 from jaxpo.devices import meter, signals
@@ -46,8 +45,7 @@ class Rescue:
     def reached(self, progress: Progress) -> None:
         """The slots' state is copied, since the next step may change it in place."""
         if jax.process_count() == 1:
-            structure, arrays = codec.encode(progress.state.slots)
-            copies = {key: array.copy() if isinstance(array, np.ndarray) else array for key, array in arrays.items()}
+            structure, copies = codec.snapshot(progress.state.slots)
             slots = codec.decode(structure, lambda node: copies[node["key"]])
             self._unsaved = dataclasses.replace(progress, state=progress.state._replace(slots=slots))
 

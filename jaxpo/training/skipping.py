@@ -50,7 +50,7 @@ def needs_advantage(terms: Sequence[Term], batch: Batch, hidden_size: int) -> bo
     per_row = frozenset(name for name, values in batch.columns.items() if values.shape != batch.mask.shape)
     trial = _Trial(static_terms, structure, per_row, hidden_size)
     is_own = not all(is_built_in(function) for term in terms for function in (term.loss, term.factor) if function)
-    return _vanishes(trial) and not (is_own and _mixes_rows(trial, settings))
+    return _vanishes(trial) and not (is_own and _mixes_rows(trial, tuple(settings)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +92,8 @@ def _vanishes(trial: _Trial) -> bool:
     return all(_zero_outputs(program, [index == 0 for index in range(len(program.in_avals))]))
 
 
-def _mixes_rows(trial: _Trial, settings: Sequence[Any]) -> bool:
+@functools.lru_cache(maxsize=64)
+def _mixes_rows(trial: _Trial, settings: tuple[np.float32, ...]) -> bool:
     """Whether the other rows' results depend on those without an advantage, as through a mean over the batch."""
     advantage = np.broadcast_to(np.array([[1], [0], [-1], [0]], np.float32), _TRIAL_SHAPE)
     whole, skipped = (

@@ -205,15 +205,18 @@ def _optimizer_step(
     passes = (1 if architecture.lora else 2) + (prepared[1].micro_batches.recorded is None)
     meter.add_flops(passes * forward.forward_flops(architecture, batch, lengths))
     settings = training.optimizer.hyperparameters(ctx.step, training.steps, trains_head="value" in inputs_needed(terms))
-    # With --sampler-devices, another thread is reading the next rows already.
-    next_tasks = [] if training.sampler_devices else ctx.at(ctx.step + 1).tasks
+
+    def encode_next_rows() -> None:
+        if training.sampler_devices is None:  # or another thread is reading them already
+            setup.encode_ahead(ctx.at(ctx.step + 1).tasks)
+
     learner, metrics = train_step(
         learner,
         *prepared,
         training.optimizer.optimizer,
         settings,
         has_signal=bool(batch.mask.any()),
-        on_dispatch=lambda: setup.encode_ahead(next_tasks),
+        on_dispatch=encode_next_rows,
     )
     is_last = setup.is_last(ctx.step, ctx.journal.sampled_tokens)
     require_finite(learner, ctx.step, is_last, lambda: culprit(learner, batch, terms, ctx))
