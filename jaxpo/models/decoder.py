@@ -20,7 +20,7 @@ from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
-from jaxpo.devices.mesh import batch_shards, constrain, sharding_for
+from jaxpo.devices.mesh import batch_shards, constrain, is_on_cpu, sharding_for
 from jaxpo.devices.platform import CPU_MEMORY
 from jaxpo.models import attention, cost
 from jaxpo.models.attention.cached import Progress, attend_after
@@ -159,6 +159,24 @@ def _whole_rows(tokens: Int[Array, "B S"]) -> AttentionSpans:
 
 def _unstacked(stacked: Any, config: DecoderConfig) -> list[Any]:
     return [jax.tree.map(operator.itemgetter(depth), stacked) for depth in range(config.num_hidden_layers)]
+
+
+def _for_scanning(layers: Layers) -> tuple[list[Array | None], Callable[[list[Array | None], Array], Layers]]:
+    """The stacks that a scan should slice, and how to make a layer of its slices and its depth.
+
+    To slice a bfloat16 stack, a CPU would convert all of it to float32 before the loop. Behind a barrier it cannot.
+    """
+    stacks, structure = jax.tree.flatten(layers)
+    on_cpu = is_on_cpu(layers.architecture.mesh)
+
+    def with_the_rest(slices: list[Array | None], depth: Int[Array, ""]) -> Layers:
+        weights = [
+            jax.lax.optimization_barrier((stack, depth))[0][depth] if own is None else own
+            for own, stack in zip(slices, stacks, strict=True)
+        ]
+        return jax.tree.unflatten(structure, weights)
+
+    return [None if on_cpu and stack.dtype == jnp.bfloat16 else stack for stack in stacks], with_the_rest
 
 
 class Decoder(nnx.Module):
@@ -308,13 +326,15 @@ class Decoder(nnx.Module):
             """Every layer's input is kept for the backward pass, so `tensor` splits it too."""
             return constrain(x, architecture.mesh, "batch", "positions")
 
-        def through(x: Array, one: tuple[Layers, Array, Array]) -> tuple[Array, tuple[KeyValue, Any]]:
+        def through(x: Array, one: tuple[Any, Array, Array]) -> tuple[Array, tuple[KeyValue, Any]]:
             (layer, slides, depth), recorder = one, Recorder()
+            layer = with_the_rest(layer, depth)
             tap = recorder if replay is None else replay.tap(architecture.config, depth)
             x, new = layer(between_layers(x), slides, rotaries, attend, tap)
             return between_layers(x), (new, recorder.places() if records else None)
 
-        layers = self.layers, self._sliding, np.arange(len(self._sliding))
+        scanned, with_the_rest = _for_scanning(self.layers)
+        layers = scanned, self._sliding, np.arange(len(self._sliding))
         x, stacked = jax.lax.scan(wrap(through), between_layers(x), layers)
         return constrain(x, architecture.mesh, "batch"), stacked
 

@@ -113,10 +113,10 @@ class _Head:
         token, temperature, stop_banned = settings
         logits = _as_policy(self.architecture, raw, ids, temperature, stop_banned)
         peak = jax.lax.stop_gradient(logits).max(-1) if peak is None else peak
-        logits = logits - peak[:, None]
-        # A masked sum, unlike a gather, needs no scatter going backwards.
-        target, weights = jnp.where(ids == token[:, None], logits, 0).sum(-1), jnp.exp(logits)
         has_target = ((ids[0] <= token) & (token <= ids[-1])).astype(jnp.float32)
+        target = _picked(logits, token - ids[0]) - has_target * peak
+        logits = logits - peak[:, None]
+        weights = jnp.exp(logits)
         moment = (weights * jnp.where(logits > IMPOSSIBLE / 2, logits, 0)).sum(-1) if self.entropy else 0 * peak
         return _Sums(peak, weights.sum(-1), has_target, target, moment)
 
@@ -124,6 +124,19 @@ class _Head:
         """If `ids` are the whole vocabulary."""
         sums = self.sums(raw, ids, settings)
         return sums.target - jnp.log(sums.total)
+
+
+@jax.custom_jvp
+def _picked(values: Float[Array, "S V"], index: Int[Array, " S"]) -> Float[Array, " S"]:
+    """Each row's value at its index, or 0 if that is outside the row."""
+    return values.at[jnp.arange(len(index)), index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+@_picked.defjvp
+def _picked_derivative(given: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """A masked sum, unlike a gather, needs no scatter going backwards."""
+    values, index = given
+    return _picked(values, index), jnp.where(jnp.arange(values.shape[1]) == index[:, None], tangents[0], 0).sum(-1)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
