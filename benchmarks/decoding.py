@@ -12,43 +12,14 @@ import time
 from pathlib import Path
 
 import jax
-import numpy as np
 import workload
+from gguf_file import write_gguf
 from runs import print_table
 
 import jaxpo
-from jaxpo.models.decoder import Model
 from jaxpo.rollout.generate import generate
 
 SEQUENCES = workload.PROMPTS_PER_STEP * workload.GROUP_SIZE
-# llama.cpp's names for a layer's weights.
-NAMES = {"attention_norm": "attn_norm", "query": "attn_q", "key": "attn_k", "value": "attn_v", "output": "attn_output"}
-NAMES |= {"mlp_norm": "ffn_norm", "gate": "ffn_gate", "up": "ffn_up", "down": "ffn_down"}
-
-
-def write_gguf(model: Model, path: Path) -> None:
-    """For timing only: it has no tokenizer, and the heads' rows are not in llama.cpp's order."""
-    import gguf
-
-    config, params, writer = model.architecture.config, jax.device_get(model.params), gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_tensor("token_embd.weight", params["embedding"])
-    writer.add_tensor("output_norm.weight", params["final_norm"])
-    for depth in range(config.num_hidden_layers):
-        for ours, theirs in NAMES.items():
-            writer.add_tensor(f"blk.{depth}.{theirs}.weight", np.asarray(params["layers"][ours][depth]))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 def llama_seconds(program: str, path: Path) -> float:
@@ -74,7 +45,7 @@ def main() -> None:
 
     seconds = {"jaxpo": list[float](), "llama.cpp": list[float]()}
     with tempfile.TemporaryDirectory() as folder:
-        write_gguf(model, path := Path(folder) / "model.gguf")
+        write_gguf(workload.MODEL, path := Path(folder) / "model.gguf")
         for _ in range(repeats + 1):
             started = time.perf_counter()
             generate(model, ctx.tokenizer, contexts, groups, ids, sampling, key, workload.NEW_TOKENS)

@@ -13,13 +13,17 @@ from . import testing as testing
 from . import usercode as usercode
 from .commands.evaluate import evaluate as evaluate
 from .commands.export import export as export
+from .commands.sample import sample as sample
 from .commands.train import setup as setup
 from .commands.train import train as train
 from .context.context import Context as Context
 from .context.method import Method as Method
 from .context.method import Slot as Slot
 from .data.sources import Task as Task
+from .endpoints import Endpoint as Endpoint
 from .errors import InputError as InputError
+from .extremes import Max as Max
+from .extremes import Min as Min
 from .rollout.environment import Environment as Environment
 from .rollout.environment import Feedback as Feedback
 from .rollout.episodes import Episode as Episode

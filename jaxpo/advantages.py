@@ -10,14 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpo.errors import InputError
+
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 __all__ = [
     "batch_normalized",
     "gae",
+    "gdpo",
     "group_relative",
     "leave_one_out",
+    "maxrl",
     "overlong_penalty",
     "pipo_attribution",
     "pipo_signal",
@@ -49,6 +53,23 @@ def batch_normalized(reward: Float[ArrayLike, " N"]) -> Float[Array, " N"]:
     """`group_relative` with the whole batch as one group, as in REINFORCE++ (arXiv 2501.03262)."""
     values = _floats(reward)
     return _group_relative(values, np.zeros(values.shape, np.int32), True)
+
+
+def maxrl(reward: Float[ArrayLike, " N"], group: Int[ArrayLike, " N"]) -> Float[Array, " N"]:
+    """MaxRL (arXiv 2602.02710): each reward less its group's mean, divided by that mean. It is for rewards of 0 or 1.
+
+    A NaN reward is left out of its group and gets 0. A tied group gets exactly 0.
+    """
+    if not isinstance(reward, jax.core.Tracer) and (np.asarray(reward) < 0).any():
+        raise InputError("maxrl divides by a group's mean reward, so no reward may be below 0.")
+    return _maxrl(_floats(reward), _ids(group))
+
+
+def gdpo(
+    reward_parts: Float[ArrayLike, "N K"], reward_weights: Float[ArrayLike, " K"], group: Int[ArrayLike, " N"]
+) -> Float[Array, " N"]:
+    """GDPO (arXiv 2601.05242): the weighted sum of each reward's `group_relative`, over the batch's sample std."""
+    return _gdpo(_floats(reward_parts), _floats(reward_weights), _ids(group))
 
 
 def gae(
@@ -152,6 +173,19 @@ def _moments(values: Float[Array, "*shape"], kept: Bool[Array, "*shape"]) -> tup
     low, high = jnp.where(kept, values, jnp.inf).min(), jnp.where(kept, values, -jnp.inf).max()
     mean = jnp.where(low == high, high, jnp.where(kept, values, 0).sum() / jnp.maximum(count, 1))
     return mean, (jnp.where(kept, values - mean, 0) ** 2).sum() / jnp.maximum(count - 1, 1)
+
+
+@jax.jit
+def _maxrl(reward: Float[Array, " N"], group: Int[Array, " N"]) -> Float[Array, " N"]:
+    groups = _Groups(reward, group)
+    return groups.centred * groups.count / jnp.where(groups.informative, groups.total(groups.values), 1)
+
+
+@jax.jit
+def _gdpo(parts: Float[Array, "N K"], weights: Float[Array, " K"], group: Int[Array, " N"]) -> Float[Array, " N"]:
+    summed = (jax.vmap(lambda part: _group_relative(part, group, True), 1, 1)(parts) * weights).sum(axis=1)
+    # Every group sums to 0, so the batch's mean is 0 already, and a tied group keeps exactly that.
+    return summed / (jnp.sqrt(_moments(summed, ~jnp.isnan(parts).all(axis=1))[1]) + 1e-4)
 
 
 @functools.partial(jax.jit, static_argnames="scale")

@@ -4,11 +4,12 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import itertools
 import json
 import logging
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jaxpo
@@ -23,9 +24,10 @@ _USAGE = {
     "train METHOD --model NAME --data FILE --out DIR": "train, or resume; `jaxpo train --help` lists the methods",
     "data FILE --model NAME": "rows as the model will see them, and their lengths",
     "eval [RUN] --samples N": "held-out reward and pass@k, pair accuracy, or loss",
+    "sample RUN": "answer the prompts that you type",
     "export RUN --out DIR": "write a run's model as a folder that transformers opens",
     "sweep FILE.toml --out DIR": "train every arm, setting and seed in the file, and compare them",
-    "report DIR": "write the report of a run or a sweep now, finished or not",
+    "report DIR [DIR ... --out DIR]": "write the report of a run or a sweep now, or compare any runs",
     "plan --model NAME --topology v5e:4x4": "memory on each device of a machine, and a mesh that fits it",
     **{f"{name} {shortcut.usage}": shortcut.about for name, shortcut in SHORTCUTS.items()},
 }
@@ -50,6 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             "train": _train,
             "data": _data,
             "eval": _eval,
+            "sample": _sample,
             "export": _export,
             "sweep": _sweep,
             "report": _report,
@@ -113,17 +116,44 @@ def _data(words: list[str]) -> int:
 def _eval(words: list[str]) -> None:
     from jaxpo.commands import evaluate
     from jaxpo.methods.recipes import reader_of
-    from jaxpo.runs import folder
+    from jaxpo.runs import folder, kept
 
     run, words = _subject(words)
     about = f"{_summary(evaluate.evaluate)}\nWith RUN, nothing is required: all else defaults to the run's."
     reader = None
-    if run is not None and folder.is_run(path := folder.locate(run)):
+    if run is not None and folder.is_run(path := kept.locate(run).path):
         reader = reader_of(folder.read_record(path))
     if reader is not None:
         about = _summary(reader.measure)
     if (given := _parse(words, evaluate.eval_options(reader), "eval [RUN]", about)) is not None:
         print(json.dumps(evaluate.evaluate(run, **given), indent=2))
+
+
+def _sample(words: list[str]) -> None:
+    from jaxpo.commands import options, sample
+
+    model, words = _subject(words)
+    known = {"prompt": options.Option("prompt", str | None, None, "One prompt.")} | sample.sample_options()
+    if (given := _parse(words, known, "sample RUN|MODEL", _summary(sample.Answers))) is None:
+        return
+    require(model, "Name the run or the model first: jaxpo sample RUN.")
+    prompt = given.pop("prompt", None)
+    answers = sample.sampler(str(model), given)
+    for text in _typed_lines() if prompt is None else [prompt]:
+        try:
+            print(*answers(text), sep="\n---\n", flush=True)
+        except InputError as error:
+            if prompt is not None or not sys.stdin.isatty():
+                raise
+            print(f"jaxpo: error: {error}", file=sys.stderr)
+
+
+def _typed_lines() -> Iterator[str]:
+    """Until the input ends, as it does at Ctrl-D."""
+    with contextlib.suppress(EOFError):
+        while True:
+            if line := input("> " if sys.stdin.isatty() else ""):
+                yield line
 
 
 def _shortcut(name: str, words: list[str]) -> None:
@@ -167,16 +197,23 @@ def _sweep(words: list[str]) -> int:
 
 
 def _report(words: list[str]) -> None:
+    from jaxpo.commands import options
     from jaxpo.methods.recipes import reader_of
     from jaxpo.runs import folder
     from jaxpo.runs.report import write_report
     from jaxpo.sweeps import record, report
 
-    name, words = _subject(words)
-    about = "Write a run's report.html, or a sweep's with its tables and results.csv, from the logs so far."
-    if (given := _parse(words, {}, "report DIR", about)) is None:
+    names = list(itertools.takewhile(lambda word: not word.startswith("-"), words))
+    about = "Write a run's report.html, or a sweep's with its tables and results.csv. With --out, compare any runs."
+    known = {name: own for name, own in options.options_of(report.report).items() if name != "path"}
+    if (given := _parse(words[len(names) :], known, "report DIR [DIR ...]", about)) is None:
         return
-    require(name and not given, "Give the folder of a run or a sweep and nothing else: jaxpo report DIR.")
+    require(names, "Give the folder of a run or a sweep first: jaxpo report DIR.")
+    name, *others = names
+    if others or given:
+        results = report.report(name, *others, **options.resolve(known, given, "report").values)
+        print(results, results.report, sep="\n")
+        return
     path = folder.locate(str(name))
     if record.is_sweep(path):
         results = report.report(path)

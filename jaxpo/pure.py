@@ -9,13 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpo import extremes
 from jaxpo.context.context import Context
 from jaxpo.errors import require, require_at_least
-from jaxpo.training import forward
+from jaxpo.training import forward, vocabulary
 from jaxpo.training.batch import Batch
 from jaxpo.training.objective import Term
 from jaxpo.training.pairs import inputs_needed
 from jaxpo.training.step import LossFunction, PyTree, Stack, init_learner, optimizer_step
+from jaxpo.usercode import Function
 
 __all__ = ["batch_work", "custom_work", "init", "step"]
 
@@ -28,7 +30,7 @@ class Work:
     """Everything about one step but the state. Every array has a leading axis of shards."""
 
     loss_function: LossFunction = dataclasses.field(metadata={"static": True})
-    optimizer: str = dataclasses.field(metadata={"static": True})
+    optimizer: str | Function = dataclasses.field(metadata={"static": True})
     shards: int = dataclasses.field(metadata={"static": True})
     micro_batches: PyTree
     hyperparameters: PyTree
@@ -55,16 +57,24 @@ def batch_work(ctx: Context, batch: Batch, *terms: Term, shards: int = 1) -> Wor
     # Without this, a second step on the batch would never be clipped.
     if "old_logp" in inputs_needed(terms) and "old_logp" not in batch.columns:
         batch = batch.with_columns(old_logp=_old_logp(ctx, batch))
+    frozen = vocabulary.models_needed(inputs_needed(terms))
+    require(
+        not frozen,
+        f"batch_work runs the policy alone, so a loss cannot ask for the {min(frozen, default='')} model's states.",
+    )
     function, stack, settings = forward.pack_loss(architecture, batch, terms, ctx.step, size, shards)
     micro_batches = jax.tree.map(lambda array: np.moveaxis(array[:, :, None], 1, 0), stack.micro_batches)
-    work = _work(ctx, function, micro_batches, (settings, {}), bool(batch.mask.any()), "value" in inputs_needed(terms))
+    work = _work(
+        ctx, function, micro_batches, forward.Given(settings), bool(batch.mask.any()), "value" in inputs_needed(terms)
+    )
     return dataclasses.replace(work, micro_batches=Stack(micro_batches, np.full(shards, stack.used)))
 
 
 def _old_logp(ctx: Context, batch: Batch) -> np.ndarray:
     """Under the context's weights when the batch was first seen, which are taken to have sampled it."""
     if id(batch.tokens) not in _old_logps:
-        _old_logps[id(batch.tokens)] = ctx.inspect(batch)
+        size = ctx.training.micro_batch_size
+        _old_logps[id(batch.tokens)] = forward.inspect_batch(ctx.models["policy"], batch, ["logp"], size)["logp"]
         weakref.finalize(batch.tokens, _old_logps.pop, id(batch.tokens))
     return _old_logps[id(batch.tokens)]
 
@@ -105,6 +115,7 @@ def step(state: PyTree, work: Work, axis_name: str | None = None) -> tuple[PyTre
         is_checked = axis_name is not None and jax.lax.axis_index(axis_name).aval.manual_axis_type.varying
         require(not is_checked, "Give shard_map check_vma=False: the step sums the gradients itself.")
         work = jax.tree.map(lambda array: array[0], work)
-    combine = functools.partial(jax.lax.psum, axis_name=axis_name) if axis_name else lambda found: found
+    combine = functools.partial(extremes.over_devices, axis_name=axis_name) if axis_name else lambda found: found
     arrays = work.micro_batches, work.hyperparameters, work.optimizer_settings, work.has_signal
-    return optimizer_step(work.loss_function, work.optimizer, combine, state, *arrays)
+    state, metrics = optimizer_step(work.loss_function, work.optimizer, combine, state, *arrays)
+    return state, {name: extremes.unwrapped(metric) for name, metric in metrics.items()}

@@ -11,7 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpo import extremes
 from jaxpo.errors import InputError, did_you_mean, require
+from jaxpo.models.head import IMPOSSIBLE
+from jaxpo.training import vocabulary
 from jaxpo.usercode import (
     Function,
     describe_failure,
@@ -33,13 +36,15 @@ Evaluate = Callable[[Arrays], Arrays]
 
 # No two axes have the same size, so that a mix-up between them shows.
 _LENGTHS, _TOKENS, _WIDTH = np.array([7, 3, 1, 5, 6, 4]), 7, 4
-_ROWS = len(_LENGTHS)
+_ROWS, _VOCABULARY = len(_LENGTHS), 300
 _SIDES = ("chosen", "rejected")
 _RECENT, _DISTANT = ("logp", "old_logp", "sampler_logp"), ("ref_logp", "teacher_logp")
 _TOKEN_NAMES = {*_RECENT, *_DISTANT, "advantage", "mask", "entropy", "hidden", "value", "old_value", "returns"}
+_TOKEN_NAMES |= {"token_ids", *vocabulary.NAMES, *vocabulary.STATES}
+_COLUMNS = {"reward", "label", "kl_baseline", "replay_weight", "selected"}  # that the built-in methods add
 _PAIR_FORMS = ("{}_logp", "ref_{}_logp", "{}_token_logp", "ref_{}_token_logp", "{}_mask", "{}_length", "{}_score")
 _PAIR_NAMES = {form.format(side) for form in _PAIR_FORMS for side in _SIDES}
-_DIFFERENTIATED = {"logp", "entropy", "hidden", "value"} | {
+_DIFFERENTIATED = {"logp", "entropy", "hidden", "value", "logits", "vocab_logp"} | {
     f"{side}_{kind}" for side in _SIDES for kind in ("logp", "token_logp", "score")
 }
 # Not an identifier, so that no parameter can ask for it.
@@ -65,8 +70,8 @@ def check_loss(loss: Function, /, **examples: ArrayLike) -> None:
     Args:
         loss: A loss, with any hyperparameters bound by `functools.partial`.
         **examples: Values to draw an input from, by its name: a list for a column with one value per row, an
-            `[N, T]` array for one per token, or an `[N, T, D]` array. Any N and T will do. Without an example, a name
-            that jaxpo does not know is a positive number per row.
+            `[N, T]` array for one per token, or an `[N, T, D]` array. Any N and T will do. A column of your data or
+            of your own slot needs one.
     """
     names = inputs_of(loss)
     for name, example in examples.items():
@@ -75,12 +80,12 @@ def check_loss(loss: Function, /, **examples: ArrayLike) -> None:
         require(not _is_mask(name), f"check_loss makes its own {name}; leave that example out.")
         array = np.asarray(example)
         require(array.size and array.dtype.kind not in "OSU", f"The example of {name!r} must hold numbers.")
-    problems = list(_signature_problems(loss)) or list(_behaviour_problems(loss, examples))
+    problems = list(_signature_problems(loss, examples)) or list(_behaviour_problems(loss, examples))
     if problems:
         raise AssertionError("\n- ".join([f"The loss {name_of(loss)} fails these checks:", *problems]))
 
 
-def _signature_problems(loss: Function) -> Iterator[str]:
+def _signature_problems(loss: Function, examples: Mapping[str, ArrayLike]) -> Iterator[str]:
     names, parameters = inputs_of(loss), inspect.signature(loss).parameters
     if not names:
         yield "signature: it asks for no array. Name what it needs, such as logp, as positional parameters."
@@ -89,6 +94,9 @@ def _signature_problems(loss: Function) -> Iterator[str]:
     for name in names:
         if name not in _TOKEN_NAMES | _PAIR_NAMES and parameters[name].default is not inspect.Parameter.empty:
             yield f"signature: {name} would be looked up as a data column. A hyperparameter goes after a *."
+        elif name not in (known := _TOKEN_NAMES | _PAIR_NAMES | _COLUMNS) and name not in examples:
+            column = f" If it is a column of your data or of a slot, pass an example, as in {name}=[1, 2]."
+            yield f"signature: jaxpo offers no input {name}.{did_you_mean(name, sorted(known))}{column}"
     for name, parameter in hyperparameters_of(loss).items():
         if parameter.default is parameter.empty:
             yield f"signature: {name} has no value. Give it a default, or bind one with functools.partial."
@@ -104,6 +112,10 @@ def _behaviour_problems(loss: Function, examples: Mapping[str, ArrayLike]) -> It
         yield f"{'shape' if isinstance(error, _ShapeError) else 'call'}: {_explain(error)}"
         return
 
+    last_axes = {name: values.shape[2] for name, values in batch.items() if values.ndim == 3}
+    if vocabulary.is_asked(names) and (problem := vocabulary.problem_with_chunks(loss, last_axes)):
+        yield f"chunks: it {problem}"
+
     for check, change, rearranged, fix in _INVARIANCES:
         try:
             difference = _first_difference(expected, rearranged(evaluate, batch), names, batch)
@@ -115,9 +127,8 @@ def _behaviour_problems(loss: Function, examples: Mapping[str, ArrayLike]) -> It
     if broken := _first_not_finite(expected, names, batch):
         yield f"finite: on ordinary inputs, {broken}.\n  If an input has another range, pass an example of it."
         return
-    extremes = (_pair_extremes if pairs else _token_extremes)(batch)
     cases = []
-    for description, changes in extremes.items():
+    for description, changes in (_pair_extremes if pairs else _token_extremes)(batch).items():
         if changes.keys() & {*names, "mask", "chosen_mask"}:
             extreme = batch | changes
             if broken := _first_not_finite(evaluate(extreme), names, extreme):
@@ -168,7 +179,7 @@ def _as_in_training(loss: Function, pairs: bool) -> Evaluate:
         result = function(*(argument(name, {**batch, **moving}) for name in names), **floats, **constants)
         has_metrics = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
         values, metrics = result if has_metrics else (result, {})
-        found = {"the value": values} | {f"the metric {name}": metric for name, metric in metrics.items()}
+        found = {"the value": values} | {f"the metric {name}": extremes.unwrapped(own) for name, own in metrics.items()}
         found = {what: _checked(what, values, _mask_of("", batch), pairs) for what, values in found.items()}
         weight = batch[_WEIGHT] if found["the value"].ndim == 2 else batch[_WEIGHT][:, 0]
         return (found["the value"] * weight).sum(), found
@@ -228,6 +239,10 @@ def _ordinary_batch(names: tuple[str, ...], pairs: bool, examples: Mapping[str, 
         batch |= {"entropy": rng.exponential(size=shape), "hidden": rng.normal(size=(*shape, _WIDTH))}
         batch |= {"advantage": signs * rng.uniform(0.2, 2, _ROWS), "mask": np.arange(_TOKENS) < _LENGTHS[:, None]}
         batch["mask"][4, 2:4] = False  # as between two turns of an episode
+        batch |= {name: rng.normal(size=(*shape, _WIDTH)) for name in vocabulary.STATES if name in names}
+        if vocabulary.is_asked(names) or "token_ids" in names:
+            batch |= _distributions(3 * rng.normal(size=(3, *shape, _VOCABULARY)))
+            batch["token_ids"] = rng.integers(0, _VOCABULARY, shape)
     batch |= {name: rng.uniform(0.1, 1, _ROWS) for name in names if name not in batch}
     for name, example in examples.items():
         array = np.asarray(example)
@@ -235,7 +250,26 @@ def _ordinary_batch(names: tuple[str, ...], pairs: bool, examples: Mapping[str, 
         batch[name] = pool[np.resize(rng.permutation(len(pool)), wanted)]
     if not pairs:
         batch["advantage"] = np.broadcast_to(batch["advantage"].reshape(_ROWS, -1), shape)
-    return {name: values if _is_mask(name) else values.astype(np.float32) for name, values in batch.items()}
+    exact = {name: values for name, values in batch.items() if _is_mask(name) or name == "token_ids"}
+    return {name: values.astype(np.float32) for name, values in batch.items()} | exact
+
+
+def _distributions(logits: np.ndarray) -> Arrays:
+    """From the policy's, the reference's and the teacher's logits."""
+    logp = logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
+    both = [values.astype(np.float32) for pair in zip(logits, logp, strict=True) for values in pair]
+    return dict(zip(vocabulary.NAMES, both, strict=True))
+
+
+def _vocabulary_extremes(batch: Arrays) -> dict[str, Arrays]:
+    if "logits" not in batch:
+        return {}
+    usual = np.stack([batch[name] for name in vocabulary.NAMES[::2]]).astype(np.float64)
+    return {
+        "every model sure of a token of its own": _distributions(100.0 * (usual == usual.max(-1, keepdims=True))),
+        "all distributions equal": _distributions(usual[[0, 0, 0]]),
+        "a banned stop token": _distributions(np.where(np.arange(usual.shape[-1]) == 0, IMPOSSIBLE, usual)),
+    }
 
 
 def _sums(batch: Arrays) -> Arrays:
@@ -248,7 +282,7 @@ def _sums(batch: Arrays) -> Arrays:
 
 def _padded(evaluate: Evaluate, batch: Arrays, axis: int) -> Arrays:
     def pad(name: str, values: np.ndarray) -> np.ndarray:
-        filler = 0 if _is_mask(name) or name == _WEIGHT else np.nan
+        filler = 0 if _is_mask(name) or name in (_WEIGHT, "token_ids") else np.nan
         return np.pad(values, [(0, 3 if i == axis else 0) for i in range(values.ndim)], constant_values=filler)
 
     found = evaluate({name: pad(name, values) for name, values in batch.items()})
@@ -292,6 +326,7 @@ def _token_extremes(batch: Arrays) -> dict[str, Arrays]:
     # A reference or teacher can be any distance away. The policy that sampled is only a few updates old, so its
     # log-ratio stops at 20, where a bare exp still fits in float32.
     return {
+        **_vocabulary_extremes(batch),
         "every log-prob 0": filled(0, *_RECENT, *_DISTANT),
         "every log-prob -100": filled(-100, *_RECENT, *_DISTANT),
         "a policy far below the reference": filled(-100, *_RECENT) | filled(0, *_DISTANT),

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib.util
 import inspect
+import math
 import os
 import sys
 import traceback
@@ -36,17 +37,22 @@ def load_function(spec: str, builtins: Mapping[str, Function], what: str) -> Fun
     """A built-in function by name, or the user's as `file.py:function`."""
     if spec in builtins:
         return builtins[spec]
-    file, _, name = spec.rpartition(":")
-    if not file.endswith(".py"):
+    if not spec.rpartition(":")[0].endswith(".py"):
         choices = f"one of {', '.join(builtins)}, or " if builtins else ""
         raise InputError(f"Unknown {what} {spec!r}. Give {choices}file.py:function.{did_you_mean(spec, builtins)}")
+    return load_named(spec, what)
+
+
+def load_named(spec: str, what: str, suits: Callable[[Any], bool] = callable) -> Any:
+    """What `file.py:name` is."""
+    file, _, name = spec.rpartition(":")
     path = Path(file).expanduser().resolve()
     require(path.is_file(), f"The {what} {spec} names a file that does not exist: {file}.")
     _forget_if_outdated(path.parent)
     module = _load_module(path, path.read_bytes())
     function = getattr(module, name, None)
-    if not callable(function):
-        defined = [key for key, value in vars(module).items() if callable(value)]
+    if not suits(function):
+        defined = [key for key, value in vars(module).items() if suits(value)]
         raise InputError(f"{file} has no function {name!r} to use as the {what}.{did_you_mean(name, defined)}")
     return function
 
@@ -137,7 +143,8 @@ def settings_digest(value: Any) -> str:
         if isinstance(item, dict):
             return {key: parts(as_named(key, element)) for key, element in item.items() if isinstance(key, str)}
         if dataclasses.is_dataclass(item):
-            return [parts(as_named(field.name, getattr(item, field.name, None))) for field in dataclasses.fields(item)]
+            settings = ((field.name, getattr(item, field.name, None)) for field in dataclasses.fields(item))
+            return [parts(as_named(*setting)) for setting in settings if is_in_names(*setting)]
         if not inspect.isfunction(item) or id(item) in seen:
             return type(item).__name__
         seen.add(id(item))
@@ -154,12 +161,33 @@ def as_named(setting: Any, value: Any) -> Any:
     return False if value is None and setting == "skip_no_signal" else value
 
 
+def is_in_names(setting: Any, value: Any) -> bool:
+    """A setting that release 0.1 lacked is part of a run's name only if it is set, so that stored runs keep theirs."""
+    return value is not None or setting not in ("top_k", "top_p", "min_p", "stop", "source_names")
+
+
 def source_digest(function: Function) -> str | None:
     """As the records of release 0.1 hold it."""
     try:
         return hashlib.sha256(inspect.getsource(unwrap(function)[0]).encode()).hexdigest()[:16]
     except (OSError, TypeError):
         return None
+
+
+def parameters_of(function: Function) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(function).parameters
+
+
+def at_step(setting: float | Function, step: int, about: str) -> float:
+    """A number, or what a function of the step gives for it. The first step is 1."""
+    if not callable(setting):
+        return setting
+    try:
+        value = float(setting(step))
+    except Exception as error:
+        raise InputError(f"{about}: {name_of(setting)} fails at step {step}: {describe_failure(error)}") from error
+    require(math.isfinite(value), f"{about}: {name_of(setting)} gives {value} at step {step}.")
+    return value
 
 
 def inputs_of(function: Function) -> tuple[str, ...]:
@@ -174,15 +202,25 @@ def hyperparameters_of(function: Function) -> dict[str, inspect.Parameter]:
     return {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
 
 
-def split_hyperparameters(function: Function, step: int) -> tuple[dict[str, np.float32], dict[str, Any]]:
-    """The floats, which are traced, with any schedule read at this step; and the rest, which are compiled in."""
-    declared, floats, constants = hyperparameters_of(unwrap(function)[0]), {}, {}
+def split_hyperparameters(function: Function, step: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The floats and the schedules, which are traced, at this step; and the rest, which are compiled in."""
+    declared, floats, constants = hyperparameters_of(unwrap(function)[0]), dict[str, Any](), {}
     for name, parameter in hyperparameters_of(function).items():
         value, default = parameter.default, declared[name].default if name in declared else None
         missing = f"The loss {name_of(function)} has no default for {name}. Set {flag('loss.' + name)}."
         require(value is not parameter.empty, missing)
-        if isinstance(value, float | np.floating) or (isinstance(default, float) and value is not None):
-            floats[name] = np.float32(value(step) if callable(value) else value)
+        about = f"The setting {name} of {name_of(function)}"
+        is_float = isinstance(default, float) or parameter.annotation in (float, "float")
+        if callable(value) and not is_float and (type(default) is int or parameter.annotation in (int, "int")):
+            number = at_step(value, step, about)
+            require(number == int(number), f"{about} is a whole number, but is {number} at step {step}.")
+            floats[name] = np.int32(number)
+        elif (
+            isinstance(value, float | np.floating)
+            or (isinstance(default, float) and value is not None)
+            or (callable(value) and is_float)
+        ):
+            floats[name] = np.float32(at_step(value, step, about))
         else:
             constants[name] = tuple(value) if isinstance(value, list) else value
     return floats, constants

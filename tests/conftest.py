@@ -87,6 +87,7 @@ def blank_plots(request, monkeypatch):
     if not (request.node.get_closest_marker("draws") or request.node.get_closest_marker("slow")):
         monkeypatch.setattr(report, "_plot", lambda name, curves: "")
         monkeypatch.setattr(page, "svg", lambda figure: "<svg/>")
+        monkeypatch.setattr(page, "pdf", lambda figure: b"")
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,7 @@ from jaxpo.models.decoder import Architecture
 from jaxpo.models.families import TEXT_PART, reward_model_settings
 from jaxpo.models.lora import write_adapter
 from jaxpo.models.weights import write_weights
-from jaxpo.runs import bucket, checkpoint, folder
+from jaxpo.runs import bucket, folder, kept
 
 
 def export(
@@ -28,7 +28,7 @@ def export(
     dtype: Literal["float32", "bfloat16"] = "float32",
     adapter: bool = False,
 ) -> Path:
-    """Write a run's newest checkpoint as a folder that transformers opens.
+    """Write a run's newest checkpoint, or that of RUN@STEP or RUN@best, as a folder that transformers opens.
 
     Args:
         out: A new or empty folder.
@@ -39,10 +39,11 @@ def export(
     require(jax.process_count() == 1, "export is for one host. Run `jaxpo export` after the hosts have finished.")
     require(not bucket.is_address(os.fspath(out)), f"export writes to a folder, and --out {out} is an address.")
     with full_disk_explained(out):
-        return _write(folder.locate(run), Path(out).expanduser(), dtype, adapter)
+        return _write(kept.locate(run), Path(out).expanduser(), dtype, adapter)
 
 
-def _write(run: Path, out: Path, dtype: str, as_adapter: bool) -> Path:
+def _write(at: kept.Kept, out: Path, dtype: str, as_adapter: bool) -> Path:
+    run = at.path
     record = folder.read_record(run)
     if (reader := reader_of(record)) is not None:
         raise InputError(
@@ -53,7 +54,7 @@ def _write(run: Path, out: Path, dtype: str, as_adapter: bool) -> Path:
     require(adapter or not as_adapter, f"The run {run} was trained without --lora-rank, so it has no --adapter.")
     is_free = not out.exists() or (out.is_dir() and not any(out.iterdir()))
     require(is_free, f"--out {out} already exists and is not empty. Give a new folder.")
-    pretrained = open_pretrained(str(run.resolve()))
+    pretrained = open_pretrained(at.name)
     is_part = as_adapter and TEXT_PART in pretrained.settings and base is not None
     require(
         not is_part,
@@ -69,7 +70,7 @@ def _write(run: Path, out: Path, dtype: str, as_adapter: bool) -> Path:
         if adapter and as_adapter:
             base = base or str((run / folder.MODEL).resolve())
             revision = None if Path(base).is_absolute() else record["fingerprints"]["model"]
-            trained = trained_params(run, checkpoint.saved_steps(run)[-1], architecture)
+            trained = trained_params(run, at.saved_step(), architecture)
             write_adapter(staged, adapter, trained, base, revision, dtype, scores)
             pretrained.tokenizer.save(staged)
         else:

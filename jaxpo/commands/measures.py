@@ -27,9 +27,9 @@ from jaxpo.rewards.scoring import Reward, RewardSpec, resolve_rewards
 from jaxpo.rollout.episodes import Episode, by_group
 from jaxpo.rollout.generate import Sampling
 from jaxpo.runs import bucket
-from jaxpo.runs.logs import sample_line
 from jaxpo.runs.procedure import Metrics
 from jaxpo.runs.record import Record
+from jaxpo.runs.samples import sample_line
 from jaxpo.training.batch import Batch
 from jaxpo.training.forward import inspect_pairs_alone
 from jaxpo.training.objective import Term
@@ -56,6 +56,10 @@ class Evaluation:
         temperature: By default 0, which is greedy, for one sample, and 1 for more.
         max_new_tokens: The most tokens in a completion, its stop token included.
         min_new_tokens: Stop tokens are banned until a completion has this many.
+        top_k: Draw from only this many of the likeliest tokens.
+        top_p: Draw from the fewest of the likeliest tokens whose probabilities add up to this.
+        min_p: Draw from only the tokens whose probability is at least this share of the likeliest one's.
+        stop: Texts that end a completion.
         batch_size: The most rows to take at once; by default 64 sequences' worth for each device.
         out: A new JSONL file to write every completion to.
     """
@@ -70,6 +74,10 @@ class Evaluation:
     temperature: float | None = None
     max_new_tokens: int = Sampling.max_new_tokens
     min_new_tokens: int = Sampling.min_new_tokens
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    stop: tuple[str, ...] | None = None
     batch_size: int | None = None
     out: str | None = None
 
@@ -78,10 +86,19 @@ class Evaluation:
         for k in self.pass_at:
             require(1 <= k <= self.samples, f"--pass-at {k} must be between 1 and --samples, which is {self.samples}.")
         require(self.samples == 1 or self.temperature != 0, "--temperature 0 would make all --samples the same.")
+        is_greedy = self.sampling.temperature == 0 and self.sampling.truncation is not None
+        require(not is_greedy, "--top-k, --top-p and --min-p do nothing to greedy answers. Give a --temperature.")
         require(self.out is None or not Path(self.out).exists(), f"--out {self.out} already exists.")
         require(not bucket.is_address(self.out or ""), f"eval writes to a file, and --out {self.out} is an address.")
         require(
             self.reward is None or not (self.loss or self.reduction), "--loss and --reduction apply without a --reward."
+        )
+
+    @property
+    def sampling(self) -> Sampling:
+        temperature = float(self.samples > 1) if self.temperature is None else self.temperature
+        return Sampling(
+            self.max_new_tokens, self.min_new_tokens, temperature, self.top_k, self.top_p, self.min_p, self.stop
         )
 
 
@@ -89,8 +106,7 @@ def of_samples(inputs: Inputs, settings: Evaluation, added_flags: Sequence[Any])
     """`added_flags` are those of `EVAL_FLAGS`, which may change the way that the tasks are played."""
     assert settings.reward is not None
     ctx = _context(inputs, settings, tokenize.prompt_rows(settings.max_new_tokens))
-    temperature = float(settings.samples > 1) if settings.temperature is None else settings.temperature
-    ctx = ctx.replace(sampling=Sampling(settings.max_new_tokens, settings.min_new_tokens, temperature))
+    ctx, temperature = ctx.replace(sampling=settings.sampling), settings.sampling.temperature
     score = methods.rewards(settings.reward)
     state, tasks, counts = score.init(ctx), ctx.splits["eval"], row_counts(ctx)
     for flags in added_flags:
@@ -103,7 +119,8 @@ def of_samples(inputs: Inputs, settings: Evaluation, added_flags: Sequence[Any])
         lines = map(sample_line, episodes)
         Path(settings.out).write_text("".join(json.dumps(line) + "\n" for line in lines))
     results = counts | summarise_held_out(episodes)
-    passes = _passes(episodes, resolve_rewards(settings.reward), settings.pass_threshold)
+    applying = [reward for reward in resolve_rewards(settings.reward) if reward.applies_to(tasks[0].row)]
+    passes = _passes(episodes, applying, settings.pass_threshold)
     for k in settings.pass_at or sorted({1, settings.samples}):
         results |= pass_at(k, passes)
     return results
@@ -113,8 +130,12 @@ def of_demonstrations(inputs: Inputs, settings: Evaluation, record: Record | Non
     ctx = _context(inputs, settings, tokenize.demonstration_rows())
     terms = [Term("sft", settings.loss or losses.sft, reduction=settings.reduction or reductions.token_mean)]
     check_terms(terms, ctx, paired=False)
-    ref = _starting_point(ctx, record) if record and "ref_logp" in inputs_needed(terms) else None
+    ref = _starting_point(ctx, record) if record and _asks_for_reference(terms) else None
     return row_counts(ctx) | {"loss": held_out_loss(terms, ctx.splits["eval"], ctx, ref)}
+
+
+def _asks_for_reference(terms: Sequence[Term]) -> bool:
+    return any(name.startswith("ref_") for name in inputs_needed(terms))
 
 
 def of_pairs(inputs: Inputs, settings: Evaluation, record: Record | None) -> Metrics:

@@ -14,19 +14,23 @@ from typing import Any, Literal
 
 import docstring_parser
 import numpy as np
+import optax
 
 from jaxpo import advantages, envs, losses, reductions
 from jaxpo.context.method import Method
+from jaxpo.data import given_rows
 from jaxpo.errors import InputError, did_you_mean, flag, require
 from jaxpo.methods.recipes import RECIPES, method_type
 from jaxpo.rewards import scoring
 from jaxpo.rewards.scoring import Reward
 from jaxpo.runs.record import Arguments
+from jaxpo.training.transformations import Ready
 from jaxpo.usercode import (
     Function,
     NameOrFunction,
     hyperparameters_of,
     load_function,
+    load_named,
     name_of,
     reference_to,
     settings_digest,
@@ -34,12 +38,13 @@ from jaxpo.usercode import (
 
 REQUIRED = inspect.Parameter.empty
 
+_ESTIMATORS = ("group_relative", "leave_one_out", "batch_normalized", "maxrl", "gdpo")
 # An option with one of these names is a function, whatever its annotation.
 BUILT_IN: dict[str, Mapping[str, Function]] = {
     "loss": {name: getattr(losses, name) for name in losses.__all__},
     "kl_estimator": {name: getattr(losses, name) for name in losses.__all__ if name.startswith("kl_")},
     "value_loss": {"clipped_value": losses.clipped_value},
-    "advantage": {name: getattr(advantages, name) for name in ("group_relative", "leave_one_out", "batch_normalized")},
+    "advantage": {name: getattr(advantages, name) for name in _ESTIMATORS},
     "reduction": {name: getattr(reductions, name) for name in reductions.__all__},
     "reward": scoring.BUILT_IN,
     "env": envs.BUILT_IN,
@@ -51,6 +56,7 @@ _USUAL_HELP = {
     "group_size": "Completions for each prompt.",
     "eval_temperature": "The temperature of evaluation; 0 is greedy.",
 }
+DATA_OPTIONS = ("data", "eval_data", "test_data")
 _BOOLEANS = {"true": True, "false": False}
 
 
@@ -77,7 +83,11 @@ class Option:
     def names_a_function(self, value: Any) -> bool:
         """An option that takes text or a function, such as a judge, is a function only if it is given one."""
         may_be = any(typing.get_origin(kind) is collections.abc.Callable for kind in alternatives(self.type))
-        return self.is_function or (may_be and not self.is_recipe and (callable(value) or ".py:" in str(value)))
+        return self.is_function or (may_be and not self.is_recipe and (_is_code(value) or ".py:" in str(value)))
+
+
+def _is_code(value: Any) -> bool:
+    return callable(value) or isinstance(value, optax.GradientTransformation)
 
 
 @dataclasses.dataclass
@@ -187,11 +197,16 @@ def _resolve_functions(resolved: Resolved, name: str, value: Any, settings: Mapp
     if name == "reward":
         weighted = scoring.resolve_rewards(value)
     else:
-        function = load_function(value, BUILT_IN.get(name, {}), name) if isinstance(value, str) else value
+        function = value
+        if name == "optimizer":
+            function = load_named(value, name, _is_code) if isinstance(value, str) else value
+            function = function if callable(function) else Ready(function)
+        elif isinstance(value, str):
+            function = load_function(value, BUILT_IN.get(name, {}), name)
         require(callable(function), f"{flag(name)} must be a name or a function, not {value!r}.")
         weighted = (Reward(function, given_as=value if isinstance(value, str) else None),)
 
-    references = [("" if w.weight == 1 else f"{w.weight!r}*") + reference_to(w.function, w.given_as) for w in weighted]
+    references = [scoring.with_prefix(item, reference_to(item.function, item.given_as)) for item in weighted]
     resolved.arguments[name] = ",".join(references)
     known = [key for item in weighted for key in hyperparameters_of(item.function)]
     for key in settings:
@@ -252,6 +267,8 @@ def describe_type(kind: Any) -> str:
         return " or ".join(map(str, typing.get_args(kind)))
     if (typing.get_origin(kind) or kind) in (tuple, list):
         return "a list with commas"
+    if typing.get_origin(kind) is collections.abc.Callable:
+        return "file.py:function"
     names = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
     return names.get(kind, getattr(kind, "__name__", str(kind)))
 
@@ -262,7 +279,13 @@ def _convert(option: Option, value: Any) -> Any:
         return None
     if callable(value) and "." in option.name:  # a schedule
         return value
+    if "." in option.name and option.type in (int, float) and ".py:" in str(value):
+        return load_function(value, {}, f"schedule of {flag(option.name)}")
+    if option.name in DATA_OPTIONS and str in kinds:
+        value = given_rows.as_source(value, flag(option.name))
     for kind in kinds:
+        if typing.get_origin(kind) is collections.abc.Callable and len(kinds) > 1:
+            continue
         try:
             return _as(kind, os.fspath(value) if isinstance(value, os.PathLike) else value)
         except (ValueError, KeyError, OverflowError):

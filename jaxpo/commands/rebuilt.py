@@ -12,9 +12,10 @@ from jaxpo.commands import train
 from jaxpo.commands.measures import row_counts
 from jaxpo.context.context import Context
 from jaxpo.context.pretrained import Precedent, commits_of
-from jaxpo.data import sources
+from jaxpo.data import given_rows, mixes, sources
 from jaxpo.errors import require
-from jaxpo.runs import checkpoint, trust
+from jaxpo.metrics.sets import over_sets
+from jaxpo.runs import checkpoint, kept, trust
 from jaxpo.runs.procedure import Metrics, Procedure, State
 from jaxpo.runs.record import FREE, Record
 from jaxpo.usercode import reference_to
@@ -30,15 +31,14 @@ def is_wanted(record: Record, given: Mapping[str, Any]) -> bool:
     return is_own_offline and not arguments.get("reward") and given.keys() <= _ADJUSTABLE
 
 
-def own_evaluation(run: Path, record: Record, given: Mapping[str, Any]) -> Metrics:
-    recipe, run = record["arguments"]["method"], run.resolve()
+def own_evaluation(at: kept.Kept, record: Record, given: Mapping[str, Any]) -> Metrics:
+    recipe, run = record["arguments"]["method"], at.path.resolve()
     require(
         trust.has_trained(record),
         f"The run's method is the code {recipe}, with settings that this account has not trained with. {_INSTEAD}",
     )
     require(Path(record["directory"]).is_dir(), f"The run's project, {record['directory']}, is not here. {_INSTEAD}")
-    require(saved := checkpoint.saved_steps(run), f"The run {run} has no checkpoint yet.")
-    changes = _changes(given)
+    step, changes = at.saved_step(), _changes(given)
     with contextlib.chdir(record["directory"]):
         options = _as_trained(record) | changes
         method, inputs, training, *_, identity = train.request(recipe, options)
@@ -49,8 +49,9 @@ def own_evaluation(run: Path, record: Record, given: Mapping[str, Any]) -> Metri
             require(is_same, f"The model that the run started from, {inputs.model}, has changed since. {_INSTEAD}")
             require(held_out := ctx.setup.held_out(), f"The run {run} has no --eval-data. Give --data.")
             (tasks,) = held_out.values()
-            state = _restored(method, ctx, run, saved[-1])
-            _, metrics = method.evaluate(state, tasks, ctx.at(saved[-1], evaluating=True))
+            state, sets = _restored(method, ctx, run, step), tasks.by_source() or {"": tasks}
+            found = {name: method.evaluate(state, own, ctx.at(step, evaluating=True))[1] for name, own in sets.items()}
+    metrics = found[""] if "" in found else over_sets(found)
     return row_counts(ctx) | {name: float(value) for name, value in metrics.items()}
 
 
@@ -71,7 +72,8 @@ def _changes(given: Mapping[str, Any]) -> dict[str, Any]:
     """The options of `eval` as those of `train`."""
     options = {name: value for name, value in given.items() if name != "data"}
     if "data" in given:
-        data = sources.anchored(str(given["data"]), Path.cwd(), "test")
+        source = given_rows.as_source(given["data"], "--data")
+        data = mixes.WithRows(sources.anchored(str(source), Path.cwd(), "test"), getattr(source, "tables", {}))
         options |= {"eval_data": data, "eval_size": given.get("eval_size")}
     return options | {"test_data": "none"}
 

@@ -1,5 +1,6 @@
 """A run's recorded options, as a later command in another folder must give them."""
 
+import dataclasses
 import os
 import re
 from collections.abc import Mapping
@@ -12,19 +13,19 @@ from jaxpo.context.settings import ROW_OPTIONS
 from jaxpo.data import sources
 from jaxpo.errors import InputError, require
 from jaxpo.methods.recipes import EVAL_FLAGS, RECIPES
-from jaxpo.rewards.scoring import split_weight
-from jaxpo.runs import folder, trust
+from jaxpo.rewards.scoring import resolve_rewards, split_prefix
+from jaxpo.runs import folder, kept, trust
 from jaxpo.runs.record import Agent, Record
 from jaxpo.usercode import Function
 
 
-def options_of_run(path: Path, record: Record, given: Mapping[str, Any]) -> dict[str, Any]:
+def options_of_run(at: kept.Kept, record: Record, given: Mapping[str, Any]) -> dict[str, Any]:
     """Its model, its held-out data, its environment and its reward, as far as they are not given."""
-    arguments = record["arguments"]
+    path, arguments = at.path, record["arguments"]
     # A user's recipe that took a reward is measured by it, whatever it trained on.
     uses_reward = record["trains_on"] == "samples" or (arguments.get("reward") and arguments["method"] not in RECIPES)
     inherited = [*ROW_OPTIONS, "overlong", "dtype", "seed"]
-    options: dict[str, Any] = {"model": str(path.resolve())}
+    options: dict[str, Any] = {"model": at.name}
     if "data" not in given:
         options["data"] = _held_out_data(path, record)
         inherited.append("eval_size")
@@ -33,15 +34,18 @@ def options_of_run(path: Path, record: Record, given: Mapping[str, Any]) -> dict
             options["env"] = _named("env", arguments["env"], record)
         options |= _settings_of("env", record, given)
     if uses_reward or "reward" in given or arguments.get("env"):
-        inherited += ["max_new_tokens", "min_new_tokens"]
+        inherited += ["max_new_tokens", "min_new_tokens", "stop"]
     if uses_reward and "reward" not in given:
         require(arguments.get("reward") or arguments.get("env"), f"The run {path} recorded no reward. Give --reward.")
-        weighted = map(split_weight, (arguments.get("reward") or "env").split(","))
-        options["reward"] = [(weight, _named("reward", name, record)) for weight, name in weighted]
+        options["reward"] = []
+        for names, weight, name in map(split_prefix, (arguments.get("reward") or "env").split(",")):
+            (reward,) = resolve_rewards([(weight, _named("reward", name, record))])
+            options["reward"].append(dataclasses.replace(reward, source_names=names))
     if uses_reward and _is_the_runs("reward", given, record):
         options |= _settings_of("reward", record, given)
     options |= {name: arguments[name] for name in inherited if name in arguments}
     if agent := record.get("agent"):
+        require(at.step is None, f"The run's agent is measured as it was at the end. Leave out @{at.step}.")
         options |= _agent_of(path, record, agent, given)
         for flags in EVAL_FLAGS:
             options |= flags.options_of_run(path / folder.OUTPUTS, arguments)
@@ -114,7 +118,8 @@ def _agent_of(path: Path, record: Record, agent: Agent, given: Mapping[str, Any]
 
 def _as_named_from_here(model: str, record: Record) -> str:
     local = Path(record["directory"]) / Path(model).expanduser()
-    return str(local) if model != "tiny" and local.exists() else model
+    is_there = local.exists() or Path(re.sub(r"(@(\d+|best)|(?<=\.py):\w+)$", "", str(local))).exists()
+    return str(local) if model != "tiny" and is_there else model
 
 
 def starting_model(record: Record, tokenizer: str) -> str:

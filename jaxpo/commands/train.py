@@ -79,7 +79,7 @@ def request(method: str | Function | Procedure, options: Mapping[str, Any]) -> R
         name = f"custom-{settings_digest(method)}"
     else:
         name = reference_to(recipe, method if isinstance(method, str) else None)
-    identity = identify(recipe, built, resolved.values)
+    identity = identify(recipe, built, {name: own for name, own in resolved.values.items() if name != "callback"})
     return Request(built, inputs, training, output, {"method": name} | resolved.arguments, identity)
 
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,13 +13,14 @@ import numpy as np
 from jaxpo.context.context import Context
 from jaxpo.data import rows
 from jaxpo.errors import InputError, did_you_mean, require
+from jaxpo.training import vocabulary
 from jaxpo.training.batch import TRAINER_NAMES, is_number
 from jaxpo.training.objective import Term, evaluate_terms, reduction_weights, split_terms
 from jaxpo.training.pairs import PAIR_NAMES, evaluate_pair_terms, per_token_names
 from jaxpo.usercode import describe_failure, inputs_of, is_built_in, name_of, unwrap
 
 _HINTS = {
-    "teacher_logp": "Give a --teacher.",
+    **dict.fromkeys(vocabulary.OF_TEACHER, "Give a --teacher."),
     "value": "It comes with ppo's value head.",
     "chosen_score": "It is a loss for `jaxpo train reward`.",
     "chosen_logp": "It is a loss for `jaxpo train dpo`, or in a method of your own for minimize(..., paired=True).",
@@ -30,13 +31,14 @@ _AT_THE_START = {"old_logp": "logp", "old_value": "value"}  # what each is, unti
 logger = logging.getLogger("jaxpo")
 
 
-def check_terms(terms: Sequence[Term], ctx: Context, paired: bool, added: Collection[str] = ()) -> None:
+def check_terms(terms: Sequence[Term], ctx: Context, paired: bool, teacher: str | None = None) -> None:
     """Check the terms' names against the method and the data, and then their shapes."""
-    head = ctx.setup.head
+    head, added = ctx.setup.head, () if teacher is None else vocabulary.OF_TEACHER
     if paired:
         provided = [name for name in PAIR_NAMES if ("logp" if head == "reward" else "score") not in name]
     else:
         provided = [name for name in TRAINER_NAMES if name != "sampler_logp"]
+        provided += ["token_ids", *(name for name in (*vocabulary.NAMES, *vocabulary.STATES) if "teacher" not in name)]
         if head == "value":
             provided.append("value")
     provided = list(dict.fromkeys([*provided, *ctx.columns, *added]))
@@ -58,14 +60,30 @@ def check_terms(terms: Sequence[Term], ctx: Context, paired: bool, added: Collec
                         value = rows.column(task.row, name, "the loss")
                         require(is_number(value), f"the loss needs a number in column {name!r}, not {value!r:.40}.")
         _check_names(term, provided + from_data, for_reductions)
-    width = ctx.hidden_size if any("hidden" in term.inputs for term in terms) else 0
     for term in terms:
+        width = _last_axes(term, ctx, teacher)
         try:
             check_shapes([term], [*from_data, "reward"], width, paired)
         except InputError:
             # A slot does not say whether its columns are per token or per sequence.
             from_slots = set(ctx.columns) - {"advantage", "sampler_logp"}
             check_shapes([term], [*from_data, "reward", *from_slots], width, paired)
+        if vocabulary.is_asked(term.inputs):
+            problem = vocabulary.problem_with_chunks(term.loss, width)
+            require(problem is None, f"The loss {name_of(term.loss)} {problem}")
+            is_plain = term.factor is None or not vocabulary.is_asked(inputs_of(term.factor))
+            require(is_plain, f"The factor of the {term.name} term cannot take the whole vocabulary. Its loss can.")
+
+
+def _last_axes(term: Term, ctx: Context, teacher: str | None) -> dict[str, int]:
+    """Of those of its inputs that have three. A config is read only if there are any."""
+    sizes = {}
+    for name in term.inputs:
+        if name in vocabulary.NAMES:
+            sizes[name] = ctx.setup.pretrained.config.vocab_size
+        elif name in ("hidden", *vocabulary.STATES):
+            sizes[name] = (ctx.frozen(str(teacher)) if name == "teacher_hidden" else ctx).hidden_size
+    return sizes
 
 
 def check_skippable(terms: Sequence[Term], ctx: Context) -> None:
@@ -76,6 +94,8 @@ def check_skippable(terms: Sequence[Term], ctx: Context) -> None:
             f"--skip-no-signal would change the gradient: the {term.name} term also acts where the advantage is 0."
         )
         require("advantage" in term.inputs, problem)
+        is_probed = not (vocabulary.is_asked(term.inputs) or vocabulary.models_needed(term.inputs))
+        require(is_probed, "--skip-no-signal is not for a loss on logits or on another model's states.")
         shapes = {"hidden": (*mask.shape, ctx.hidden_size)} if "hidden" in term.inputs else {}
         others = {name: rng.uniform(0.1, 1, shapes.get(name, mask.shape)) for name in term.inputs}
         others = {name: -values if name.endswith("logp") else values for name, values in others.items()}
@@ -101,7 +121,8 @@ def warn_of_idle_settings(terms: Sequence[Term], ctx: Context) -> None:
 
 
 def _idle_settings(term: Term) -> list[str]:
-    if "hidden" in term.inputs or not _AT_THE_START.keys() & term.inputs:
+    is_probed = {"hidden", "token_ids", *vocabulary.NAMES, *vocabulary.STATES}.isdisjoint(term.inputs)
+    if not is_probed or not _AT_THE_START.keys() & term.inputs:
         return []
     static, usual = split_terms([term], 1)
     floats = usual[term.name]["floats"]
@@ -142,13 +163,19 @@ def _check_names(term: Term, offered: Collection[str], to_reductions: Collection
         )
 
 
-def check_shapes(terms: Sequence[Term], per_sequence: Collection[str], width: int = 0, paired: bool = False) -> None:
+def check_shapes(
+    terms: Sequence[Term], per_sequence: Collection[str], last_axes: Mapping[str, int] = {}, paired: bool = False
+) -> None:
     """Trace the terms on made-up shapes."""
     mask = np.ones((6 if paired else 3, 5), bool)
-    shapes = {"hidden": (*mask.shape, width)} | dict.fromkeys(per_sequence, mask.shape[:1])
+    shapes = {name: (*mask.shape, size) for name, size in last_axes.items()} | dict.fromkeys(
+        per_sequence, mask.shape[:1]
+    )
 
     def trace(term: Term, static_terms: Any, weights: Any, hyperparameters: Any) -> Any:
         inputs = {name: jnp.zeros(shapes.get(name, mask.shape)) for name in per_token_names(term.inputs)}
+        if "token_ids" in inputs and not paired:
+            inputs["token_ids"] = jnp.zeros(mask.shape, jnp.int32)
         evaluate = evaluate_pair_terms if paired else evaluate_terms
         return evaluate(static_terms, hyperparameters, inputs | {"mask": jnp.asarray(mask)}, weights)
 

@@ -35,10 +35,11 @@ from jaxpo.rollout.play import Position, branch_point, play
 from jaxpo.runs.journal import Journal
 from jaxpo.runs.record import Agent
 from jaxpo.runs.workload import EVALUATION, SAMPLING, StepContext
-from jaxpo.training import forward, memory
+from jaxpo.training import forward, memory, vocabulary
 from jaxpo.training.batch import Batch
 from jaxpo.training.objective import Term
-from jaxpo.training.step import Learner, init_learner, unpacked
+from jaxpo.training.pairs import inputs_needed
+from jaxpo.training.step import Learner, by_path, init_learner, unpacked
 
 if TYPE_CHECKING:
     from jaxtyping import Float
@@ -74,6 +75,7 @@ class Context(StepContext):
         may_fail: Whether the run goes on even if the environment fails in most of the next episodes.
         replays: Whether a wrapper trains on batches again in later steps.
         pads: Whether the number of tasks varies from call to call, so that batches should keep to a few shapes.
+        reference: Weights that stand in for the starting ones as the reference model.
     """
 
     setup: Setup
@@ -88,6 +90,7 @@ class Context(StepContext):
     may_fail: bool = False
     replays: bool = False
     pads: bool = False
+    reference: Any = None
     _episode_count: Iterator[int] = dataclasses.field(default_factory=itertools.count)
 
     def with_params(self, params: Any) -> Context:
@@ -95,6 +98,17 @@ class Context(StepContext):
         like = self.setup.architecture.abstract_params()
         placed = jax.tree.map(lambda array, leaf: jax.device_put(array, leaf.sharding), params, like)
         return self.replace(learner=Learner(placed, None))
+
+    def with_reference(self, params: Any) -> Context:
+        """The same step with these weights, which are shaped like `learner.params`, as the reference model's."""
+        is_alike = self.learner is None or by_path(params).keys() == by_path(self.learner.params).keys()
+        require(is_alike, "with_reference takes weights that are shaped like ctx.learner.params.")
+        trained = set(map(id, jax.tree.leaves(self.learner.params))) if self.learner else set()
+        require(
+            trained.isdisjoint(map(id, jax.tree.leaves(params))),
+            "with_reference was given the learner's own arrays, which an update uses up. Give it a copy.",
+        )
+        return self.replace(reference=params)
 
     def with_lr(self, lr: float | None) -> Context:
         """The same step, for an update at another peak learning rate. None keeps the run's."""
@@ -171,7 +185,9 @@ class Context(StepContext):
         """
         # What it samples is not the run's to train on, so it is counted apart.
         journal = Journal(events=self.journal.events)
-        return self.replace(setup=self.setup.other(os.fspath(model), head), learner=None, journal=journal)
+        return self.replace(
+            setup=self.setup.other(os.fspath(model), head), learner=None, reference=None, journal=journal
+        )
 
     def player(
         self,
@@ -187,7 +203,9 @@ class Context(StepContext):
         its limits decide which of them fit. `jaxpo eval` then measures this model.
         """
         agent = Agent(model=model, max_new_tokens=sampling.max_new_tokens)
-        return self.replace(setup=self.setup.player(agent, lr, rows, wrap), learner=None, sampling=sampling)
+        return self.replace(
+            setup=self.setup.player(agent, lr, rows, wrap), learner=None, reference=None, sampling=sampling
+        )
 
     def new_learner(self, params: Any = None) -> Learner:
         """A learner with a fresh optimizer, on these weights or on a new copy of the starting ones."""
@@ -307,11 +325,23 @@ class Context(StepContext):
         self, batch: Batch, names: Collection[str], *, model: str = "policy"
     ) -> dict[str, Float[np.ndarray, "N T ..."]]:
         """Several of those from one pass."""
+        if model == "ref" or self.learner is None:  # top-k and the like are part of the policy alone
+            batch = dataclasses.replace(batch, support=None)
         return forward.inspect_batch(self.models[model], batch, names, self.training.micro_batch_size)
 
     def loss(self, batch: Batch, terms: Sequence[Term]) -> float:
         """The policy's value of this objective on a batch, without gradients."""
-        return forward.evaluate_loss(self.models["policy"], batch, terms, self.step, self.training.micro_batch_size)
+        size, others = self.training.micro_batch_size, self.other_models(terms)
+        return forward.evaluate_loss(self.models["policy"], batch, terms, self.step, size, others)
+
+    def other_models(self, terms: Sequence[Term], teacher: str | None = None) -> dict[str, Model]:
+        """The `ref` and the `teacher`, as far as a term asks for their logits or states."""
+        needed, found = vocabulary.models_needed(inputs_needed(terms)), {}
+        if "ref" in needed:
+            found["ref"] = self.models["ref"]
+        if "teacher" in needed and teacher is not None:
+            found["teacher"] = self.frozen(teacher).models["policy"]
+        return found
 
 
 @dataclasses.dataclass(frozen=True)
@@ -322,6 +352,8 @@ class _Models(Mapping[str, Model]):
     def __getitem__(self, name: str) -> Model:
         if name not in self._NAMES:
             raise KeyError(f"There is no model {name!r}; the models are {', '.join(self._NAMES)}.")
+        if name == "ref" and self.ctx.reference is not None:
+            return self.ctx.setup.policy(Learner(self.ctx.reference, None))
         if name == "ref" or self.ctx.learner is None:
             return self.ctx.setup.load_reference()
         return self.ctx.setup.policy(self.ctx.learner)

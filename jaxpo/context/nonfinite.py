@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxpo.context.context import Context
 from jaxpo.errors import require
-from jaxpo.training import forward
+from jaxpo.models.decoder import Model
+from jaxpo.training import forward, vocabulary
 from jaxpo.training.batch import Batch
 from jaxpo.training.objective import Term, evaluate_terms, reduction_weights, split_terms
 from jaxpo.training.pairs import evaluate_pair_terms, inputs_needed
@@ -37,13 +38,13 @@ def require_finite(learner: Learner, step: int, is_last: bool, cause: Callable[[
     logger.warning("Step %d: the loss or its gradient is not finite, so the update was skipped.%s", step, about)
 
 
-def culprit(learner: Learner, batch: Batch, terms: Sequence[Term], ctx: Context) -> str:
+def culprit(learner: Learner, batch: Batch, terms: Sequence[Term], ctx: Context, others: Mapping[str, Model]) -> str:
     """A sentence that names the first term and row to fail, when each is tried alone."""
     model, size = ctx.setup.policy(learner), ctx.setup.training.micro_batch_size
     names = sorted({"logp", *inputs_needed(terms)}.intersection(forward.model_names(model.architecture)))
     places = {task.id: task.place for task in (*ctx.tasks, *(episode.task for episode in ctx.scored))}
     found = forward.inspect_batch(model, batch, names, size)
-    fixed = {"old_logp": found["logp"], **batch.columns, "mask": batch.mask}
+    fixed = {"old_logp": found["logp"], **batch.columns, "mask": batch.mask, "token_ids": batch.tokens}
     height = 2 if batch.paired else 1
     for start in range(0, len(batch.mask), height):
         rows = slice(start, start + height)
@@ -52,10 +53,14 @@ def culprit(learner: Learner, batch: Batch, terms: Sequence[Term], ctx: Context)
         if not _is_finite(outputs):
             return f" The model's own output is not finite on {place}."
         for term in terms:
-            given = {name: fixed[name][rows] for name in {"mask", *inputs_needed([term])} - found.keys()}
-            weights = reduction_weights([term], batch.mask[rows], batch.group[rows], batch.max_new_tokens)
-            static_terms, hyperparameters = split_terms([term], ctx.step)
-            result = _value_and_gradient(static_terms, batch.paired, hyperparameters, outputs, given, weights)
+            if vocabulary.is_asked(term.inputs) or vocabulary.models_needed(term.inputs):
+                row = batch.take(np.arange(start, start + height))
+                result = forward.evaluate_loss(model, row, [term], ctx.step, size, others, with_gradient=True)
+            else:
+                given = {name: fixed[name][rows] for name in {"mask", *inputs_needed([term])} - found.keys()}
+                weights = reduction_weights([term], batch.mask[rows], batch.group[rows], batch.max_new_tokens)
+                static_terms, hyperparameters = split_terms([term], ctx.step)
+                result = _value_and_gradient(static_terms, batch.paired, hyperparameters, outputs, given, weights)
             if not _is_finite(result):
                 return f" The {term.name} term, {name_of(term.loss)}, fails on {place}."
     return " Every term is finite on every row, so the gradient overflows inside the model."

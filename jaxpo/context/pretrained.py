@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, cast
 import jax
 import numpy as np
 
+from jaxpo import endpoints
 from jaxpo.data import overlap
 from jaxpo.data.tokenizers import ByteTokenizer, HubTokenizer, Tokenizer, load_tokenizer
 from jaxpo.errors import InputError, require
@@ -22,7 +23,7 @@ from jaxpo.models.decoder import Architecture, Params, split_params
 from jaxpo.models.families import is_reward_model, read_config, text_settings
 from jaxpo.models.pieces import to_devices
 from jaxpo.models.weights import read_weights
-from jaxpo.runs import bucket, checkpoint, folder
+from jaxpo.runs import bucket, checkpoint, folder, kept
 from jaxpo.runs.record import LANGUAGE_MODEL, Record, run_identity
 
 # What a model's scalar head predicts.
@@ -175,14 +176,16 @@ def _trained_shapes(run: Path, architecture: Architecture) -> Params:
 
 def _locate(name: str) -> tuple[Path, Callable[[], Weights]]:
     """The folder with the model's small files, and how to find its weights once those have been checked."""
-    path = folder.locate(name)
+    in_process = "Only a judge or a refiner can be an endpoint: this model must run in this process."
+    require(not name.startswith(endpoints.PREFIX), f"{name} is an endpoint. {in_process}")
+    path = (at := kept.locate(name)).path
     require(folder.is_run(path) or not bucket.is_address(name), f"There is no jaxpo run at {name}.")
     if folder.is_run(path):
         kind = folder.read_record(path)["model_kind"]
         require(kind == LANGUAGE_MODEL, f"The run {name} holds a {kind}, not a {LANGUAGE_MODEL}.")
-        require(saved := checkpoint.saved_steps(path), f"The run {name} has no checkpoint yet.")
-        require(checkpoint.has_weights(path, saved[-1]), f"The checkpoint of the run {name} holds no weights.")
-        return path / folder.MODEL, lambda: _run_weights(path)
+        step = at.saved_step()
+        require(checkpoint.has_weights(path, step), f"The checkpoint of the run {name} holds no weights.")
+        return path / folder.MODEL, lambda: _run_weights(path, step)
     if path.exists():
         require(path.is_dir(), f"The model {name} is a file. Give the folder that holds config.json and the weights.")
 
@@ -198,8 +201,8 @@ def _locate(name: str) -> tuple[Path, Callable[[], Weights]]:
     return snapshot.with_tokenizer(), lambda: Weights(snapshot.commit, download, address=snapshot.repository)
 
 
-def _run_weights(run: Path) -> Weights:
-    record, step = folder.read_record(run), checkpoint.saved_steps(run)[-1]
+def _run_weights(run: Path, step: int) -> Weights:
+    record = folder.read_record(run)
     adapter = adapter_of(record)
 
     def read(architecture: Architecture) -> Params:
@@ -230,7 +233,7 @@ def _base_of(run: Path, record: Record) -> Weights:
 def _named_tokenizer(name: str) -> Tokenizer:
     if name == "byte":
         return ByteTokenizer()
-    path = folder.locate(name)
+    path = kept.locate(name).path
     if folder.is_run(path):
         path /= folder.MODEL
     require(path.exists() or path.suffix != ".model", f"--tokenizer {name}: there is no such file.")

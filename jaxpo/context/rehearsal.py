@@ -2,12 +2,14 @@
 
 import functools
 import importlib.util
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NoReturn
 
 from jaxpo.context.pretrained import Head, Pretrained
 from jaxpo.context.setup import Setup
+from jaxpo.data.mixes import parts_of
 from jaxpo.data.sources import library_of
 from jaxpo.errors import missing_extra
 from jaxpo.runs.procedure import EndOfRehearsal
@@ -45,7 +47,8 @@ class Offline(Weightless):
 
 
 def end_before_downloading(sources: Iterable[str]) -> None:
-    for source in sources:
+    every = [own for source in sources for own in [part.source for part in parts_of(source)] or [source]]
+    for source in every:
         if (library := library_of(source)) is not None:
             if importlib.util.find_spec(library.PACKAGE) is None:
                 raise missing_extra(source, library.EXTRA)
@@ -53,4 +56,9 @@ def end_before_downloading(sources: Iterable[str]) -> None:
 
 
 def _are_local(*names: str | None) -> bool:
-    return all(name is None or name in ("tiny", "byte") or Path(name).expanduser().exists() for name in names)
+    files = (
+        re.sub(r"(@(\d+|best)|(?<=\.py):\w+)$", "", name)
+        for name in names
+        if name not in (None, "tiny", "byte") and name
+    )
+    return all(Path(file).expanduser().exists() for file in files)

@@ -39,10 +39,11 @@ from jaxpo.runs.progress import Item
 from jaxpo.runs.record import LANGUAGE_MODEL, Agent, Facts
 from jaxpo.runs.workload import WEIGHTS, Workload
 from jaxpo.training import memory
-from jaxpo.training.step import Learner, init_learner
+from jaxpo.training.step import Learner, check_optimizer, init_learner
 from jaxpo.usercode import Function, name_of
 
 _MEASURED_ROWS = 512
+_MOST_BYTES = 4  # of a character
 # What an offline method trains on, by what it asks of its rows.
 _RESPONSES: dict[Callable[[Row], None], str] = {
     rows.check_demonstration: "demonstrations",
@@ -257,8 +258,19 @@ class Setup(Workload):
         peak = platform.peak_flops(self.dtype) * self.device_count
         return {"tokens": tokens, "tokens_per_second": tokens / seconds, "mfu": flops / seconds / peak}
 
+    def token_texts(self, ids: Sequence[int]) -> list[str]:
+        """A character that spans several tokens goes to the last of them."""
+        tokenizer, texts, start = self.pretrained.tokenizer, [], 0
+        before = tokenizer.encode("a", start=False)  # or a token's first space might be dropped
+        for end in range(1, len(ids) + 1):
+            text = tokenizer.spell((*before, *ids[start:end]))[len(tokenizer.spell(before)) :]
+            is_whole = not text.endswith("\ufffd") or end - start == _MOST_BYTES or end == len(ids)
+            texts.append(text if is_whole else "")
+            start = end if is_whole else start
+        return texts
+
     def check_can_evaluate(self) -> None:
-        require("eval" in self.rows, "--eval-every needs --eval-data.")
+        require("eval" in self.rows, "--eval-every needs --eval-data, and so does --keep-best.")
 
     def check_options_used(self, journal: Journal) -> None:
         is_used = journal.calls_rewards or self.inputs.reward_threads == 1
@@ -298,7 +310,8 @@ class Setup(Workload):
 
     @memory.explained("load")
     def new_learner(self) -> Learner:
-        is_full = self.architecture.lora is None
+        is_full, shapes = self.architecture.lora is None, self.architecture.abstract_params()
+        check_optimizer(shapes if is_full else split_params(shapes)[0], self.training.optimizer.optimizer)
         # A copy of the head, because an update reuses the memory of what it trains.
         start = self.load_params() if is_full else jax.tree.map(jnp.copy, split_params(self.load_reference().params)[0])
         additions = self.architecture.new_additions(self.key(WEIGHTS))

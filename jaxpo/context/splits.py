@@ -1,5 +1,6 @@
 """A run's rows by role: read and checked, without those that are too long, and held out only if never trained on."""
 
+import collections
 import dataclasses
 import hashlib
 import itertools
@@ -10,7 +11,7 @@ import numpy as np
 
 from jaxpo.context.pretrained import Weights
 from jaxpo.context.settings import Inputs, Training
-from jaxpo.data import overlap, rows, screening, sources
+from jaxpo.data import mixes, overlap, rows, screening, sources
 from jaxpo.data.sources import Row, Task
 from jaxpo.data.store import Store
 from jaxpo.data.tokenize import Encoder, RowFormat
@@ -66,12 +67,16 @@ class Splits:
     def _read(self, role: str, source: str, split: str, suits_chat: Callable[[str], bool]) -> Store:
         inputs, environment, row_format = self._inputs, self._environment, self._row_format
         columns = rows.parse_columns(inputs.columns)
-        every = sources.placed_rows(source, split, folders.rows_in)
-        placed = itertools.islice(every, None if role == "train" else inputs.eval_size)
+        parts, counts = mixes.parts_of(source), collections.Counter[str]()
+        weights = mixes.weights_of(parts)
+        require(role == "train" or not weights, f"{source}: held-out sets take no weights. Each is reported by itself.")
+        placed = sources.placed_rows(source, split, folders.rows_in, None if role == "train" else inputs.eval_size)
         counted = self.counted(placed, "Reading rows", None)
 
         def checked(place: str, row: Row) -> tuple[str, Row]:
             mapping = {} if environment else columns
+            if parts:
+                counts[row[mixes.COLUMN]] += 1
             if self.chat is None:
                 prompt = _own_prompt(rows.adapt(Task(row, place), mapping, False, None).row)
                 self.chat = prompt is not None and suits_chat(prompt)
@@ -83,10 +88,13 @@ class Splits:
             return place, row
 
         if environment is None:
-            return Store.compressed(itertools.starmap(checked, counted))
-        mapped = (rows.adapt(task, columns, False, None) for task in sources.as_tasks(counted))
-        tasks = (started(environment, task, row_format.player == "expert") for task in mapped)
-        return Store(dataclasses.replace(task, row=checked(task.place, task.row)[1]) for task in tasks)
+            store = Store.compressed(itertools.starmap(checked, counted))
+        else:
+            mapped = (rows.adapt(task, columns, False, None) for task in sources.as_tasks(counted))
+            tasks = (started(environment, task, row_format.player == "expert") for task in mapped)
+            store = Store(dataclasses.replace(task, row=checked(task.place, task.row)[1]) for task in tasks)
+        store.set_sources(counts, weights)
+        return store
 
     def fitting(self, role: str, inputs: Inputs, row_format: RowFormat, encoder: Encoder, limit: int) -> Store:
         """Nothing is ever truncated. Any row that the template or the tokenizer refuses is found here."""
@@ -114,7 +122,7 @@ class Splits:
         if overlong:
             self.too_long[role] = len(overlong)
             logger.warning("%d of %d %s, and are left out.", len(overlong), len(tasks), about)
-        return tasks.without(overlong)
+        return _with_every_source(tasks.without(overlong), f"longer than {limit} tokens")
 
     def digests(self, role: str) -> overlap.Digests:
         if role not in self._digests:
@@ -145,7 +153,7 @@ class Splits:
                 about += " here or in the run that --model names"
             if len(seen) < len(tasks):
                 logger.warning("%s, so they are left out.", about)
-                kept[role] = tasks.without(seen)
+                kept[role] = _with_every_source(tasks.without(seen), "trained on, so none is held out")
             elif "train" in data:
                 logger.warning("%s, so nothing is held out. Their figures are logged as %s%s/.", about, TRAINED, role)
                 kept[TRAINED + role] = kept.pop(role)
@@ -169,6 +177,12 @@ class Splits:
                 prompts = self.digests(role).prompts[list(data[role].ids)]
                 found[role] = hashlib.sha256(np.sort(prompts).tobytes()).hexdigest()[:16]
         return found
+
+
+def _with_every_source(tasks: Store, cause: str) -> Store:
+    for name, own in tasks.by_source().items():
+        require(len(own), f"All the rows of the source {name} are {cause}.")
+    return tasks
 
 
 def _own_prompt(row: Row) -> str | None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from jaxpo.data import rows
+from jaxpo.data import mixes, rows
 from jaxpo.data.sources import Row
 from jaxpo.errors import InputError, first_line
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from jaxtyping import Bool, UInt64
 
 FILE = "trained_rows.npy"  # in a run's `model`
+_ADDED = ("prompt", "completion", "tools", mixes.COLUMN)  # to a row that is played
 _RESPONSES = ("completion", "chosen", "rejected")
 
 
@@ -61,7 +62,7 @@ def digests(given: Iterable[Row], is_played: bool) -> Digests:
         digest = hashlib.blake2b(_words(prompt), digest_size=8)
         found.frombytes(digest.digest())
         if is_played:  # the prompt may show little of the world
-            columns = {name: value for name, value in row.items() if name not in ("prompt", "completion", "tools")}
+            columns = {name: value for name, value in row.items() if name not in _ADDED}
             digest.update(json.dumps(columns, sort_keys=True, default=str).encode())
         else:
             for name in ("messages", *_RESPONSES):

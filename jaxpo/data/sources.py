@@ -1,6 +1,7 @@
 """Read rows from a file, a data set of the Hub or of TFDS, or a built-in task."""
 
 import dataclasses
+import itertools
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -9,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from jaxpo.codec import stored_by_name
-from jaxpo.data import conventions, documents, formats, hub, names, procedural, tfds
+from jaxpo.data import conventions, documents, formats, hub, mixes, names, procedural, tfds
 from jaxpo.errors import InputError, Unavailable, did_you_mean, require
 
 Row = Mapping[str, Any]
@@ -46,6 +47,10 @@ def is_built_in(source: str) -> bool:
 
 def anchored(source: str, directory: Path, default_split: str) -> str:
     """The source as it can be named from anywhere: a file by its whole path, and any other with its split."""
+    if parts := mixes.parts_of(source):
+        return mixes.as_text([part._replace(source=anchored(part.source, directory, default_split)) for part in parts])
+    if mixes.is_in_memory(source):
+        return source
     if library_of(source) or is_built_in(source):
         return source if "@" in source else f"{source}@{default_split}"
     return str(directory / Path(source).expanduser())
@@ -64,12 +69,29 @@ def as_tasks(rows: Iterable[tuple[str, Row]]) -> Iterator[Task]:
 
 
 def placed_rows(
-    source: str, default_split: str = "train", read_folder: Callable[[str], formats.Placed] | None = None
+    source: str,
+    default_split: str = "train",
+    read_folder: Callable[[str], formats.Placed] | None = None,
+    most: int | None = None,
 ) -> formats.Placed:
-    """Every row of `FILE`, `hf:NAME[:CONFIG][@SPLIT]`, `tfds:NAME[@SPLIT]` or `TASK[:KEY=VALUE,...][@SPLIT]`."""
+    """Every row of a source or of a mix, or the first `most` of each source."""
+    parts = mixes.parts_of(source)
+    if not parts:
+        yield from itertools.islice(_rows_of(source, default_split, read_folder), most)
+    for part in parts:
+        for place, row in itertools.islice(_rows_of(part.source, default_split, read_folder), most):
+            yield place, {**row, mixes.COLUMN: part.name}
+
+
+def _rows_of(source: str, default_split: str, read_folder: Callable[[str], formats.Placed] | None) -> formats.Placed:
+    """Of `FILE`, `hf:NAME[:CONFIG][@SPLIT]`, `tfds:NAME[@SPLIT]`, `TASK[:KEY=VALUE,...][@SPLIT]` or rows in memory."""
     name, _, split = source.partition("@")
     rows: Iterable[tuple[str, Any]]
-    if (library := library_of(source)) is not None:
+    if mixes.is_in_memory(source):
+        tables = getattr(source, "tables", {})
+        require(source in tables, f"{source} were given from Python, and are not stored. Give them again as data.")
+        rows = formats.numbered("the given rows", tables[source])
+    elif (library := library_of(source)) is not None:
         rows = formats.numbered(source, library.read(name.partition(":")[2], split or default_split))
     elif is_built_in(source):
         rows = formats.numbered(f"{name}@{split or default_split}", procedural.generate(name, split or default_split))

@@ -6,11 +6,12 @@ import hashlib
 import itertools
 import json
 import marshal
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
 
+from jaxpo.data import mixes
 from jaxpo.data.sources import Row, Task, as_tasks
 
 UNCOMPRESSED_ROWS = 8192
@@ -25,7 +26,7 @@ class Store(Sequence[Task]):
         self._uncompressed, rest = list(tasks), iter(rest)
         self._blocks: list[tuple[bytes, int]] = []
         self._sizes = array.array("I")  # of each compressed row, as JSON
-        self._kinds: dict[Hashable, Task] = {}  # the first of those with each set of columns and types
+        self._kinds: dict[Hashable, Task] = {}  # the first of those with each set of columns and types, in each source
         digest = hashlib.sha256(_to_json([task.row for task in self._uncompressed])[1:-1].encode() + b", ")
         while block := list(itertools.islice(rest, _BLOCK)):
             fields = _fields_as_json([row for _, row in block])
@@ -34,6 +35,9 @@ class Store(Sequence[Task]):
             self._compress(block)
         self.fingerprint = digest.hexdigest()[:16]
         self._kept: Any = range(len(self._uncompressed) + len(self._sizes))
+        self.sources: dict[str, range] = {}  # of a mix: the ids of each source's rows
+        self.weights: dict[str, float] = {}  # their shares of the rows that are drawn, unless they are pooled
+        self._by_source: dict[str, Store] | None = None
         self._open: tuple[int, list[tuple[str, Row]]] = -1, []
 
     @staticmethod
@@ -65,7 +69,26 @@ class Store(Sequence[Task]):
     def without(self, ids: Sequence[int]) -> "Store":
         fewer = copy.copy(self)
         fewer._kept = np.setdiff1d(self._kept, ids, assume_unique=True) if ids else self._kept
+        fewer._by_source = None
         return fewer
+
+    def set_sources(self, counts: Mapping[str, int], weights: Mapping[str, float]) -> None:
+        """Say that the rows are those of these sources, one after another."""
+        ends = itertools.accumulate(counts.values())
+        self.sources = {name: range(end - count, end) for (name, count), end in zip(counts.items(), ends, strict=True)}
+        self.weights = dict(weights)
+        if weights:
+            self.fingerprint = hashlib.sha256(_to_json([self.fingerprint, weights]).encode()).hexdigest()[:16]
+
+    def by_source(self) -> dict[str, "Store"]:
+        """The rows that remain of each source of a mix."""
+        if self._by_source is None:
+            kept, found = np.asarray(self._kept), {}
+            for name, ids in self.sources.items():
+                own = found[name] = copy.copy(self)
+                own._kept, own.sources, own.weights = kept[(ids.start <= kept) & (kept < ids.stop)], {}, {}
+            self._by_source = found
+        return self._by_source
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -97,7 +120,7 @@ class Store(Sequence[Task]):
 
     def _measure(self, block: Sequence[tuple[str, Row]], fields: Sequence[str]) -> None:
         for id, (place, row) in enumerate(block, len(self._uncompressed) + len(self._sizes)):
-            if (kind := (*row, *map(type, row.values()))) not in self._kinds:
+            if (kind := (*row, *map(type, row.values()), str(row.get(mixes.COLUMN)))) not in self._kinds:
                 self._kinds[kind] = Task(row, place, id)
         self._sizes.extend(map(len, fields))
 

@@ -31,6 +31,8 @@ class Tokenizer(Protocol):
     eos_id: int | None
     template: str  # the source of a chat template that the model was published with
 
+    def __hash__(self) -> int: ...
+
     @property
     def marks(self) -> Sequence[str]:
         """The texts that become special tokens, or others that set out a conversation."""

@@ -82,6 +82,9 @@ class Description:
         def each(items: Any) -> list[str]:
             return [self.of(one, depth + 1, is_given) for one in items]
 
+        if is_given and str(getattr(item, "__module__", "")).startswith("optax"):  # its settings are in its closures
+            self.code.append(Given(item))
+            return ""
         if inspect.isfunction(item) or inspect.isclass(item):
             name = item.__qualname__
             if _is_users(item):

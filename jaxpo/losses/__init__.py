@@ -4,8 +4,20 @@ Positional parameters name the arrays that a loss needs, and keyword-only ones a
 one unreduced value per token, sequence or pair, so it works in any loop, under `jit`, `grad` and `vmap`.
 """
 
-from jaxpo.losses.divergence import distill, entropy_bonus, kl_k1, kl_k2, kl_k3, kl_unbiased
-from jaxpo.losses.policy import cispo, dual_clip, grpo, gspo, pipo_replay, reinforce
+from jaxpo.losses.divergence import distill, entropy_bonus, forward_kl, kl_k1, kl_k2, kl_k3, kl_unbiased
+from jaxpo.losses.policy import (
+    cispo,
+    clip_cov,
+    dppo_kl,
+    dppo_tv,
+    dual_clip,
+    grpo,
+    gspo,
+    kl_cov,
+    pipo_replay,
+    reinforce,
+    sapo,
+)
 from jaxpo.losses.preference import (
     bradley_terry,
     dpo,
@@ -24,18 +36,23 @@ from jaxpo.losses.supervised import clipped_value, sft
 __all__ = [
     "bradley_terry",
     "cispo",
+    "clip_cov",
     "clipped_value",
     "distill",
     "dpo",
     "dpo_normalized",
     "dpo_smoothed",
+    "dppo_kl",
+    "dppo_tv",
     "dual_clip",
     "entropy_bonus",
+    "forward_kl",
     "grpo",
     "gspo",
     "hinge",
     "ipo",
     "ipo_normalized",
+    "kl_cov",
     "kl_k1",
     "kl_k2",
     "kl_k3",
@@ -44,6 +61,7 @@ __all__ = [
     "orpo",
     "pipo_replay",
     "reinforce",
+    "sapo",
     "sft",
     "simpo",
 ]

@@ -67,6 +67,12 @@ def distill(
     return bounded_exp(logp - old_logp) * jax.lax.stop_gradient(logp - teacher_logp)
 
 
+def forward_kl(vocab_logp: Float[Array, "N T V"], teacher_vocab_logp: Float[Array, "N T V"]) -> Float[Array, "N T"]:
+    """KL(teacher || policy) over the whole vocabulary, as in knowledge distillation (arXiv 1503.02531)."""
+    chex.assert_equal_shape([vocab_logp, teacher_vocab_logp])
+    return (jnp.exp(teacher_vocab_logp) * (teacher_vocab_logp - vocab_logp)).sum(-1)
+
+
 def entropy_bonus(entropy: Float[Array, "N T"]) -> Float[Array, "N T"]:
     """`-entropy`, so that a positive weight keeps the policy exploring (arXiv 1602.01783)."""
     return -entropy

@@ -85,6 +85,74 @@ def cispo(
     return jax.lax.stop_gradient(weight) * reinforce(logp, advantage)
 
 
+def sapo(
+    logp: Float[Array, "N T"],
+    old_logp: Float[Array, "N T"],
+    advantage: Float[Array, " N #T"],
+    *,
+    tau_positive: float = 1.0,
+    tau_negative: float = 1.05,
+) -> Float[Array, "N T"]:
+    """SAPO (arXiv 2511.20347): `-(4 / tau) sigmoid(tau (r - 1)) A`, a soft gate in place of the clip."""
+    chex.assert_equal_shape([logp, old_logp])
+    _assert_broadcasts_by_row(logp, advantage)
+    tau = jnp.where(advantage > 0, tau_positive, tau_negative)
+    return -advantage * jax.nn.sigmoid(tau * (bounded_exp(logp - old_logp) - 1)) * 4 / tau
+
+
+def dppo_tv(
+    logp: Float[Array, "N T"],
+    sampler_logp: Float[Array, "N T"],
+    advantage: Float[Array, " N #T"],
+    *,
+    limit: float = 0.2,
+) -> Float[Array, "N T"]:
+    """DPPO (arXiv 2602.04879): `-r A`, but no gradient where the token's probability has moved over `limit` already."""
+    return _within_trust(logp, sampler_logp, advantage, jnp.abs(jnp.exp(logp) - jnp.exp(sampler_logp)) > limit)
+
+
+def dppo_kl(
+    logp: Float[Array, "N T"],
+    sampler_logp: Float[Array, "N T"],
+    advantage: Float[Array, " N #T"],
+    *,
+    limit: float = 0.05,
+) -> Float[Array, "N T"]:
+    """`dppo_tv` (arXiv 2602.04879) by the KL from the sampler, on two outcomes: this token, and any other."""
+    rest, old_rest = (jnp.maximum(-jnp.expm1(own), 1e-8) for own in (logp, sampler_logp))
+    divergence = jnp.exp(sampler_logp) * (sampler_logp - logp) + old_rest * jnp.log(old_rest / rest)
+    return _within_trust(logp, sampler_logp, advantage, divergence > limit)
+
+
+def clip_cov(
+    logp: Float[Array, "N T"],
+    old_logp: Float[Array, "N T"],
+    advantage: Float[Array, " N #T"],
+    selected: Float[Array, "N T"],
+    *,
+    clip_low: float = 0.2,
+    clip_high: float = 0.2,
+) -> Float[Array, "N T"]:
+    """Clip-Cov (arXiv 2505.22617): `grpo`, and 0 at the tokens that the method has selected."""
+    return grpo(logp, old_logp, advantage, clip_low=clip_low, clip_high=clip_high) * (1 - selected)
+
+
+def kl_cov(
+    logp: Float[Array, "N T"],
+    old_logp: Float[Array, "N T"],
+    advantage: Float[Array, " N #T"],
+    selected: Float[Array, "N T"],
+    *,
+    beta: float = 1.0,
+) -> Float[Array, "N T"]:
+    """KL-Cov (arXiv 2505.22617): `-r A`, plus `beta |logp - old_logp|` at the tokens that the method has selected."""
+    chex.assert_equal_shape([logp, old_logp])
+    _assert_broadcasts_by_row(logp, advantage)
+    log_ratio = logp - old_logp
+    # JAX gives `abs` a slope of 1 at 0, which would push these tokens down before they have moved.
+    return -bounded_exp(log_ratio) * advantage + beta * selected * jnp.sign(log_ratio) * log_ratio
+
+
 def pipo_replay(
     logp: Float[Array, "N T"],
     old_logp: Float[Array, "N T"],
@@ -110,6 +178,16 @@ def _clipped_surrogate(
     clipped = jnp.clip(ratio, 1 - clip_low, 1 + clip_high)
     # Selecting keeps the whole gradient at a tie, where `minimum` would split it.
     return -jnp.where(clipped * advantage < ratio * advantage, clipped, ratio) * advantage
+
+
+def _within_trust(
+    logp: Float[Array, "N T"], sampler_logp: Float[Array, "N T"], advantage: Float[Array, " N #T"], is_far: Array
+) -> Float[Array, "N T"]:
+    """A token that is far from the sampler's policy may still move back."""
+    chex.assert_equal_shape([logp, sampler_logp])
+    _assert_broadcasts_by_row(logp, advantage)
+    is_blocked = is_far & ((logp - sampler_logp) * advantage > 0)
+    return -advantage * jnp.where(is_blocked, 0, bounded_exp(logp - sampler_logp))
 
 
 def _assert_broadcasts_by_row(tokens: Float[Array, "N T"], *factors: Float[Array, " N #T"]) -> None:

@@ -1,3 +1,5 @@
+from .baselines.covariance import clip_cov as clip_cov
+from .baselines.covariance import kl_cov as kl_cov
 from .baselines.dapo import dapo as dapo
 from .baselines.dapo import dynamic_sampling as dynamic_sampling
 from .baselines.dapo import overlong_shaping as overlong_shaping

@@ -22,6 +22,8 @@ RECIPES: dict[str, Function] = {
     "drgrpo": methods.drgrpo,
     "gspo": methods.gspo,
     "dapo": methods.dapo,
+    "clip_cov": methods.clip_cov,
+    "kl_cov": methods.kl_cov,
     "pipo": methods.pipo,
     "rrpo": methods.rrpo,
     "grape": methods.grape,

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from jaxpo.data import mixes
 from jaxpo.metrics import turns
 from jaxpo.metrics.statistics import clustered_mean_and_error
 from jaxpo.rollout.episodes import Episode
@@ -35,6 +36,21 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, float]:
         "unscored": sum(episode.scored and episode.reward is None for episode in episodes),
         **turns.summarise_play(episodes),
     }
+
+
+def summarise_training(episodes: Sequence[Episode]) -> dict[str, float]:
+    """What a step logs besides: the policy's mean entropy, the rewards' spread, and each source's reward."""
+    metrics, by_source = {}, collections.defaultdict(list)
+    entropies = [turn.entropy for episode in episodes for turn in episode.turns if turn.entropy]
+    if entropies:
+        metrics["entropy"] = sum(map(sum, entropies)) / sum(map(len, entropies))
+    scored = [episode for episode in episodes if episode.reward is not None]
+    if len(scored) > 1:
+        metrics["reward_std"] = float(np.std(np.array([episode.reward for episode in scored]), ddof=1))
+    for episode in scored:
+        if mixes.COLUMN in episode.task.row:
+            by_source[episode.task.row[mixes.COLUMN]].append(episode.reward)
+    return metrics | {f"source/{name}/reward": float(np.mean(np.array(own))) for name, own in by_source.items()}
 
 
 def summarise_held_out(episodes: Sequence[Episode]) -> dict[str, float]:

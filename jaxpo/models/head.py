@@ -17,6 +17,7 @@ from jaxpo.models import cost
 from jaxpo.models.attention.masks import soft_cap
 from jaxpo.models.decoder import Architecture, Decoder
 from jaxpo.models.precision import Linear, einsum, linear, summed_over_rows
+from jaxpo.models.truncation import likeliest
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Bool, Float, Int
@@ -31,6 +32,7 @@ class Targets(NamedTuple):
     temperature: Float[Array, "B S"]
     stop_banned: Bool[Array, "B S"]
     count: Int[Array, " B"]  # type: ignore[assignment]
+    support: Int[Array, "B S"] | None = None  # how many of the likeliest tokens were kept, or 0 for all
 
 
 def policy_logits(
@@ -67,6 +69,8 @@ def token_statistics(
     """
     architecture, mesh, weight = decoder.architecture, decoder.architecture.mesh, decoder.head
     rows, vocabulary = spec_for(mesh, hidden.shape, ["batch"]), spec_for(mesh, weight.shape, ["vocab"])
+    if targets.support is not None:  # the likeliest tokens are found among all
+        vocabulary = spec_for(mesh, weight.shape, [None])
 
     def on_device(hidden: Array, weight: Array, ids: Array, targets: Targets) -> _Sums:
         count, length = hidden.shape[:2]
@@ -76,11 +80,11 @@ def token_statistics(
             padding = [(0, 0), (0, -length % size)] + [(0, 0)] * (array.ndim - 2)
             return jnp.pad(array, padding, mode="edge").reshape(-1, size, *array.shape[2:])
 
-        hidden, *settings = map(chunked, (hidden, *targets[:3]))
+        hidden, settings = jax.tree.map(chunked, (hidden, (*targets[:3], targets.support)))
         known = None if known_logp is None or entropy else chunked(jnp.asarray(known_logp))
         used = (count - 1) * (len(hidden) // count) + (targets.count[-1] + size - 1) // size
         head = _Head(architecture, entropy, cost.keeps_logits(architecture, count * length, len(ids)))
-        sums = _chunk_sums(head, hidden, weight, ids, tuple(settings), used, known)
+        sums = _chunk_sums(head, hidden, weight, ids, settings, used, known)
         return jax.tree.map(lambda part: part.reshape(1, count, -1)[..., :length], sums)
 
     by_part = on_each_device(on_device, mesh, (rows, vocabulary, vocabulary, rows), PartitionSpec(*vocabulary, *rows))
@@ -110,8 +114,11 @@ class _Head:
     keeps_logits: bool
 
     def sums(self, raw: Array, ids: Array, settings: Iterable[Array], peak: Array | None = None) -> _Sums:
-        token, temperature, stop_banned = settings
+        token, temperature, stop_banned, support = settings
         logits = _as_policy(self.architecture, raw, ids, temperature, stop_banned)
+        if support is not None:
+            is_kept = likeliest(logits, support) | (support == 0)[:, None] | (ids == token[:, None])
+            logits = jnp.where(is_kept, logits, IMPOSSIBLE)
         peak = jax.lax.stop_gradient(logits).max(-1) if peak is None else peak
         has_target = ((ids[0] <= token) & (token <= ids[-1])).astype(jnp.float32)
         target = _picked(logits, token - ids[0]) - has_target * peak
@@ -158,7 +165,10 @@ def _forward(
 
     def one(index: Array, so_far: tuple[_Sums, Array | None]) -> Any:
         raw = einsum("sd,vd->sv", dtype, hidden[index], rounded)
-        found = head.sums(raw, ids, (setting[index] for setting in settings)), raw if head.keeps_logits else None
+        found = (
+            head.sums(raw, ids, jax.tree.map(lambda part: part[index], settings)),
+            raw if head.keeps_logits else None,
+        )
         return jax.tree.map(
             lambda whole, part: jax.lax.dynamic_update_index_in_dim(whole, part, index, 0), so_far, found
         )

@@ -19,7 +19,7 @@ from jaxpo.models.families import read_config, text_settings
 from jaxpo.planning.programs import Memory, Programs, Workload
 from jaxpo.planning.topology import Topology
 from jaxpo.rollout.layout import padded_length
-from jaxpo.runs import folder
+from jaxpo.runs import folder, kept
 
 _ESTIMATE_MARGIN = 0.9
 
@@ -189,7 +189,7 @@ def _describe(question: Question, topology: Topology, programs: Programs, memory
 def _read_config(model: str) -> DecoderConfig:
     if model == "tiny":
         return read_config(tiny_settings(ByteTokenizer.vocab_size), model)
-    path = folder.locate(model)
+    path = kept.locate(model).path
     if not path.is_file():
         files = path / folder.MODEL if folder.is_run(path) else path
         path = (files if files.exists() else hub.open_snapshot(model).folder) / "config.json"

@@ -84,7 +84,9 @@ class Programs:
         function, stack, hyperparameters = self._packed
         stack = stack._replace(micro_batches=self._abstract(stack.micro_batches, None, "batch"))
         step, frozen = compiled_step(function, self.workload.optimizer, self._state), self._frozen
-        traced = step.trace(self._state, stack, (hyperparameters, frozen), Optimizer().hyperparameters(1, 1), True)
+        traced = step.trace(
+            self._state, stack, forward.Given(hyperparameters, frozen), Optimizer().hyperparameters(1, 1), True
+        )
         return traced.lower(lowering_platforms=(platform,))
 
     def compiled_memory(self) -> Memory:

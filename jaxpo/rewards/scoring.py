@@ -15,8 +15,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from jaxpo.data import conventions, rows
-from jaxpo.data.sources import Task
+from jaxpo.data import conventions, mixes, rows
+from jaxpo.data.sources import Row, Task
 from jaxpo.devices import hosts
 from jaxpo.errors import InputError, require
 from jaxpo.rewards.builtin import BUILT_IN, REFERENCE_CHECKS
@@ -26,6 +26,7 @@ from jaxpo.usercode import Function, describe_failure, is_built_in, load_functio
 
 _SINGLE_NAMES = ("prompt", "completion", "completion_ids", "episode")
 _BATCH_NAMES = ("prompts", "completions", "completion_ids", "trainer_state", "episodes", "log_metric", "log_extra")
+_SCOPED = re.compile(rf"({mixes.NAME}(?:\+{mixes.NAME})*)=(.+)")
 _TOTALS = ("score", "reward", "total", "overall")  # the key that holds the reward, in a dict with other figures
 
 logger = logging.getLogger("jaxpo")
@@ -50,6 +51,10 @@ class Reward:
     given_as: str | None = dataclasses.field(default=None, compare=False)  # the name that it was loaded by
     is_essential: bool = False  # an episode that it does not score is unscored, whatever the others give
     uses_mesh: bool = False  # so every host calls it, with every episode
+    source_names: tuple[str, ...] | None = None  # it scores only the rows of these sources of a mix
+
+    def applies_to(self, row: Row) -> bool:
+        return self.source_names is None or row.get(mixes.COLUMN) in self.source_names
 
     @property
     def takes_threads(self) -> bool:
@@ -77,11 +82,14 @@ class Reward:
 # What one reward gave one episode: the numbers that are summed, and those that are only logged.
 _Numbers = tuple[dict[str, float | None], dict[str, float]]
 _Named = str | os.PathLike[str] | Function
-RewardSpec = _Named | Reward | Sequence[_Named | Reward | tuple[float, _Named]]
+RewardSpec = _Named | Reward | Sequence[_Named | Reward | tuple[float, _Named]] | Mapping[str, Any]
 
 
 def resolve_rewards(spec: RewardSpec) -> tuple[Reward, ...]:
-    """Rewards from `final_number,0.2*my.py:style`, a function, a model, or a list of those and weighted pairs."""
+    """Rewards from `final_number,0.2*my.py:style`, a function, a model, a list of them, or a dict by source."""
+    if isinstance(spec, Mapping):
+        by_source = ((tuple(names.split("+")), resolve_rewards(own)) for names, own in spec.items())
+        spec = [dataclasses.replace(reward, source_names=names) for names, own in by_source for reward in own]
     if isinstance(spec, str):
         spec = [part.strip() for part in spec.split(",")]
     resolved = []
@@ -90,13 +98,13 @@ def resolve_rewards(spec: RewardSpec) -> tuple[Reward, ...]:
             resolved.append(item)
             continue
         weight, function = item if isinstance(item, tuple) else (1.0, item)
-        name = None
+        name = sources = None
         if isinstance(function, str | os.PathLike):
-            factor, name = split_weight(os.fspath(function))
+            sources, factor, name = split_prefix(os.fspath(function))
             weight *= factor
             function = RewardModel(name) if names_a_model(name) else load_reward(name)
         require(callable(function), f"--reward must be a name or a function, not {function!r}.")
-        resolved.append(Reward(function, float(weight), name))
+        resolved.append(Reward(function, float(weight), name, source_names=sources))
     require(resolved, "--reward names no reward.")
     return tuple(resolved)
 
@@ -109,18 +117,32 @@ def load_reward(name: str) -> Function:
 def names_a_model(name: str) -> bool:
     """A folder, or a hub name."""
     is_function = name in BUILT_IN or ".py:" in name or name.endswith(".py")
-    return not is_function and name != "" and ("/" in name or Path(name).expanduser().is_dir())
+    return not is_function and name != "" and ("/" in name or Path(name.partition("@")[0]).expanduser().is_dir())
 
 
-def split_weight(spec: str) -> tuple[float, str]:
+def split_prefix(spec: str) -> tuple[tuple[str, ...] | None, float, str]:
+    """The sources, the weight and the name in `math+aime=0.5*final_number`."""
+    scoped = None if Path(spec.partition(":")[0][:255]).exists() else _SCOPED.fullmatch(spec)
+    sources, spec = (tuple(scoped[1].split("+")), scoped[2]) if scoped else (None, spec)
     weighted = re.fullmatch(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*\*\s*(.+)", spec)
-    return (float(weighted[1]), weighted[2]) if weighted else (1.0, spec)
+    return (sources, float(weighted[1]), weighted[2]) if weighted else (sources, 1.0, spec)
+
+
+def with_prefix(reward: Reward, name: str) -> str:
+    """The inverse of `split_prefix`."""
+    weighted = name if reward.weight == 1 else f"{reward.weight!r}*{name}"
+    return weighted if reward.source_names is None else f"{'+'.join(reward.source_names)}={weighted}"
 
 
 def check_rewards(rewards: Sequence[Reward], tasks: Iterable[Task]) -> None:
     """Refuse, before training, a row that lacks a column that a reward needs, or that a built-in cannot grade."""
     for task in tasks:
-        for reward in rewards:
+        applying = [reward for reward in rewards if reward.applies_to(task.row)]
+        if rewards and not applying:
+            name = task.row.get(mixes.COLUMN)
+            fix = f"Add one as {name}=REWARD." if name else "Name its data as NAME=FILE, by a name that has a reward."
+            raise InputError(f"{task.place}: no --reward applies to this row's source. {fix}")
+        for reward in applying:
             offered = _BATCH_NAMES if reward.is_batched else _SINGLE_NAMES
             with rows.located(task):
                 for name, parameter in reward.parameters.items():
@@ -147,6 +169,7 @@ def score(
     scored = []
     for episode, *found in zip(episodes, shared, _call(on_mesh, episodes, state, 1), strict=True):
         remaining, parts, terms = list(map(iter, found)), dict[str, float](), list[float]()
+        weights = {}
         is_unscored = episode.ending == "error"
         for index, reward in enumerate(rewards):
             summed, logged = next(remaining[reward.uses_mesh])
@@ -157,11 +180,13 @@ def score(
                     is_unscored = True
                     _warn_once(f"The reward {reward.name} returned NaN. Such episodes are counted as unscored.")
                 else:
-                    parts[f"{name}_{index + 1}" if name in parts else name] = number
+                    key = f"{name}_{index + 1}" if name in parts else name
+                    parts[key] = number
                     if name in summed:
+                        weights[key] = reward.weight
                         terms.append(reward.weight * number)
         total = sum(terms) if terms and not is_unscored else None
-        scored.append(dataclasses.replace(episode, reward=total, rewards=parts))
+        scored.append(dataclasses.replace(episode, reward=total, rewards=parts, weights=weights))
     return scored
 
 
@@ -169,18 +194,24 @@ def _call(
     rewards: Sequence[Reward], episodes: Sequence[Episode], trainer_state: Any, threads: int
 ) -> list[list[_Numbers]]:
     """Each episode's named numbers from each reward. All async calls run at once, and the others on `threads`."""
-    calls, extras = [], {id(reward): _Extras(len(episodes)) for reward in rewards}
-    for reward in rewards:
-        if reward.is_batched:
-            place = f"the batch that starts with {episodes[0].task.place}"
-            calls.append((reward, place, _batch_arguments(reward, episodes, trainer_state, extras[id(reward)])))
+    rows_of = [[n for n, episode in enumerate(episodes) if reward.applies_to(episode.task.row)] for reward in rewards]
+    calls, extras = [], [_Extras(len(own)) for own in rows_of]
+    for reward, numbers, more in zip(rewards, rows_of, extras, strict=True):
+        own = [episodes[number] for number in numbers]
+        if not reward.is_batched:
+            calls += [(reward, episode.task.place, single_arguments(reward, episode)) for episode in own]
+        elif own:
+            place = f"the batch that starts with {own[0].task.place}"
+            calls.append((reward, place, _batch_arguments(reward, own, trainer_state, more)))
+    results = iter(_run(calls, threads))
+    found: list[list[_Numbers]] = [[({}, {})] * len(rewards) for _ in episodes]
+    for index, (reward, numbers, more) in enumerate(zip(rewards, rows_of, extras, strict=True)):
+        if reward.is_batched and numbers:
+            values = _as_list(reward, next(results), len(numbers))
         else:
-            calls += [(reward, episode.task.place, single_arguments(reward, episode)) for episode in episodes]
-    results, found = iter(_run(calls, threads)), [list[_Numbers]() for _ in episodes]
-    for reward in rewards:
-        values = _as_list(reward, next(results), len(episodes)) if reward.is_batched else [next(results) for _ in found]
-        for own, episode, result, more in zip(found, episodes, values, extras[id(reward)].numbers, strict=True):
-            own.append(_numbers(result, more, reward, episode))
+            values = [next(results) for _ in numbers]
+        for number, result, logged in zip(numbers, values, more.numbers, strict=True):
+            found[number][index] = _numbers(result, logged, reward, episodes[number])
     return found
 
 

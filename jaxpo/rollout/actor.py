@@ -52,7 +52,8 @@ class PolicyActor:
         ids = [starts[row].episode.id for row in padded]
         samplings = [self._sampling(row).after(starts[row].written) for row in padded]
         settings = self.key, self.cache_length, self.slots, self.usual_prompt, ragged, self.keep
-        return generate(self.model, self.tokenizer, contexts, groups, ids, samplings, *settings)[: len(real)]
+        written = [starts[row].written for row in padded]
+        return generate(self.model, self.tokenizer, contexts, groups, ids, samplings, *settings, written)[: len(real)]
 
     def _later(self, number: int, playing: Mapping[int, Position]) -> list[Turn]:
         key, contexts = jax.random.fold_in(self.key, number), {row: at.context for row, at in playing.items()}

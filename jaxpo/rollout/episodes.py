@@ -19,13 +19,15 @@ class Turn:
         context: Exactly the ids that the model saw before the turn.
         ids: The ids it produced, with the stop token if there is one.
         text: Those ids as text, without special tokens. A stem has none; the turn that ends its answer has it all.
-        finish: "stop" if it produced a stop token, "length" if it was cut off.
+        finish: "stop" if it produced a stop token or a stop string, "length" if it was cut off.
         logp: The sampler's log-probability of each id; None for a demonstration.
         temperature: The temperature of `logp`, which is 1 for greedy sampling.
         min_tokens: How many of the first ids were drawn with the stop tokens banned.
         feedback: The environment's answer. The stem of a branch within a turn has none.
         state: The environment's state before the turn.
         opening: What the chat template wrote of this answer: the tag that opens its thoughts, or nothing.
+        entropy: That of the distribution from which each id was drawn.
+        support: Under top-k, top-p or min-p: from how many of the likeliest tokens each id was drawn.
     """
 
     context: tuple[int, ...]
@@ -38,6 +40,8 @@ class Turn:
     feedback: Feedback | None = None
     state: Any = dataclasses.field(default=None, repr=False, compare=False)
     opening: str = ""
+    entropy: tuple[float, ...] | None = dataclasses.field(default=None, repr=False, compare=False)
+    support: tuple[int, ...] | None = None
 
 
 @stored_by_name
@@ -58,6 +62,7 @@ class Episode:
         error: What that error was.
         preface: Text that the policy was shown before the prompt.
         lineage: For a branch, the id of each ancestor, oldest first, and up to which generated token it is theirs.
+        weights: The weight of each of the `rewards` that counts in the sum.
     """
 
     id: tuple[int, int]
@@ -72,6 +77,7 @@ class Episode:
     error: str | None = None
     preface: str = ""
     lineage: tuple[tuple[tuple[int, int], int], ...] = ()
+    weights: Mapping[str, float] = dataclasses.field(default_factory=dict, repr=False, compare=False)
 
     @property
     def group(self) -> int:
@@ -116,6 +122,10 @@ class Episode:
     def feedback(self) -> list[Feedback]:
         """The environment's answer to each action."""
         return [turn.feedback for turn in self.turns if turn.feedback is not None]
+
+    def is_from_before(self, step: int) -> bool:
+        """Whether an earlier step sampled it, as it did one from a replay buffer."""
+        return 0 < self.id[0] < step
 
     def _last_answer(self) -> tuple[Turn, ...]:
         """The last turn, and those that it continues with nothing in between, as a branch continues its stem."""

@@ -16,6 +16,8 @@ from jaxpo.devices.mesh import batch_shards, put_on_mesh
 from jaxpo.errors import require, require_at_least
 from jaxpo.models import cost
 from jaxpo.models.decoder import Architecture, Model
+from jaxpo.models.truncation import Truncation
+from jaxpo.rollout import stops
 from jaxpo.rollout.episodes import Turn
 from jaxpo.rollout.history import History
 from jaxpo.rollout.layout import Layout, divide_up, plan_layout, prompt_room
@@ -34,14 +36,32 @@ class Sampling:
         max_new_tokens: The most tokens in a completion, its stop token included.
         min_new_tokens: Stop tokens are banned until a completion has this many.
         temperature: The sampling temperature; 0 is greedy.
+        top_k: Draw from only this many of the likeliest tokens.
+        top_p: Draw from the fewest of the likeliest tokens whose probabilities add up to this.
+        min_p: Draw from only the tokens whose probability is at least this share of the likeliest one's.
+        stop: Texts that end a completion, as in </answer>,</code>. It keeps the token that completes the text.
     """
 
     max_new_tokens: int = 256
     min_new_tokens: int = 0
     temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    stop: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
-        require_at_least(1, max_new_tokens=self.max_new_tokens)
+        require_at_least(1, max_new_tokens=self.max_new_tokens, top_k=self.top_k)
+        require(self.top_p is None or 0 < self.top_p <= 1, f"--top-p must be above 0 and at most 1, not {self.top_p}.")
+        require(self.min_p is None or 0 <= self.min_p <= 1, f"--min-p must be from 0 to 1, not {self.min_p}.")
+        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()) or None)
+        require(
+            all(self.stop or ()),
+            "--stop holds an empty text. Commas part the texts, so give one with a comma from Python.",
+        )
+        require(
+            not (self.stop and self.min_new_tokens), "--min-new-tokens bans stop tokens, but cannot ban a --stop text."
+        )
         require_at_least(0, min_new_tokens=self.min_new_tokens, temperature=self.temperature)
         require(
             self.min_new_tokens <= self.max_new_tokens,
@@ -50,7 +70,14 @@ class Sampling:
 
     def after(self, written: int) -> "Sampling":
         """For the rest of a completion that has this many tokens already."""
-        return Sampling(max(self.max_new_tokens - written, 1), max(self.min_new_tokens - written, 0), self.temperature)
+        most, least = max(self.max_new_tokens - written, 1), max(self.min_new_tokens - written, 0)
+        return dataclasses.replace(self, max_new_tokens=most, min_new_tokens=least) if written else self
+
+    @property
+    def truncation(self) -> Truncation | None:
+        """None if every token is kept."""
+        truncation = Truncation(self.top_k, None if self.top_p == 1 else self.top_p, self.min_p or None)
+        return truncation if any(truncation) else None
 
 
 class Recording(NamedTuple):
@@ -87,27 +114,33 @@ def generate(
     usual_prompt: int = 0,
     ragged: bool = False,
     keep: Callable[[Recording], None] | None = None,
+    written: Sequence[int] | None = None,
 ) -> list[Turn]:
     """One turn for each context. Equal contexts within a group are computed once.
 
     The cache holds `cache_length` tokens a sequence, so any smaller `max_new_tokens` shares its compilation.
     A device decodes `slots` sequences at a time; by default all that fit, because reading the weights takes the time.
-    `keep` is given a recording, where one is worth making.
+    `keep` is given a recording, where one is worth making. `written` tokens of each completion end its context already.
+    The samplings may differ only in their lengths and temperatures.
     """
     architecture, turns = model.architecture, list[Turn]()
     samplings = [sampling] * len(contexts) if isinstance(sampling, Sampling) else sampling
 
+    earlier = [own[len(own) - count :] for own, count in zip(contexts, written or [0] * len(contexts), strict=True)]
     calls = waves(architecture, contexts, groups, cache_length, slots, usual_prompt, ragged)
     records = keep is not None and len(calls) == 1 and _may_record(architecture, calls[0][1], cache_length)
 
     def start(part: slice, layout: Layout) -> Any:
-        arrays = put_on_mesh(sampler_inputs(layout, episode_ids[part], samplings[part]), architecture.mesh, "batch")
-        return sample_blocks(*model, *arrays, key, cache_length, layout.at_once, None, records)
+        table = _stops_of(samplings[0], tokenizer, architecture)
+        states = None if table is None else [stops.state_after(table, ids) for ids in earlier[part]]
+        inputs = sampler_inputs(layout, episode_ids[part], samplings[part], states)
+        settings = key, cache_length, layout.at_once, None, records, samplings[0].truncation, table
+        return sample_blocks(*model, *put_on_mesh(inputs, architecture.mesh, "batch"), *settings)
 
     # All are started before any is read, so the host turns one's tokens into text while the device samples the next.
     started = [start(*call) for call in calls]
     for (part, layout), (samples, _, products) in zip(calls, started, strict=True):
-        turns += _turns(architecture, tokenizer, contexts[part], layout, samples, samplings[part])
+        turns += _turns(architecture, tokenizer, contexts[part], layout, samples, samplings[part], earlier[part])
         if keep is not None and records:
             keep(_recording(model, products, turns, layout))
     lengths = collections.defaultdict(list)
@@ -115,6 +148,10 @@ def generate(
         lengths[group, turn.context].append(len(turn.ids))
     meter.add_flops(cost.forward_flops(architecture.config, ((len(key[1]) - 1, own) for key, own in lengths.items())))
     return turns
+
+
+def _stops_of(sampling: Sampling, tokenizer: Tokenizer, architecture: Architecture) -> np.ndarray | None:
+    return stops.stop_table(sampling.stop, tokenizer, architecture.config.vocab_size) if sampling.stop else None
 
 
 def _may_record(architecture: Architecture, layout: Layout, cache_length: int) -> bool:
@@ -142,8 +179,13 @@ def generate_from(
     known = cost.forward_flops(config, ((history.length(row), []) for row in contexts))
     layout = history.advance(contexts)
     arrays = put_on_mesh(sampler_inputs(layout, episode_ids, samplings), architecture.mesh, "batch")
-    samples, _, _ = sample_blocks(*history.model, *arrays, key, cache_length, layout.at_once, history.held)
-    turns = list(_turns(architecture, tokenizer, list(contexts.values()), layout, samples, samplings))
+    rules = samplings[0].truncation, _stops_of(samplings[0], tokenizer, architecture)
+    samples, _, _ = sample_blocks(
+        *history.model, *arrays, key, cache_length, layout.at_once, history.held, False, *rules
+    )
+    turns = list(
+        _turns(architecture, tokenizer, [*contexts.values()], layout, samples, samplings, [()] * len(contexts))
+    )
     meter.add_flops(cost.forward_flops(config, ((len(turn.context) - 1, [len(turn.ids)]) for turn in turns)) - known)
     return turns
 
@@ -155,20 +197,26 @@ def _turns(
     layout: Layout,
     samples: Samples,
     samplings: Sequence[Sampling],
+    earlier: Sequence[Ids],
 ) -> Iterator[Turn]:
-    drawn = map(layout.unpack, hosts.fetch(samples))
-    for context, sampling, tokens, logp in zip(contexts, samplings, *drawn, strict=True):
-        ids, logp = tuple(tokens[tokens >= 0].tolist()), logp[tokens >= 0]
-        require(np.isfinite(logp).all(), "The model's logits are not finite. If it is training, lower --lr.")
-        stopped = ids[-1] in architecture.stop_ids
+    drawn = jax.tree.map(layout.unpack, hosts.fetch(samples))
+    for row, (context, sampling) in enumerate(zip(contexts, samplings, strict=True)):
+        ids = tuple(drawn.tokens[row][drawn.tokens[row] >= 0].tolist())
+        is_cut_off = ids[-1] not in architecture.stop_ids and len(ids) == sampling.max_new_tokens
+        if sampling.stop and (length := stops.length_until_stop(sampling.stop, tokenizer, earlier[row], ids)):
+            ids, is_cut_off = ids[:length], False
+        own = row, slice(len(ids))
+        require(np.isfinite(drawn.logp[own]).all(), "The model's logits are not finite. If it is training, lower --lr.")
         yield Turn(
             context,
             ids,
-            text=tokenizer.decode(ids[:-1] if stopped else ids),
-            finish="stop" if stopped else "length",
-            logp=tuple(logp.tolist()),
+            text=tokenizer.decode(ids[:-1] if ids[-1] in architecture.stop_ids else ids),
+            finish="length" if is_cut_off else "stop",
+            logp=tuple(drawn.logp[own].tolist()),
             temperature=sampling.temperature or 1.0,
             min_tokens=sampling.min_new_tokens,
+            entropy=tuple(drawn.entropy[own].tolist()),
+            support=None if drawn.support is None else tuple(drawn.support[own].tolist()),
         )
 
 
@@ -203,12 +251,16 @@ def waves(
 
 
 def sampler_inputs(
-    layout: Layout, episode_ids: Sequence[tuple[int, int]], samplings: Sequence[Sampling]
+    layout: Layout,
+    episode_ids: Sequence[tuple[int, int]],
+    samplings: Sequence[Sampling],
+    stop_states: Sequence[int] | None = None,
 ) -> tuple[Any, ...]:
     columns = (
         np.array(episode_ids, np.int32),
         np.array([sampling.temperature for sampling in samplings], np.float32),
         np.array([sampling.min_new_tokens for sampling in samplings], np.int32),
         np.array([sampling.max_new_tokens for sampling in samplings], np.int32),
+        np.array(stop_states or [0] * len(samplings), np.int32),
     )
     return layout.prompts, layout.prompt, Requests._make(map(layout.pack, columns))

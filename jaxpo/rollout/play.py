@@ -36,7 +36,8 @@ def branch_point(episode: Episode, turn: int, token: int) -> Position:
     cut = episode.turns[turn]
     require(0 <= token < len(cut.ids), f"A turn of {len(cut.ids)} tokens has no token {token}.")
     ids, logp = cut.ids[:token], cut.logp and cut.logp[:token]
-    stem = dataclasses.replace(cut, ids=ids, logp=logp, text="", feedback=None)
+    entropy, support = cut.entropy and cut.entropy[:token], cut.support and cut.support[:token]
+    stem = dataclasses.replace(cut, ids=ids, logp=logp, entropy=entropy, support=support, text="", feedback=None)
     turns = (*episode.turns[:turn], stem) if token > 0 else episode.turns[:turn]
     shared = sum(len(turn.ids) for turn in turns)
     lineage = tuple((owner, min(end, shared)) for owner, end in (*episode.lineage, (episode.id, shared)))
@@ -60,9 +61,8 @@ def play(
             turn = dataclasses.replace(turn, state=position.state, opening=encoder.opening(position.context))
             if position.written:  # decoded whole, because the branch may have cut a character or lost a space
                 ids = position.context[-position.written :] + turn.ids
-                turn = dataclasses.replace(
-                    turn, text=encoder.tokenizer.decode(ids[: -1 if turn.finish == "stop" else None])
-                )
+                text = encoder.tokenizer.decode(ids[:-1] if ids[-1] in encoder.stop_ids else ids)
+                turn = dataclasses.replace(turn, text=text)
             episodes[index] = dataclasses.replace(position.episode, turns=(*position.episode.turns, turn))
         if environment is None:
             break

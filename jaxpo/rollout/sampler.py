@@ -21,7 +21,9 @@ from jaxpo.models.attention.masks import KeyValue
 from jaxpo.models.decoder import Architecture, Params
 from jaxpo.models.head import IMPOSSIBLE, policy_logits
 from jaxpo.models.precision import linear
+from jaxpo.models.truncation import Truncation
 from jaxpo.rollout.layout import Prompts
+from jaxpo.rollout.stops import MATCHED
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
@@ -37,6 +39,7 @@ class Requests(NamedTuple):
     temperature: Float[Array, "shards Q W"]  # 0 is greedy
     min_tokens: Int[Array, "shards Q W"]
     max_tokens: Int[Array, "shards Q W"]  # 0 at an empty place
+    stop_state: Int[Array, "shards Q W"]  # in the table of stop strings
 
 
 class Samples(NamedTuple):
@@ -44,6 +47,8 @@ class Samples(NamedTuple):
 
     tokens: Int[Array, "shards Q W T"]
     logp: Float[Array, "shards Q W T"]
+    entropy: Float[Array, "shards Q W T"]
+    support: Int[Array, "shards Q W T"] | None
 
 
 class _Loop(NamedTuple):
@@ -53,13 +58,16 @@ class _Loop(NamedTuple):
     written: Int[Array, " B"]
     token: Int[Array, "B W"]
     running: Bool[Array, "B W"]
+    stop_state: Int[Array, "B W"]
     cache: list[KeyValue]
     samples: Samples
     products: Float[Array, "L places F"] | None
 
 
-def draw(key: Array, logits: Float[Array, " V"], greedy: Bool[Array, ""]) -> tuple[Int[Array, ""], Float[Array, ""]]:
-    """A token and its log-probability.
+def draw(
+    key: Array, logits: Float[Array, " V"], greedy: Bool[Array, ""]
+) -> tuple[Int[Array, ""], Float[Array, ""], Float[Array, ""]]:
+    """A token, its log-probability, and the distribution's entropy.
 
     It draws a stretch of the vocabulary and then a token within it. That is the same distribution as one draw,
     for about 2 sqrt(V) random numbers instead of V.
@@ -67,12 +75,16 @@ def draw(key: Array, logits: Float[Array, " V"], greedy: Bool[Array, ""]) -> tup
     size = _stretch(len(logits))
     stretches = jnp.pad(logits, (0, -len(logits) % size), constant_values=IMPOSSIBLE).reshape(-1, size)
     peaks = stretches.max(axis=1)
-    masses = peaks + jnp.log(jnp.exp(stretches - peaks[:, None]).sum(axis=1))
+    relative = stretches - peaks[:, None]
+    totals, moments = jnp.exp(relative).sum(axis=1), (jnp.exp(relative) * relative).sum(axis=1)
+    masses = peaks + jnp.log(totals)
     noise = jax.random.gumbel(key, (len(stretches) + size,), jnp.float32, mode="high")
     stretch = jnp.argmax(jnp.where(greedy, peaks, masses + noise[size:]))
     chosen = stretches[stretch]
     within = jnp.argmax(jnp.where(greedy, chosen, chosen + noise[:size]))
-    return (stretch * size + within).astype(jnp.int32), chosen[within] - jax.nn.logsumexp(masses)
+    whole = jax.nn.logsumexp(masses)
+    entropy = (jnp.exp(masses - whole) * (whole - peaks - moments / totals)).sum()
+    return (stretch * size + within).astype(jnp.int32), chosen[within] - whole, entropy
 
 
 def _stretch(vocabulary: int) -> int:
@@ -83,7 +95,7 @@ def _stretch(vocabulary: int) -> int:
     return near_root if is_even or count < _MOST_TENSOR_PARTS else vocabulary // count
 
 
-@functools.partial(Program, static_argnames=("architecture", "cache_length", "at_once", "records"))
+@functools.partial(Program, static_argnames=("architecture", "cache_length", "at_once", "records", "truncation"))
 def sample_blocks(
     architecture: Architecture,
     params: Params,
@@ -95,6 +107,8 @@ def sample_blocks(
     at_once: int,
     held: KeyValue | None = None,
     records: bool = False,
+    truncation: Truncation | None = None,
+    stops: Int[Array, "states V"] | None = None,
 ) -> tuple[Samples, Int[Array, ""], Float[Array, "L places F"] | None]:
     """The samples, how many times the loop ran, and any products. Randomness depends only on `key` and the ids.
 
@@ -124,7 +138,7 @@ def sample_blocks(
 
         return jax.tree.map(pick, arrays)
 
-    def draw_for(episode_id: Array, logits: Array, greedy: Array, index: Array) -> tuple[Array, Array]:
+    def draw_for(episode_id: Array, logits: Array, greedy: Array, index: Array) -> tuple[Array, ...]:
         return draw(functools.reduce(jax.random.fold_in, (*episode_id, index), key), logits, greedy)
 
     def recorded(whole: Array, values: Array, loop: _Loop) -> Array:
@@ -157,9 +171,18 @@ def sample_blocks(
                 loop = loop._replace(products=jax.lax.dynamic_update_slice(loop.products, jnp.stack(by_layer), start))
             temperature = jnp.where(greedy, 1, asked.temperature)
             logits = policy_logits(decoder, hidden, temperature, index < asked.min_tokens, multiply)
+            support = None
+            if truncation is not None:
+                kept = truncation.kept(logits) | greedy[..., None]
+                logits, support = jnp.where(kept, logits, IMPOSSIBLE), jnp.where(greedy, 0, kept.sum(-1))
             drawn = jax.vmap(jax.vmap(draw_for, (0, 0, 0, None)))(asked.episode_id, logits, greedy, loop.written)
-            samples = Samples._make(recorded(*pair, loop) for pair in zip(loop.samples, drawn, strict=True))
+            samples = jax.tree.map(
+                functools.partial(recorded, loop=loop), loop.samples, Samples._make((*drawn, support))
+            )
             goes_on = (index + 1 < asked.max_tokens) & ~jnp.isin(drawn[0], jnp.array(architecture.stop_ids))
+            if stops is not None:
+                state = stops[loop.stop_state, drawn[0]].astype(jnp.int32)
+                loop, goes_on = loop._replace(stop_state=jnp.maximum(state, 0)), goes_on & (state != MATCHED)
             changes = {"token": drawn[0], "running": loop.running & goes_on, "cache": cache, "samples": samples}
             return loop._replace(clock=loop.clock + 1, written=loop.written + 1, **changes)
 
@@ -169,16 +192,17 @@ def sample_blocks(
             written=jnp.where(starts, 0, loop.written),
             token=jnp.where(starts[:, None], last[:, None], loop.token),
             running=jnp.where(starts[:, None], asked.max_tokens > 0, loop.running),
+            stop_state=jnp.where(starts[:, None], asked.stop_state, loop.stop_state),
         )
         return jax.lax.while_loop(lambda loop: loop.running.any() & ~should_refill(loop), advance, loop)
 
     blocks, shape = shards * at_once, (shards, queue, width, cache_length)
     zeros = constrain(jnp.zeros((blocks, width), jnp.int32), mesh, "batch")
-    empty = Samples(*(constrain(a, mesh, "batch") for a in (jnp.full(shape, -1), jnp.zeros(shape, jnp.float32))))
+    floats, sizes = jnp.zeros(shape, jnp.float32), None if truncation is None else jnp.zeros(shape, jnp.int32)
+    empty = jax.tree.map(lambda a: constrain(a, mesh, "batch"), Samples(jnp.full(shape, -1), floats, floats, sizes))
     cache = decoder.empty_cache(blocks, width, cache_length)
-    loop = _Loop(
-        jnp.int32(0), jnp.zeros(shards, jnp.int32), zeros[:, 0], zeros[:, 0], zeros, zeros > 0, cache, empty, products
-    )
+    admitted, by_block = jnp.zeros(shards, jnp.int32), zeros[:, 0]
+    loop = _Loop(jnp.int32(0), admitted, by_block, by_block, zeros, zeros > 0, zeros, cache, empty, products)
     if at_once == queue:
         loop = refill_and_decode(loop)
     else:

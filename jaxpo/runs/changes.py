@@ -42,7 +42,9 @@ def _has_changed(option: str, earlier: Record, record: Record) -> bool:
     if option == "steps":
         return record["arguments"]["steps"] < earlier["arguments"]["steps"]
     if option not in FINGERPRINTED:
-        return option not in FREE and earlier["arguments"].get(option) != record["arguments"].get(option)
+        return option.partition(".")[0] not in FREE and earlier["arguments"].get(option) != record["arguments"].get(
+            option
+        )
     role = FINGERPRINTED[option]
     if role != "model" and migrations.has_other_digests_of_rows(earlier):
         return earlier["rows"].get(role, 0) != record["rows"].get(role, 0) + record["trained_on"].get(role, 0)

@@ -87,8 +87,9 @@ def save(
     sampled: int = 0,
     is_evaluated: bool = True,
     afterwards: Callable[[], None] = lambda: None,
+    best: int | None = None,
 ) -> Callable[[], None]:
-    """Start to write a checkpoint. Once it is whole, the first host removes all but the newest `keep`.
+    """Start to write a checkpoint. Once it is whole, the first host removes all but the newest `keep` and `best`.
 
     Returns a function that waits for all that, and raises what went wrong. The learner is read until then, so it
     must not be updated: a copy of it might fit neither the devices nor the host.
@@ -122,7 +123,7 @@ def save(
             if can_set_aside(run):
                 _note_sizes(path)
             if hosts.is_first():
-                _remove_old(run, keep)
+                _remove_old(run, keep, best)
                 afterwards()
 
     pool = ThreadPoolExecutor(1, "jaxpo-save")
@@ -158,8 +159,8 @@ def _remove_unfinished(run: Path) -> None:
             path.rmtree()
 
 
-def _remove_old(run: Path, keep: int) -> None:
-    for old in saved_steps(run)[:-keep]:
+def _remove_old(run: Path, keep: int, best: int | None) -> None:
+    for old in (step for step in saved_steps(run)[:-keep] if step != best):
         # Marked first, so that a kill cannot leave half a checkpoint that passes for a whole one.
         if there := bucket.remote(run):
             (there / FOLDER / str(old) / _COMMITTED).unlink()

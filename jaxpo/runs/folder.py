@@ -19,10 +19,13 @@ CONFIG, METRICS, SAMPLES, REPORT, MODEL = "config.json", "metrics.jsonl", "sampl
 EVENTS, OUTPUTS, AGENT = "events.jsonl", "outputs", "agent"
 CHECKPOINTED = ".checkpointed"  # tells a run whose checkpoints were deleted from one that never had any
 _FINISHED = ".finished"  # holds the last step, and outlives the checkpoints
-TENSORBOARD, WANDB = "tensorboard", "wandb"
+TENSORBOARD, WANDB, REPLIES = "tensorboard", "wandb", "replies"
 _LOCK = ".lock"
 # In the order of an upload, in which each marker follows what it vouches for.
-_DOWNLOADED = (CONFIG, MODEL, f"{WANDB}/id", METRICS, SAMPLES, EVENTS, OUTPUTS, AGENT, REPORT, CHECKPOINTED, _FINISHED)
+_DOWNLOADED = (
+    *(CONFIG, MODEL, f"{WANDB}/id", METRICS, SAMPLES, EVENTS, REPLIES),
+    *(OUTPUTS, AGENT, REPORT, CHECKPOINTED, _FINISHED),
+)
 
 _SECONDS_TO_APPEAR = 60
 
@@ -45,7 +48,7 @@ def locate(name: str | os.PathLike[str]) -> Path:
         filelock.FileLock(run / _LOCK, blocking=False),
     ):
         bucket.download(run, _DOWNLOADED)
-        kept = {MODEL, OUTPUTS, AGENT, WANDB} if held else set()  # an offline W&B run is nowhere else
+        kept = {MODEL, OUTPUTS, AGENT, WANDB, REPLIES} if held else set()  # an offline W&B run is nowhere else
         for local in run.iterdir():
             if local.is_dir() and local.name not in kept:
                 shutil.rmtree(local)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxpo.rollout.generate import Recording
+from jaxpo.training.batch import Batch
 
 Event = dict[str, Any]  # a line of events.jsonl: a table's row, or a drawing
 
@@ -23,6 +24,7 @@ class Journal:
         set_up_metrics: Of long work in `init`.
         calls_rewards: Whether any slot has a use for `--reward-threads`.
         recording: Of the latest samples, until an update takes it.
+        batch: What the step's credit slot made, for the log of samples.
         before_update: Waits for a checkpoint that is still reading the weights.
         failure: An error to raise once the step has been logged, so that its update is not lost.
     """
@@ -35,5 +37,6 @@ class Journal:
     set_up_metrics: dict[str, float] | None = None
     calls_rewards: bool = False
     recording: Recording | None = None
+    batch: Batch | None = None
     before_update: Callable[[], None] = lambda: None
     failure: Exception | None = None

@@ -11,8 +11,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxpo.data import rows
-from jaxpo.rollout.episodes import Episode, Turn
 from jaxpo.runs.folder import EVENTS, METRICS, SAMPLES, TENSORBOARD
 from jaxpo.runs.wandb import Mirror
 
@@ -26,30 +24,6 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
     if path.exists():
         with path.open("rb") as file:
             yield from (json.loads(line) for line in file if line.endswith(b"\n"))
-
-
-def sample_line(episode: Episode) -> dict[str, Any]:
-    line = {
-        "group": episode.group,
-        "prompt": rows.prompt_text(episode.task.row),
-        "completion": episode.completion,
-        "tokens": episode.length,
-        "finish": episode.turns[-1].finish,
-    }
-    if episode.preface:
-        line |= {"preface": episode.preface}
-    if episode.ending is not None:
-        line |= {"ending": episode.ending, "turns": list(map(_turn_line, episode.turns))}
-        if episode.error:
-            line |= {"error": episode.error}
-    return line | ({"reward": episode.reward, "rewards": dict(episode.rewards)} if episode.scored else {})
-
-
-def _turn_line(turn: Turn) -> dict[str, Any]:
-    if (feedback := turn.feedback) is None:
-        return {"action": turn.text}
-    instead = {} if feedback.instead is None else {"instead": feedback.instead}
-    return {"action": turn.text, **instead, "observation": feedback.text, "reward": feedback.reward}
 
 
 def _import_tensorboard() -> Any:
@@ -94,8 +68,8 @@ class Logs:
             self._mirror(line)
         self._plot(line)
 
-    def samples(self, step: int, split: str, episodes: Iterable[Episode]) -> None:
-        self._write(SAMPLES, ({"step": step, "split": split} | sample_line(episode) for episode in episodes))
+    def samples(self, step: int, split: str, lines: Iterable[Mapping[str, Any]]) -> None:
+        self._write(SAMPLES, ({"step": step, "split": split, **line} for line in lines))
 
     def events(self, step: int, events: Iterable[Mapping[str, Any]]) -> None:
         self._write(EVENTS, ({"step": step, **event} for event in events))
@@ -136,7 +110,7 @@ class NoLogs:
     def metrics(self, step: int, values: Mapping[str, float]) -> None:
         pass
 
-    def samples(self, step: int, split: str, episodes: Iterable[Episode]) -> None:
+    def samples(self, step: int, split: str, lines: Iterable[Mapping[str, Any]]) -> None:
         pass
 
     def events(self, step: int, events: Iterable[Mapping[str, Any]]) -> None:

@@ -33,6 +33,16 @@ def svg(figure: Any) -> str:
     return image.getvalue()
 
 
+def pdf(figure: Any) -> bytes:
+    """With TrueType fonts, which publishers ask for."""
+    from matplotlib import rc_context
+
+    document = io.BytesIO()
+    with rc_context({"pdf.fonttype": 42}):
+        figure.savefig(document, format="pdf", metadata={"CreationDate": None})
+    return document.getvalue()
+
+
 def embedded(image: str) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(image.encode(errors="replace")).decode()
 

@@ -89,8 +89,9 @@ class Display:
 
     def evaluated(self, step: int, metrics: Mapping[str, float]) -> None:
         self.doing(self._latest)
+        shown = ("reward", "loss", "accuracy", "auc", *self._headlines)
         for name, value in metrics.items():
-            if name.partition("/")[2] in ("reward", "loss", "accuracy", "auc", *self._headlines):
+            if name.rpartition("/")[2] in shown or name.partition("/")[2] in shown:
                 spread = f" +/- {metrics[f'{name}_stderr']:.3f}" if f"{name}_stderr" in metrics else ""
                 if f"{name}_low" in metrics:
                     spread = f" ({metrics[f'{name}_low']:.3f} to {metrics[f'{name}_high']:.3f})"

@@ -15,7 +15,7 @@ LANGUAGE_MODEL = "language model"
 FREE = (
     *("out", "save_every", "keep_checkpoints", "quiet", "profile", "wandb", "wandb_group", "accept_changed_code"),
     *("mesh", "micro_batch_size", "reference_cache", "decode_slots", "attention", "reward_threads", "skip_no_signal"),
-    *("parallel_envs", "deterministic", "hosts", "host_id", "coordinator"),
+    *("parallel_envs", "deterministic", "hosts", "host_id", "coordinator", "callback"),
 )
 # These are compared by the fingerprint of this name, so files may move.
 FINGERPRINTED = {"model": "model", "data": "train", "eval_data": "eval", "test_data": "test"}

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxpo.data import mixes
 from jaxpo.errors import flag
 from jaxpo.metrics.statistics import ERRORS, interval
-from jaxpo.runs import folder, migrations, page
+from jaxpo.runs import folder, kept, migrations, page
 from jaxpo.runs.journal import Event
 from jaxpo.runs.logs import read_lines
 from jaxpo.runs.migrations import Curves
@@ -30,7 +31,7 @@ def write_report(run: Path, reader: RunReader | None) -> Path:
                 curves[name][line["step"]] = value
     migrations.add_intervals(curves, record)
     headlines = ["reward", *record["headlines"], "loss", "accuracy"]
-    first = [*headlines, "completion_length", "grad_norm"]
+    first = [*headlines, "completion_length", "entropy", "grad_norm"]
     plotted = [name for name in curves if "/" not in name or not name.startswith(("eval/", "test/"))]
     plotted = [name for name in plotted if name not in _NOT_PLOTTED]
     varying = [name for name in plotted if name in first or len(set(curves[name].values())) > 1]
@@ -41,6 +42,7 @@ def write_report(run: Path, reader: RunReader | None) -> Path:
         name=run.resolve().name,
         record=record,
         arguments={flag(name): value for name, value in record["arguments"].items() if name != "method"},
+        best_step=kept.best_step(run, record["arguments"].get("keep_best")),
         last_step=max(curves["step"], default=0),
         step_seconds=float(np.median(list(curves["step_seconds"].values()) or [0])),
         results=_results(curves, headlines),
@@ -48,6 +50,7 @@ def write_report(run: Path, reader: RunReader | None) -> Path:
         plots={name: _plot(name, curves) for name in varying},
         constants={name: next(iter(curves[name].values())) for name in plotted if name not in varying},
         samples=_samples(run),
+        extremes=_extremes(run),
         tables=_tables(events),
         drawings=[_drawing(event) for event in events if "plot" in event],
         episodes=_episodes(events, reader),
@@ -179,6 +182,29 @@ def _tables(events: Sequence[Event]) -> list[dict[str, Any]]:
     ]
 
 
+def _extremes(run: Path) -> list[dict[str, Any]]:
+    """The highest and the lowest reward of the last step, the highest of the first, and the highest of all."""
+    by_step = collections.defaultdict(list)
+    highest: list[dict[str, Any]] = []
+    for line in read_lines(run / folder.SAMPLES):
+        if "token_texts" in line and line["reward"] is not None:
+            by_step[line["step"]].append(line)
+            highest = highest if highest and highest[0]["reward"] > line["reward"] else [line]
+            for step in sorted(by_step)[1:-1]:
+                del by_step[step]
+    if not by_step:
+        return []
+    first, last = (sorted(by_step[step], key=lambda line: -line["reward"]) for step in (min(by_step), max(by_step)))
+    shown: list[dict[str, Any]] = []
+    labels = ("Highest of the last step", "Lowest of the last step", "Highest of the first step", "Highest of all")
+    for label, line in zip(labels, (last[0], last[-1], first[0], *highest), strict=True):
+        if not any(line is other["line"] for other in shown):
+            advantages = line.get("token_advantages") or [line.get("advantage")] * len(line["token_texts"])
+            tokens = list(zip(line["token_texts"], line["token_logp"], advantages, strict=True))
+            shown.append({"label": label, "line": line, "tokens": tokens})
+    return shown
+
+
 def _samples(run: Path) -> dict[str, Any] | None:
     """The same held-out prompts before and after; without any, the first and last training steps' own."""
     first: dict[str, list[Mapping[str, Any]]] = {}
@@ -192,5 +218,8 @@ def _samples(run: Path) -> dict[str, Any] | None:
     chosen = next((split for split in ("eval", "test", "train") if split in first), None)
     if chosen is None:
         return None
-    pairs: Sequence[Any] = list(zip(first[chosen], last[chosen], strict=False))[:_SHOWN_SAMPLES]
-    return {"split": chosen, "pairs": pairs}
+    by_source = collections.defaultdict(list)
+    for before, after in zip(first[chosen], last[chosen], strict=False):
+        by_source[before.get(mixes.COLUMN)].append((before, after))
+    each = max(_SHOWN_SAMPLES // len(by_source), 1)
+    return {"split": chosen, "pairs": [pair for pairs in by_source.values() for pair in pairs[:each]]}

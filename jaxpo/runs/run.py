@@ -3,21 +3,22 @@
 import contextlib
 import dataclasses
 import json
+import os
 import shutil
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
-from jaxpo import codec
+from jaxpo import codec, endpoints
 from jaxpo.devices import hosts
 from jaxpo.devices.signals import deferred_termination
 from jaxpo.errors import full_disk_explained
 from jaxpo.identity import files
 from jaxpo.identity.parts import Identity
-from jaxpo.runs import bucket, changes, checkpoint, folder, wandb
+from jaxpo.runs import bucket, changes, checkpoint, folder, kept, wandb
 from jaxpo.runs.agreement import require_same, shared_by_hosts
 from jaxpo.runs.journal import Journal
 from jaxpo.runs.logs import Logs, NoLogs, read_lines
@@ -55,6 +56,15 @@ class Run:
         """The lines of `samples.jsonl`."""
         return list(read_lines(Path(self.path) / folder.SAMPLES))
 
+    @property
+    def kept_steps(self) -> list[int]:
+        """The steps that have a checkpoint."""
+        return checkpoint.saved_steps(Path(self.path))
+
+    def at(self, step: int | Literal["best"]) -> str:
+        """The name of one of those, for `evaluate`, `export`, `sample` or a `model`."""
+        return f"{os.fspath(self)}@{kept.locate(f'{os.fspath(self)}@{step}').step}"
+
     def curve(self, name: str) -> dict[int, float]:
         """A metric's value at each step that logged it."""
         return {line["step"]: line[name] for line in self.metrics if name in line}
@@ -75,6 +85,7 @@ def run(
     with full_disk_explained(path), deferred_termination() as terminated, contextlib.ExitStack() as held:
         steps, earlier, changed_code = hosts.on_first(lambda: _lock_folder(path, record, identity, held))
         is_new = not steps
+        held.enter_context(endpoints.kept_in(path / folder.REPLIES))
         if is_new:
             now = Progress(0, state, {}, journal.sampled_tokens, is_evaluated=False)
         else:

@@ -1,9 +1,11 @@
 """The options of a run's folder. Each attribute is a flag, and its description is that flag's help."""
 
 import dataclasses
+import inspect
 import re
 
-from jaxpo.errors import require, require_at_least
+from jaxpo.errors import InputError, require, require_at_least
+from jaxpo.usercode import Function
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -15,6 +17,9 @@ class Output:
         save_every: Steps between checkpoints. The last step is always saved.
         keep_checkpoints: How many of the newest checkpoints to keep.
         eval_every: Steps between evaluations, besides those before the first step and after the last.
+        keep_best: Also keep the checkpoint that is best on validation, by a metric such as reward or loss. Lower is
+            better for a loss; min:NAME or max:NAME says so for any other. Load it as RUN@best.
+        callback: A function of the step and its metrics, called after each. True saves and stops the run.
         accept_changed_code: Resume although your code, or a file that it reads, has changed. The report says so.
         quiet: Print no progress.
         profile: Write a trace of the second step that this command takes, or of its only one, to the run's profile/.
@@ -26,6 +31,8 @@ class Output:
     save_every: int = 50
     keep_checkpoints: int = 2
     eval_every: int | None = None
+    keep_best: str | None = None
+    callback: Function | None = None
     accept_changed_code: bool = False
     quiet: bool = False
     profile: bool = False
@@ -35,6 +42,16 @@ class Output:
     def __post_init__(self) -> None:
         require_at_least(1, save_every=self.save_every, keep_checkpoints=self.keep_checkpoints)
         require_at_least(1, eval_every=self.eval_every)
+        is_goal = self.keep_best is None or re.fullmatch("((min|max):)?[^:]+", self.keep_best)
+        require(is_goal, f"--keep-best must be a metric's name, or min:NAME or max:NAME, not {self.keep_best!r}.")
+        require(
+            self.keep_best is None or self.eval_every, "--keep-best needs --eval-every, to have steps to choose from."
+        )
+        if self.callback is not None:
+            try:
+                inspect.signature(self.callback).bind(1, {})
+            except TypeError:
+                raise InputError("--callback must take two arguments: the step, and a dict of its metrics.") from None
         require(self.wandb or self.wandb_group is None, "--wandb-group needs a --wandb project.")
         is_project = self.wandb is None or re.fullmatch(r"([^/]+/)?[^/\\#?%:]+", self.wandb)
         require(is_project, f"--wandb must be PROJECT or ENTITY/PROJECT, without \\ # ? % or :, not {self.wandb!r}.")

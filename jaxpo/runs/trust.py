@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from jaxpo.errors import require
-from jaxpo.rewards.scoring import split_weight
+from jaxpo.rewards.scoring import split_prefix
 from jaxpo.runs import bucket
 from jaxpo.runs.record import FREE, Arguments, Record
 from jaxpo.usercode import Function, find_imported
@@ -19,7 +19,7 @@ _SETTLED_LATER = ("steps", "dtype", "chat")
 
 def remember(arguments: Arguments) -> None:
     named = (part for option in _NAMING_CODE for part in str(arguments.get(option)).split(","))
-    names = [split_weight(part)[1] for part in named if ":" in part]
+    names = [split_prefix(part)[2] for part in named if ":" in part]
     if ".py:" in arguments.get("method", ""):
         names.append(_whole_command(arguments, str(Path.cwd())))
     for name in names:

@@ -38,7 +38,7 @@ class Workload(abc.ABC):
 
     @abc.abstractmethod
     def check_can_evaluate(self) -> None:
-        """Refuse `--eval-every` if nothing is held out for it."""
+        """Refuse `--eval-every` and `--keep-best` if nothing is held out for it."""
 
     @abc.abstractmethod
     def fingerprints(self) -> dict[str, str]:
@@ -65,6 +65,9 @@ class Workload(abc.ABC):
 
     def throughput(self, episodes: Sequence[Any], seconds: float, flops: float) -> dict[str, float]:
         return {}
+
+    def token_texts(self, ids: Sequence[int]) -> list[str]:
+        return list(map(str, ids))
 
     def is_last(self, step: int, sampled_tokens: int) -> bool:
         """Whether the run ends after this step."""

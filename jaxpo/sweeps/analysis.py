@@ -92,7 +92,7 @@ class Analysis:
         """Arms that are the same runs against the same runs count once."""
 
         def runs_of(arm: ArmResult) -> tuple[str, ...]:
-            return tuple(point.runs[self.seeds[0]] for point in arm.points)
+            return tuple(point.runs.get(self.seeds[0], arm.name) for point in arm.points)
 
         return len({(runs_of(arm), runs_of(self.by_name[arm.baseline])) for arm in self.arms if arm.baseline})
 
@@ -138,7 +138,7 @@ class Analysis:
 
     def reported_runs(self, arm: ArmResult) -> dict[int, str]:
         """The finished runs of the arm's chosen point, by seed."""
-        runs = {seed: arm.chosen.runs[seed] for seed in self.seeds} if arm.chosen else {}
+        runs = {seed: arm.chosen.runs[seed] for seed in self.seeds if seed in arm.chosen.runs} if arm.chosen else {}
         return {seed: name for seed, name in runs.items() if self.outcomes[name].status == "finished"}
 
     def _arm(self, entry: ArmEntry) -> ArmResult:

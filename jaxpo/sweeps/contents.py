@@ -11,8 +11,8 @@ from jaxpo.envs import folders
 from jaxpo.identity import files
 from jaxpo.methods.recipes import RECIPES
 from jaxpo.models import hub
-from jaxpo.rewards.scoring import split_weight
-from jaxpo.runs import checkpoint, folder
+from jaxpo.rewards.scoring import split_prefix
+from jaxpo.runs import checkpoint, folder, kept
 from jaxpo.runs.record import run_identity
 
 _NEVER_PATHS = {"", "tiny", *RECIPES, *(name for functions in BUILT_IN.values() for name in functions)}
@@ -21,8 +21,13 @@ _OF_A_MODEL = (hub.CONFIG_FILE, "generation_config.json", *hub.TOKENIZER_FILES, 
 
 def names_in(values: Iterable[Any]) -> list[str]:
     """The texts among these arguments that may name something on the disk."""
-    texts = [item for value in values for item in (value if isinstance(value, list) else [value]) if type(item) is str]
-    return sorted({split_weight(part.strip())[1] for text in texts for part in (text, *text.split(","))} - _NEVER_PATHS)
+    texts = [
+        item for value in values for item in (value if isinstance(value, list) else [value]) if isinstance(item, str)
+    ]
+    parts = (part for text in texts for part in (text, *text.split(","), *text.split(" + ")))
+    names = {split_prefix(part.strip())[2] for part in parts}
+    names |= {name.partition("=")[2] for name in names if not Path(name[:255]).exists()}  # of a weighted source
+    return sorted(names - _NEVER_PATHS)
 
 
 def contents_of(values: Iterable[Any]) -> dict[str, str]:
@@ -39,6 +44,8 @@ def content_of(name: str) -> str | None:
             return files.digest(path)
         if folder.is_run(path):
             return f"{run_identity(folder.read_record(path))}@{checkpoint.saved_steps(path)[-1:]}"
+        if (at := kept.locate(name)).step is not None:
+            return f"{run_identity(folder.read_record(at.path))}@{[at.step]}"
         held = {file for pattern in _OF_A_MODEL for file in path.glob(pattern)}
         if name.strip("./~") and (held := held or set(folders.files_in(path))):
             return hashlib.sha256("".join(map(files.digest, sorted(held))).encode()).hexdigest()[:16]

@@ -19,7 +19,7 @@ from jaxpo.models import hub
 from jaxpo.runs import folder
 from jaxpo.runs.procedure import Procedure
 from jaxpo.sweeps import contents, record
-from jaxpo.usercode import as_named, is_built_in, name_of, source_digest
+from jaxpo.usercode import as_named, is_built_in, is_in_names, name_of, source_digest
 
 _DEEPEST = 12
 # A cached function holds the name of its module.
@@ -69,7 +69,7 @@ def _object_digest(value: Any) -> str:
         if depth > _DEEPEST or inspect.ismodule(item):
             return type(item).__name__
         if isinstance(item, dict):
-            return [parts((key, as_named(key, element)), depth + 1) for key, element in item.items()]
+            return [parts((key, as_named(key, own)), depth + 1) for key, own in item.items() if is_in_names(key, own)]
         if isinstance(item, tuple | list):
             return [parts(element, depth + 1) for element in item]
         if isinstance(item, functools.partial):

@@ -80,27 +80,31 @@ class Executor(Protocol):
         """End whatever is still running."""
 
 
+@dataclasses.dataclass(frozen=True)
 class ThisProcess:
+    quiet: bool = True
+
     def check(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
             rehearse(job)
 
     def run(self, jobs: Sequence[Job]) -> Iterator[Job]:
         for job in jobs:
-            execute(job)
+            execute(job, self.quiet)
             yield job
 
     def close(self) -> None:
         pass
 
 
-def execute(job: Job) -> None:
-    """Train or resume. An error is recorded, not raised."""
+def execute(job: Job, quiet: bool = True) -> None:
+    """Train or resume. An error is recorded, not raised. Only a warm start, which all wait for, may show progress."""
+    quiet = quiet or not job.name.startswith(record.WARM_STARTS)
     # A job left by a sweep that was killed may still be at this run; then wait for it.
     with filelock.FileLock(job.sweep / record.LOCKS / Path(job.name).name), contextlib.chdir(job.directory):
         try:
             if not job.is_finished:
-                options = {"quiet": True} | job.options | _ALONE | {"out": str(job.sweep / job.name)}
+                options = {"quiet": quiet} | job.options | _ALONE | {"out": str(job.sweep / job.name)}
                 peers = peers_of(job.sweep, job.name)
                 _require_unchanged(job, options, {name for peer in peers for name in peer["caches"]})
                 train.train_among(job.method, options, peers, job.digests.code)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import os
 import re
 import subprocess
@@ -63,7 +64,10 @@ def pickled(jobs: Any) -> bytes:
 class Workers:
     """Each is a pool of one process, so that it has its own share, and a crash costs the others nothing."""
 
-    def __init__(self, jobs: Mapping[str, Job], count: int, shares: Sequence[Share] | None = None) -> None:
+    def __init__(
+        self, jobs: Mapping[str, Job], count: int, shares: Sequence[Share] | None = None, quiet: bool = True
+    ) -> None:
+        self._quiet = quiet
         self._jobs, self._count, self._shares = pickled(jobs), count, shares
         self._pools: dict[int, loky.ProcessPoolExecutor] = {}
         self._busy: dict[futures.Future[None], tuple[int, Job]] = {}
@@ -73,7 +77,8 @@ class Workers:
             require(crash is None, str(crash))
 
     def run(self, jobs: Sequence[Job]) -> Iterator[Job]:
-        for job, crash in self._map(execute, jobs):
+        quiet = self._quiet or len(jobs) > 1  # or their lines would mingle
+        for job, crash in self._map(functools.partial(execute, quiet=quiet), jobs):
             if crash is not None:
                 record.write_error(job.sweep, job.name, crash)
             yield job

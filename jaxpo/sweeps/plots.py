@@ -1,7 +1,9 @@
-"""A sweep's plots, as SVG: the comparison, learning curves, and sensitivity to each setting."""
+"""A sweep's plots: the comparison, learning curves, and sensitivity to each setting."""
 
 import collections
+import itertools
 import math
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,13 +16,22 @@ from jaxpo.runs import page
 from jaxpo.sweeps import notes
 from jaxpo.sweeps.analysis import Analysis, ArmResult
 from jaxpo.sweeps.arms import describe, show
-from jaxpo.sweeps.curves import band
+from jaxpo.sweeps.curves import Band, band
 from jaxpo.sweeps.outcomes import read_curves
 
 _BASELINE = "#30363d"
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a4fa3")  # told apart by most eyes
 _VERDICTS = {"better": "#009e73", "worse": "#d55e00"}
 _LONGEST_LABEL = 60
+_OF_TRAINING = ("train/completion_length", "train/policy/clip_fraction", "train/entropy")
+
+
+class _Panel(NamedTuple):
+    """One metric against one cost, with a band for each arm that has it."""
+
+    name: str
+    cost: str
+    bands: list[Band | None]
 
 
 class _Series(NamedTuple):
@@ -31,15 +42,39 @@ class _Series(NamedTuple):
 
 
 def draw_all(analysis: Analysis) -> dict[str, str]:
-    """Each plot by its file's name, which starts with its kind."""
-    if not any(row.values for row in analysis.rows) and not any(p.validation for a in analysis.arms for p in a.points):
+    """Each figure of the report by its file's name, which starts with its kind."""
+    if not _has_results(analysis):
         return {}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, in its own fonts
         figures: dict[str, Figure | None] = {"comparison": _comparison(analysis)}
-        figures |= {f"curves-{n}": _curves(analysis, arms) for n, arms in enumerate(_families(analysis), 1)}
-        figures["sensitivity"] = _sensitivity(analysis)
+        for number, arms in enumerate(_families(analysis), 1):
+            learning, training = _panels(analysis, arms)
+            figures[f"curves-{number}"] = _curves(learning, arms)
+            figures[f"training-{number}"] = _curves([training] if training else [], arms, shares_axis=False)
+        figures["sensitivity"] = _sensitivity(analysis, _sensitivities(analysis))
         return {f"{name}.svg": page.svg(figure) for name, figure in figures.items() if figure is not None}
+
+
+def draw_panels(analysis: Analysis) -> dict[str, bytes]:
+    """Every plot alone, with its own legend, as a PDF."""
+    if not _has_results(analysis):
+        return {}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figures: dict[str, Figure | None] = {"comparison": _comparison(analysis)}
+        for number, arms in enumerate(_families(analysis), 1):
+            learning, training = _panels(analysis, arms)
+            for panel in (*itertools.chain(*learning), *training):
+                figures[f"{panel.name} by {panel.cost} {number}"] = _curves([[panel]], arms)
+        for number, one in enumerate(_sensitivities(analysis), 1):
+            figures[f"sensitivity to {one[0]} {number}"] = _sensitivity(analysis, [one])
+        named = {re.sub(r"\W+", "-", name)[-100:]: figure for name, figure in figures.items() if figure is not None}
+        return {f"{name}.pdf": page.pdf(figure) for name, figure in named.items()}
+
+
+def _has_results(analysis: Analysis) -> bool:
+    return any(row.values for row in analysis.rows) or any(p.validation for a in analysis.arms for p in a.points)
 
 
 def _comparison(analysis: Analysis) -> Figure:
@@ -89,44 +124,53 @@ def _families(analysis: Analysis) -> list[list[ArmResult]]:
     return families
 
 
-def _curves(analysis: Analysis, arms: Sequence[ArmResult]) -> Figure | None:
+def _panels(analysis: Analysis, arms: Sequence[ArmResult]) -> tuple[list[list[_Panel]], list[_Panel]]:
+    """A row of the metric against each cost for validation and for training, and the signs of training's health."""
     logs = [[read_curves(analysis.path / run) for run in analysis.reported_runs(arm).values()] for arm in arms]
     metric = analysis.measure.metric
     bands = {name: [band(runs, name) for runs in logs] for name in (f"eval/{metric}", f"train/{metric}")}
     bands = {name: found for name, found in bands.items() if any(found)}
-    if not bands:
-        return None
     samples = any(one and one.costs["sampled tokens"].any() for found in bands.values() for one in found)
     has_tokens = any(one and one.costs["tokens"].any() for found in bands.values() for one in found)
     costs = ["steps", "seconds"]
     if samples or has_tokens:
         costs.insert(1, "sampled tokens" if samples else "tokens")
-    figure = Figure(figsize=(11, 0.6 + 2.6 * len(bands)), layout="constrained")
-    lines = {}
-    for (name, found), row in zip(
-        bands.items(), figure.subplots(len(bands), len(costs), sharey="row", squeeze=False), strict=True
-    ):
-        for cost, axes in zip(costs, row, strict=True):
-            for arm, one, colour in zip(arms, found, (_BASELINE, *_COLOURS), strict=False):
-                if one is not None:
-                    x, marker = one.costs[cost], "." if len(one.mean) < 12 else None
-                    axes.fill_between(x, one.mean - one.margin, one.mean + one.margin, color=colour, alpha=0.13, lw=0)
-                    (lines[arm.name],) = axes.plot(x, one.mean, color=colour, marker=marker, lw=1.4)
-            page.label(axes, f"{notes.split_of(name)} {metric}" if cost == "steps" else "", cost)
-            axes.xaxis.set_major_locator(MaxNLocator(6, integer=cost != "seconds"))
-            if "tokens" in cost:
-                axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    _legend(figure, lines, loc="outside lower center", ncols=4 if max(map(len, lines)) < 36 else 2)
+    training = (_Panel(name, "steps", [band(runs, name) for runs in logs]) for name in _OF_TRAINING)
+    learning = [[_Panel(name, cost, found) for cost in costs] for name, found in bands.items()]
+    return learning, [panel for panel in training if any(panel.bands) and panel.name not in bands]
+
+
+def _curves(rows: Sequence[Sequence[_Panel]], arms: Sequence[ArmResult], shares_axis: bool = True) -> Figure | None:
+    if not rows:
+        return None
+    is_alone, lines = len(rows[0]) == 1, {}
+    figure = Figure(figsize=(5 if is_alone else 11, 0.6 + 2.6 * len(rows)), layout="constrained")
+    grid = figure.subplots(len(rows), len(rows[0]), sharey="row" if shares_axis else False, squeeze=False)
+    for (name, cost, bands), axes in zip(itertools.chain(*rows), grid.flat, strict=True):
+        for arm, one, colour in zip(arms, bands, (_BASELINE, *_COLOURS), strict=False):
+            if one is not None:
+                x, marker = one.costs[cost], "." if len(one.mean) < 12 else None
+                axes.fill_between(x, one.mean - one.margin, one.mean + one.margin, color=colour, alpha=0.13, lw=0)
+                (lines[arm.name],) = axes.plot(x, one.mean, color=colour, marker=marker, lw=1.4)
+        title = f"{notes.split_of(name)} {name.partition('/')[2]}"
+        page.label(axes, title if cost == "steps" or is_alone else "", cost)
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=cost != "seconds"))
+        if "tokens" in cost:
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    columns = 4 if max(map(len, lines)) < 36 else 2
+    _legend(figure, lines, loc="outside lower center", ncols=columns // 2 if is_alone else columns)
     return figure
 
 
-def _sensitivity(analysis: Analysis) -> Figure | None:
-    by_key = _series(analysis)
-    panels = [
+def _sensitivities(analysis: Analysis) -> list[tuple[str, dict[str, _Series]]]:
+    return [
         (key, dict(list(series.items())[start : start + len(_COLOURS)]))
-        for key, series in by_key.items()
+        for key, series in _series(analysis).items()
         for start in range(0, len(series), len(_COLOURS))
     ]
+
+
+def _sensitivity(analysis: Analysis, panels: Sequence[tuple[str, dict[str, _Series]]]) -> Figure | None:
     if not panels:
         return None
     columns = min(len(panels), 2)

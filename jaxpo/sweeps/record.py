@@ -15,6 +15,8 @@ FORMAT_VERSION = 1
 RECORD, RUNS, WARM_STARTS, ERRORS, LOCKS = "sweep.json", "runs", "warm_starts", "errors", ".locks"
 RESULTS, MARKDOWN, LATEX, PLOTS, EARLIER = "results.csv", "table.md", "table.tex", "plots", "earlier"
 
+ARMS, PANELS = "arms", "pdf"
+
 logger = logging.getLogger("jaxpo")
 
 Status = Literal["finished", "failed", "partial", "pending"]
@@ -42,6 +44,7 @@ class SweepRecord(TypedDict):
     metric: str | None
     goal: str | None
     also: NotRequired[list[str]]
+    gathered: NotRequired[bool]  # from runs that no sweep made, so an arm may lack a seed
     arms: list[ArmEntry]
 
 

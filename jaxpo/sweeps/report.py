@@ -5,35 +5,59 @@ import os
 from pathlib import Path
 from typing import Any
 
-from jaxpo.errors import InputError
+from jaxpo.errors import InputError, require
 from jaxpo.runs import folder, page
 from jaxpo.runs.logs import read_lines
 from jaxpo.sweeps import notes, record, tables
 from jaxpo.sweeps.analysis import Analysis
 from jaxpo.sweeps.arms import describe
+from jaxpo.sweeps.gathered import gather
+from jaxpo.sweeps.links import write_links
 from jaxpo.sweeps.results import Results
 
 _SHOWN_PROMPTS = 3
 
 
-def report(path: str | os.PathLike[str], /) -> Results:
-    """Write a sweep's `results.csv`, `table.md`, `table.tex`, `plots/` and `report.html` from its runs so far."""
-    from jaxpo.sweeps.plots import draw_all  # matplotlib is slow to import
+def report(
+    path: str | os.PathLike[str],
+    /,
+    *more: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    metric: str | None = None,
+) -> Results:
+    """Write the tables, `plots/` and `report.html` of a sweep so far, or of any finished runs, to compare them.
 
-    results = Results(path)
+    Args:
+        out: For runs: the folder of their comparison. The first run is the baseline.
+        metric: For runs: what to compare them by. By default the reward, the accuracy or the loss.
+    """
+    if out is None:
+        require(not more and metric is None, "To compare runs, give the folder for the report as --out.")
+        return _write(Results(path))
+    gather([path, *more], Path(out).expanduser(), metric)
+    return _write(Results(out))
+
+
+def _write(results: Results) -> Results:
+    from jaxpo.sweeps.plots import draw_all, draw_panels  # matplotlib is slow to import
+
     analysis, out = results._analysis, results.path
+    write_links(out, record.read_record(out))
     folder.write_atomically(out / record.RESULTS, tables.results_csv(analysis))
     folder.write_atomically(out / record.MARKDOWN, tables.markdown(analysis))
     folder.write_atomically(out / record.LATEX, tables.latex(analysis))
     plots = draw_all(analysis)
     (out / record.PLOTS).mkdir(exist_ok=True)
-    for pattern in ("comparison.svg", "curves-*.svg", "sensitivity.svg"):
+    for pattern in ("comparison.svg", "curves-*.svg", "training-*.svg", "sensitivity.svg", f"{record.PANELS}/*.pdf"):
         for outdated in (out / record.PLOTS).glob(pattern):
             outdated.unlink()
     images = collections.defaultdict(list)
     for name, image in plots.items():
         folder.write_atomically(out / record.PLOTS / name, image)
         images[Path(name).stem.partition("-")[0]].append(page.embedded(image))
+    for name, document in draw_panels(analysis).items():
+        (out / record.PLOTS / record.PANELS).mkdir(exist_ok=True)
+        (out / record.PLOTS / record.PANELS / name).write_bytes(document)
     html = page.render(
         "sweeps/report.html.jinja",
         name=out.name,

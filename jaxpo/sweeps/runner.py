@@ -14,6 +14,7 @@ from jaxpo.runs import bucket
 from jaxpo.sweeps import record
 from jaxpo.sweeps.analysis import Analysis
 from jaxpo.sweeps.jobs import Executor, Job, ThisProcess, rehearse
+from jaxpo.sweeps.links import write_links
 from jaxpo.sweeps.local import Workers
 from jaxpo.sweeps.notes import counted
 from jaxpo.sweeps.outcomes import read_outcome
@@ -63,11 +64,11 @@ def sweep(
         if not quiet:
             print(text, file=sys.stderr, flush=True)
 
-    executor: Executor = ThisProcess()
+    executor: Executor = ThisProcess(quiet)
     if slurm:
         executor = Slurm(plan.jobs, path, checked.slurm, workers)
     elif workers is not None and workers > 1:
-        executor = Workers(plan.jobs, workers)
+        executor = Workers(plan.jobs, workers, quiet=quiet)
     with contextlib.closing(executor):
         executor.check(_one_of_each_kind(job for job in _expected(plan, path) if not job.is_finished))
         with full_disk_explained(path), record.locked(path):
@@ -97,6 +98,7 @@ def _run(plan: Plan, path: Path, executor: Executor, say: Callable[[str], None])
         ready = [job for job in stage if job.after is None or job.after.is_finished]
         say(f"{counted(len(ready), 'warm start' if starts else 'run')} to go.")
         for number, job in enumerate(executor.run(ready), 1):
+            write_links(path, plan.record)
             say(f"[{number}/{len(ready)}] {job.label}: {_how_it_went(job, plan.record['metric'])}")
     if not tried:
         say("Every run has already finished.")

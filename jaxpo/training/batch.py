@@ -38,6 +38,8 @@ class Batch:
         max_new_tokens: The sampler's limit, if the rows were sampled.
         paired: Each even row is a chosen response, and the next one the rejected response to the same prompt.
         draw: If any row is a branch: a number for each generated token, which the copies of one token have in common.
+        support: If sampling was truncated: from how many of the likeliest tokens each was drawn, or 0 for all.
+        step: The step in which each row was sampled.
     """
 
     prompts: tuple[tuple[int, ...], ...]
@@ -52,6 +54,8 @@ class Batch:
     max_new_tokens: int | None = None
     paired: bool = False
     draw: Int[np.ndarray, "N T"] | None = None
+    support: Int[np.ndarray, "N T"] | None = None
+    step: Int[np.ndarray, " N"] | None = None
 
     def with_columns(self, **columns: ArrayLike) -> Batch:
         """A copy with these columns added or replaced."""
@@ -95,7 +99,7 @@ def to_batch(episodes: Sequence[Episode], max_tokens: int | None = None) -> Batc
         width = min(width, max_tokens)
     shape = len(rows), width
     tokens, temperature, logp = np.zeros(shape, np.int32), np.ones(shape, np.float32), np.zeros(shape, np.float32)
-    mask, stop_banned = np.zeros(shape, bool), np.zeros(shape, bool)
+    mask, stop_banned, support = np.zeros(shape, bool), np.zeros(shape, bool), np.zeros(shape, np.int32)
     for row, (index, turns) in enumerate(rows):
         opening = len(turns[0].context)
         continuation = (turns[-1].context + turns[-1].ids)[opening:]
@@ -107,6 +111,7 @@ def to_batch(episodes: Sequence[Episode], max_tokens: int | None = None) -> Batc
             mask[span] = is_trained
             temperature[span], logp[span] = turn.temperature, turn.logp or 0
             stop_banned[span] = np.arange(len(turn.ids)) < turn.min_tokens
+            support[span] = turn.support or 0
 
     owners = [episodes[index] for index, _ in rows]
     columns = _numeric_columns(owners)
@@ -115,6 +120,8 @@ def to_batch(episodes: Sequence[Episode], max_tokens: int | None = None) -> Batc
     prompts, group = tuple(turns[0].context for _, turns in rows), np.array([owner.group for owner in owners])
     episode = np.array([index for index, _ in rows])
     batch = Batch(prompts, tokens, mask, temperature, stop_banned, group, episode, columns, max_new_tokens=max_tokens)
+    step = np.array([owner.id[0] for owner in owners])
+    batch = dataclasses.replace(batch, support=support if support.any() else None, step=step)
     return dataclasses.replace(batch, draw=_draws(batch, episodes)) if any(e.lineage for e in episodes) else batch
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -22,7 +22,7 @@ from jaxpo.models.head import token_statistics
 from jaxpo.models.recording import Replay
 from jaxpo.rollout.generate import Recording
 from jaxpo.rollout.layout import padded_length
-from jaxpo.training import memory, reuse
+from jaxpo.training import memory, reuse, vocabulary
 from jaxpo.training.batch import Batch
 from jaxpo.training.objective import StaticTerm, Term, Weights, evaluate_terms, reduction_weights, split_terms
 from jaxpo.training.packing import PackedRows, Packing, blocks_of, pack, real_lengths, shared_opening, write_packs
@@ -44,6 +44,15 @@ class MicroBatch(NamedTuple):
     of_tokens: tuple[dict[str, Array], dict[str, Array], Array]  # columns, each term's weights, the token mean's
     of_rows: tuple[dict[str, Array], Array]  # columns, the weights of a mean over sequences
     recorded: reuse.Recorded | None = None
+
+
+class Given(NamedTuple):
+    """A loss function's arrays, besides the weights that train and the micro-batch."""
+
+    hyperparameters: Any
+    frozen: Params | None = None  # the policy's weights that do not train
+    others: tuple[Params, ...] = ()  # of the reference and the teacher, if the loss asks for their states
+    products: Array | None = None  # that the sampler recorded
 
 
 def model_names(architecture: Architecture) -> tuple[str, ...]:
@@ -88,11 +97,10 @@ class LanguageLoss:
     names: frozenset[str]  # what the model is asked for
     width: int
     longest: int | None
+    others: tuple[tuple[str, Architecture], ...] = ()  # by the prefix of their inputs
 
-    def __call__(self, params: Params, micro: MicroBatch, given: Any) -> tuple[Array, dict[str, Array]]:
-        """`given` holds the objective's hyperparameters, the weights that do not train, and any recorded products."""
-        hyperparameters, frozen, *products = given
-        lines = micro.of_rows[1].shape[1]
+    def __call__(self, params: Params, micro: MicroBatch, given: Given) -> tuple[Array, dict[str, Array]]:
+        hyperparameters, lines = given.hyperparameters, micro.of_rows[1].shape[1]
 
         def as_rows(values: Array) -> Array:
             def spread(values: Array, line: Array, column: Array) -> Array:
@@ -102,10 +110,17 @@ class LanguageLoss:
             return jax.vmap(spread)(values, micro.line, micro.column).reshape(-1, self.width, *values.shape[2:])
 
         replay = known_logp = None
-        if micro.recorded is not None:
-            replay, known_logp = Replay(products[0], jnp.asarray(micro.recorded.place)), micro.recorded.logp
-        weights = join_params(frozen, params)
+        if micro.recorded is not None and given.products is not None:
+            replay, known_logp = Replay(given.products, jnp.asarray(micro.recorded.place)), micro.recorded.logp
+        weights = join_params(given.frozen or {}, params)
         found = forward(self.architecture, weights, micro.packed, self.names, self.longest, replay, known_logp)
+        models = {"": Model(self.architecture, weights)}
+        for (prefix, other), own in zip(self.others, given.others, strict=True):
+            models[prefix] = Model(other, jax.lax.stop_gradient(own))
+            longest = attention.sequence_bound(other.kernel, self.longest or micro.line.shape[1])
+            found[f"{prefix}hidden"] = forward(*models[prefix], micro.packed, ["hidden"], longest)["hidden"]
+        found["token_ids"] = jnp.asarray(micro.packed.targets.token)
+        results = jax.tree.map(as_rows, self._over_vocabulary(models, found, micro, hyperparameters))
         found, (columns, term_weights, token_weights) = jax.tree.map(as_rows, (found, micro.of_tokens))
         row_columns, sequence_weights = jax.tree.map(jnp.ravel, micro.of_rows)
         # Until the first update on a batch, the old policy is this one, and needs no pass of its own.
@@ -113,16 +128,28 @@ class LanguageLoss:
         inputs = {**unmoved, **row_columns, **columns, **found}
         if "is_reference" in inputs:  # a pass of another shape sums in another order, which bfloat16 shows
             inputs["ref_logp"] = jnp.where(inputs["is_reference"][:, None] > 0, unmoved["old_logp"], inputs["ref_logp"])
-        evaluate = evaluate_pair_terms if self.paired else evaluate_terms
-        loss, metrics = evaluate(
-            self.terms, hyperparameters, inputs, Weights(term_weights, token_weights, sequence_weights)
-        )
-        if "sampler_logp" in columns and (
-            replay is None or "old_logp" in columns
-        ):  # or it would compare one pass with itself
+        shares = Weights(term_weights, token_weights, sequence_weights)
+        if self.paired:
+            loss, metrics = evaluate_pair_terms(self.terms, hyperparameters, inputs, shares)
+        else:
+            loss, metrics = evaluate_terms(self.terms, hyperparameters, inputs, shares, results)
+        is_own_pass = replay is None or "old_logp" in columns  # or it would compare one pass with itself
+        if "sampler_logp" in columns and is_own_pass:
             gap = jnp.where(columns["mask"], jnp.abs(inputs["old_logp"] - columns["sampler_logp"]), 0)
             metrics["sampler_gap"] = (gap * token_weights).sum()
         return loss, metrics
+
+    def _over_vocabulary(
+        self, models: Mapping[str, Model], found: Mapping[str, Array], micro: MicroBatch, hyperparameters: Any
+    ) -> dict[str, Any]:
+        """The results of the terms that take the whole vocabulary, at each target."""
+        terms = [term for term in self.terms if vocabulary.is_asked(term.inputs)]
+        if not terms:
+            return {}
+        of_rows = {name: jnp.take_along_axis(own, micro.line, 1, mode="clip") for name, own in micro.of_rows[0].items()}
+        unmoved = {"old_logp": jax.lax.stop_gradient(found["logp"])} if "logp" in found else {}
+        inputs = {**unmoved, **of_rows, **micro.of_tokens[0], **found}
+        return vocabulary.call_in_chunks(terms, hyperparameters, inputs, models, micro.packed.targets)
 
 
 def pack_loss(
@@ -134,13 +161,23 @@ def pack_loss(
     shards: int,
     lengths: Int[np.ndarray, " N"] | None = None,
     recording: Recording | None = None,
+    others: Mapping[str, Model] = {},
 ) -> tuple[LanguageLoss, Stack, dict[str, Any]]:
     """A loss function, its micro-batches on the host, and its settings. A row of length 0 still counts in means."""
     static_terms, hyperparameters = split_terms(terms, step)
     asked = inputs_needed(terms)
     if "sampler_logp" in batch.columns or "old_logp" in asked:
         asked.add("logp")
-    needed = asked - {*model_names(architecture), "mask", "old_logp"}
+    needed = asked - {
+        *model_names(architecture),
+        *vocabulary.NAMES,
+        *vocabulary.STATES,
+        "mask",
+        "old_logp",
+        "token_ids",
+    }
+    for model in vocabulary.models_needed(asked):
+        require(model in others, f"A loss asks for the {model} model's logits or states, which are not offered here.")
     for name in sorted(needed):
         require(name in batch.columns, f"A loss asks for {name!r}, but no slot added that column to the batch.")
     optional = {"old_logp", "sampler_logp"}
@@ -153,15 +190,24 @@ def pack_loss(
 
     lengths = real_lengths(batch) if lengths is None else lengths
     tokens = cost.micro_batch_tokens(architecture)
-    packing = pack(batch, lengths, shards, tokens, micro_batch_size, tight_view="hidden" in asked)
+    packing = pack(batch, lengths, shards, tokens, micro_batch_size, tight_view=_views_states(terms))
     of_tokens = jax.tree.map(packing.of_tokens, (per_token | {"mask": batch.mask}, weights.terms, weights.token))
     of_rows = jax.tree.map(packing.of_rows, (per_row, weights.sequence))
     recorded = None if recording is None else reuse.find(recording, batch, lengths, packing)
     micro_batches = MicroBatch._make((packing.packed, packing.line, packing.column, of_tokens, of_rows, recorded))
     names = frozenset(asked.intersection(model_names(architecture)))
+    if vocabulary.is_asked(asked):
+        names |= {"hidden"}
     longest = attention.sequence_bound(architecture.kernel, packing.longest)
-    function = LanguageLoss(architecture, static_terms, batch.paired, names, packing.width, longest)
+    prefixed = tuple((f"{name}_", model.architecture) for name, model in others.items())
+    function = LanguageLoss(architecture, static_terms, batch.paired, names, packing.width, longest, prefixed)
     return function, Stack(micro_batches, np.int32(packing.used)), hyperparameters
+
+
+def _views_states(terms: Sequence[Term]) -> bool:
+    """Whether a loss is shown hidden states by row, as `[N, T, D]`."""
+    by_row = [term for term in terms if not vocabulary.is_asked(term.inputs)]
+    return not inputs_needed(by_row).isdisjoint(("hidden", *vocabulary.STATES))
 
 
 def prepare_loss(
@@ -173,31 +219,41 @@ def prepare_loss(
     frozen: Params | None = None,
     lengths: Int[np.ndarray, " N"] | None = None,
     recording: Recording | None = None,
-) -> tuple[LanguageLoss, Stack, Any]:
+    others: Mapping[str, Model] = {},
+) -> tuple[LanguageLoss, Stack, Given]:
     """The train step's loss function, its micro-batches on the mesh, and its other arrays.
 
-    A recording must be of the weights that the function will be given.
+    A recording must be of the weights that the function will be given. `others` are the `ref` and the `teacher`.
     """
     mesh = architecture.mesh
     function, stack, hyperparameters = pack_loss(
-        architecture, batch, terms, step, micro_batch_size, batch_shards(mesh), lengths, recording
+        architecture, batch, terms, step, micro_batch_size, batch_shards(mesh), lengths, recording, others
     )
-    products = [] if recording is None or stack.micro_batches.recorded is None else [recording.products]
+    products = None if recording is None or stack.micro_batches.recorded is None else recording.products
     return (
         function,
         Stack(put_on_mesh(stack.micro_batches, mesh, None, "batch"), stack.used),
-        (hyperparameters, frozen or {}, *products),
+        Given(hyperparameters, frozen, tuple(model.params for model in others.values()), products),
     )
 
 
 @memory.explained("inspect")
-def evaluate_loss(model: Model, batch: Batch, terms: Sequence[Term], step: int, micro_batch_size: int | None) -> float:
-    mesh = model.architecture.mesh
+def evaluate_loss(
+    model: Model,
+    batch: Batch,
+    terms: Sequence[Term],
+    step: int,
+    micro_batch_size: int | None,
+    others: Mapping[str, Model] = {},
+    with_gradient: bool = False,
+) -> float:
+    """`with_gradient` adds that of the last norm's scale, which is cheap, and is finite only if the loss's is."""
     function, stack, hyperparameters = pack_loss(
-        model.architecture, batch, terms, step, micro_batch_size, batch_shards(mesh)
+        model.architecture, batch, terms, step, micro_batch_size, batch_shards(model.architecture.mesh), others=others
     )
+    given = Given(hyperparameters, None, tuple(other.params for other in others.values()))
     parts = (_one(stack.micro_batches, index, model.architecture) for index in range(stack.used))
-    return float(sum(hosts.fetch([_loss(function, model.params, part, (hyperparameters, {})) for part in parts])))
+    return float(sum(hosts.fetch([_loss(function, with_gradient, model.params, part, given) for part in parts])))
 
 
 def forward_flops(architecture: Architecture, batch: Batch, lengths: Int[np.ndarray, " N"]) -> float:
@@ -259,9 +315,16 @@ def _one(stacked: Any, index: int, architecture: Architecture) -> Any:
     return put_on_mesh(jax.tree.map(operator.itemgetter(index), stacked), architecture.mesh, "batch")
 
 
-@functools.partial(Program, static_argnums=0)
-def _loss(function: LanguageLoss, params: Params, micro: MicroBatch, given: Any) -> Float[Array, ""]:
-    return function(params, micro, given)[0]
+@functools.partial(Program, static_argnums=(0, 1))
+def _loss(
+    function: LanguageLoss, with_gradient: bool, params: Params, micro: MicroBatch, given: Given
+) -> Float[Array, ""]:
+    if not with_gradient:
+        return function(params, micro, given)[0]
+    # A model of the user's has no weight that is known to come last.
+    last = {"final_norm": params["final_norm"]} if "final_norm" in params else params
+    loss, gradient = jax.value_and_grad(lambda own: function(params | own, micro, given)[0])(last)
+    return loss + sum(part.sum() for part in jax.tree.leaves(gradient))
 
 
 _inspect = Program(forward, static_argnames=("architecture", "names", "longest"))

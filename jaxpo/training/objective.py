@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpo import reductions
+from jaxpo import extremes, reductions
 from jaxpo.errors import require
-from jaxpo.usercode import Function, inputs_of, name_of, split_hyperparameters, unwrap
+from jaxpo.usercode import Function, at_step, inputs_of, name_of, split_hyperparameters, unwrap
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
@@ -25,15 +25,15 @@ class Term:
 
     Attributes:
         name: Its name in the metrics.
-        loss: A pure loss. Set its hyperparameters with `functools.partial`; a float may be a function of the step.
-        weight: Its weight in the sum.
+        loss: A pure loss. Set its hyperparameters with `functools.partial`; a number may be a function of the step.
+        weight: Its weight in the sum, or a function of the step that gives it.
         reduction: How its values per token are averaged. Values per sequence are averaged over the sequences.
         factor: A function like a loss, whose values per token multiply those of the loss: an importance weight.
     """
 
     name: str
     loss: Function
-    weight: float = 1.0
+    weight: float | Function = 1.0
     reduction: Function = reductions.token_mean
     factor: Function | None = None
 
@@ -67,7 +67,8 @@ def split_terms(terms: Sequence[Term], step: int) -> tuple[tuple[StaticTerm, ...
         static, floats = _split_function(term.name, term.loss, step)
         factor, factor_floats = _split_function(term.name, term.factor, step) if term.factor else (None, {})
         static_terms.append(static._replace(factor=factor))
-        hyperparameters[term.name] = {"weight": np.float32(term.weight), "floats": floats, "factor": factor_floats}
+        weight = np.float32(at_step(term.weight, step, f"The weight of the {term.name} term"))
+        hyperparameters[term.name] = {"weight": weight, "floats": floats, "factor": factor_floats}
     return tuple(static_terms), hyperparameters
 
 
@@ -99,9 +100,13 @@ _jitted = functools.lru_cache(maxsize=32)(jax.jit)
 
 
 def evaluate_terms(
-    terms: Sequence[StaticTerm], hyperparameters: Mapping[str, Any], inputs: Mapping[str, Array], weights: Weights
-) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
-    """A micro-batch's share of the loss and of each metric."""
+    terms: Sequence[StaticTerm],
+    hyperparameters: Mapping[str, Any],
+    inputs: Mapping[str, Array],
+    weights: Weights,
+    results: Mapping[str, tuple[Array, dict[str, Any]]] = {},
+) -> tuple[Float[Array, ""], dict[str, Any]]:
+    """A micro-batch's share of the loss and of each metric. `results` are those of terms that were called already."""
     mask = inputs["mask"]
     trained = mask.any(axis=1)
     if "advantage" in inputs:  # per token, even where the credit slot gave one for each episode
@@ -113,8 +118,11 @@ def evaluate_terms(
             return jnp.where(trained[:, None], values.reshape(-1, 1), 0)
         return jnp.where(mask.reshape(mask.shape + (1,) * (values.ndim - 2)), values, 0)
 
-    def reduce(values: Any, token_weights: Any, what: str) -> Float[Array, ""]:
+    def reduce(given: Any, token_weights: Any, what: str) -> Any:
+        values = extremes.unwrapped(given)
         shape = jnp.shape(values) if isinstance(values, jax.Array | np.ndarray | float | int) else None
+        if shape == mask.shape and extremes.is_extreme(given):
+            return extremes.over(given, mask)
         if shape == mask.shape:
             return (jnp.where(mask, values, 0) * token_weights).sum()
         got = f"an array of shape {shape}" if shape else "one number" if shape == () else type(values).__name__
@@ -123,6 +131,8 @@ def evaluate_terms(
             f"{what} must be one value per token [N, T] or per sequence [N], but for [N, T] = {list(mask.shape)} it "
             f"is {got}. Leave out the mean or sum: jaxpo reduces over the whole batch.",
         )
+        if extremes.is_extreme(given):
+            return extremes.over(given, trained)
         return (jnp.where(trained, values.reshape(-1), 0) * weights.sequence).sum()
 
     def arguments_of(term: StaticTerm) -> dict[str, Array]:
@@ -130,10 +140,11 @@ def evaluate_terms(
 
     total, metrics = jnp.zeros(()), {}
     for term in terms:
-        arguments = arguments_of(term)
+        arguments = {} if term.name in results else arguments_of(term)
         call = functools.partial(call_term, term, hyperparameters[term.name]["floats"])
-        values, extras = call(arguments)
+        values, extras = results.get(term.name) or call(arguments)
         about = f"the loss {name_of(term.function)}"
+        require(not extremes.is_extreme(values), f"Max and Min are for the metrics of {about}, not for its result.")
         if term.factor is not None:
             require(jnp.shape(values) == mask.shape, f"To take importance weights, {about} must give [N, T] values.")
             factor = call_term(term.factor, hyperparameters[term.name]["factor"], arguments_of(term.factor))[0]
@@ -142,7 +153,7 @@ def evaluate_terms(
         total += hyperparameters[term.name]["weight"] * share
         if len(terms) > 1:
             metrics[f"loss/{term.name}"] = share
-        if {"logp", "old_logp", "advantage"} <= arguments.keys():
+        if {"logp", "advantage"} <= arguments.keys() and arguments.keys() & {"old_logp", "sampler_logp"}:
             extras = {"clip_fraction": _is_clipped(call, arguments)} | extras
         for name, extra in extras.items():
             metrics[f"{term.name}/{name}"] = reduce(extra, weights.token, f"The metric {name} of {about}")

@@ -226,6 +226,7 @@ def write_packs(
     tokens, position, source, target, column = np.zeros((5, *flat), np.int32)
     end = np.tile(np.arange(1, flat[1] + 1, dtype=np.int32), (len(packs), 1))  # padding sees only itself
     temperature, stop_banned = np.ones(flat, np.float32), np.zeros(flat, bool)
+    support = np.zeros(flat, np.int32)
     rows = np.full((len(packs), lines), -1)
     line = np.full(flat, lines, np.int32)
     count = np.zeros(flat[0], np.int32)
@@ -247,6 +248,7 @@ def write_packs(
                 source[scoring], target[scoring] = at + steps, batch.tokens[own]
                 line[scoring], column[scoring] = lines_used, steps
                 temperature[scoring], stop_banned[scoring] = batch.temperature[own], batch.stop_banned[own]
+                support[scoring] = 0 if batch.support is None else batch.support[own]
                 rows[index, lines_used] = row
                 at, scored, lines_used = at + length, scored + length, lines_used + 1
         count[index] = scored
@@ -255,6 +257,7 @@ def write_packs(
         return [array.reshape(*shape[:2], *array.shape[1:]) for array in arrays]
 
     spans = AttentionSpans._make(stacked(position, end))
-    targets = Targets._make(stacked(target, temperature, stop_banned, count))
+    sizes = [None] if batch.support is None else stacked(support)
+    targets = Targets._make([*stacked(target, temperature, stop_banned, count), *sizes])
     tokens, source, rows, line, column = stacked(tokens, source, rows, line, column)
     return Packing(PackedRows(tokens, spans, source, targets), rows, line, column, width, used)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpo import extremes
 from jaxpo.errors import require
 from jaxpo.training.objective import StaticTerm, Term, Weights, call_term
 from jaxpo.usercode import name_of
@@ -48,7 +49,7 @@ def final_value(value: Float[Array | np.ndarray, "N T"], mask: Bool[Array | np.n
 
 def pair_results(
     terms: Sequence[StaticTerm], hyperparameters: Mapping[str, Any], inputs: Mapping[str, Array]
-) -> dict[str, Float[Array, " N"]]:
+) -> dict[str, Any]:
     """Each pair's `loss` and metrics, from arrays with a row for each response.
 
     A pair is right if the main loss would be higher with its sides swapped, and half right if it would be the same.
@@ -57,8 +58,8 @@ def pair_results(
     arguments, swapped = _pair_inputs(inputs, _SIDES), _pair_inputs(inputs, _SIDES[::-1])
     count = len(inputs["mask"]) // 2
 
-    def checked(values: Any, what: str) -> Float[Array, " N"]:
-        shape = getattr(values, "shape", type(values).__name__)
+    def checked(values: Any, what: str) -> Any:
+        shape = getattr(extremes.unwrapped(values), "shape", type(values).__name__)
         require(shape == (count,), f"{what} must be one value per pair, of shape ({count},), not {shape}.")
         return values
 
@@ -74,16 +75,28 @@ def pair_results(
             results["accuracy"] = (1 + jnp.sign(call_term(term, floats, swapped)[0] - values)) / 2
             shown = (f"{side}_{kind}" for kind in ("logp", "score") for side in _SIDES)
             results |= {name: arguments[name] for name in shown if name in term.inputs}
+            if "beta" in floats and {"ref_chosen_logp", "ref_rejected_logp"} <= set(term.inputs):
+                results |= _implicit_rewards(arguments, floats["beta"])
     return results
+
+
+def _implicit_rewards(arguments: Mapping[str, Array], beta: Float[Array, ""]) -> dict[str, Float[Array, " N"]]:
+    chosen, rejected = (beta * (arguments[f"{side}_logp"] - arguments[f"ref_{side}_logp"]) for side in _SIDES)
+    return {"chosen_reward": chosen, "rejected_reward": rejected, "reward_margin": chosen - rejected}
 
 
 def evaluate_pair_terms(
     terms: Sequence[StaticTerm], hyperparameters: Mapping[str, Any], inputs: Mapping[str, Array], weights: Weights
-) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
+) -> tuple[Float[Array, ""], dict[str, Any]]:
     """A micro-batch's share of the mean over pairs, of the loss and of each metric."""
     share = weights.sequence.reshape(-1, 2).sum(axis=1)
     results = pair_results(terms, hyperparameters, inputs)
-    means = {name: (jnp.where(share > 0, values, 0) * share).sum() for name, values in results.items()}
+    means: dict[str, Any] = {}
+    for name, values in results.items():
+        if extremes.is_extreme(values):
+            means[name] = extremes.over(values, share > 0)
+        else:
+            means[name] = (jnp.where(share > 0, values, 0) * share).sum()
     return means.pop("loss"), jax.lax.stop_gradient(means)
 
 

@@ -33,6 +33,8 @@ def find(recording: Recording, batch: Batch, lengths: Int[np.ndarray, " N"], pac
         same_temperature = (batch.temperature[own] == np.float32(turn.temperature)).all()
         if not same_temperature or (batch.stop_banned[own] != (steps < turn.min_tokens)).any():
             return None
+        if np.any(np.not_equal(0 if batch.support is None else batch.support[own], turn.support or 0)):
+            return None
         prompt_start[row], logp[own] = recording.prompt_start[number], turn.logp
         of_targets[own] = recording.answer_start[number] + recording.stride * steps
 

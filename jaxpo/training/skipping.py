@@ -15,6 +15,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxpo.training import vocabulary
 from jaxpo.training.batch import Batch
 from jaxpo.training.objective import StaticTerm, Term, Weights, evaluate_terms, split_terms
 from jaxpo.usercode import is_built_in
@@ -45,6 +46,8 @@ def needs_advantage(terms: Sequence[Term], batch: Batch, hidden_size: int) -> bo
     """Whether a row whose advantage is 0 adds nothing to the terms' values, gradients and metrics."""
     if batch.paired or not all("advantage" in term.inputs for term in terms):
         return False
+    if any(vocabulary.is_asked(term.inputs) or vocabulary.models_needed(term.inputs) for term in terms):
+        return False
     static_terms, hyperparameters = split_terms(terms, 1)
     settings, structure = jax.tree.flatten(hyperparameters)
     per_row = frozenset(name for name, values in batch.columns.items() if values.shape != batch.mask.shape)
@@ -70,6 +73,8 @@ class _Trial:
         for name in sorted(names - {"advantage", "mask"}):
             values = rng.uniform(0.1, 1, shapes.get(name, _TRIAL_SHAPE)).astype(np.float32)
             found[name] = -values if name.endswith("logp") else values
+        if "token_ids" in found:
+            found["token_ids"] = rng.integers(0, 8, _TRIAL_SHAPE, np.int32)
         return found
 
     def results(self, advantage: ArrayLike, mask: ArrayLike, inputs: dict[str, Any], settings: Sequence[Any]) -> Any:

@@ -10,16 +10,20 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxpo import extremes
 from jaxpo.codec import stored_by_name
 from jaxpo.devices import hosts, platform, signals
 from jaxpo.devices.compiler import Program
-from jaxpo.training.optimizer import Optimizer, transformation
+from jaxpo.errors import InputError
+from jaxpo.training.optimizer import Optimizer
+from jaxpo.training.transformations import transformation, unstacked
+from jaxpo.usercode import Function, describe_failure, name_of
 
 _SECONDS_THAT_MEAN_COMPILING = 1.0
 
 PyTree = Any
 # From parameters, one micro-batch and hyperparameters to that micro-batch's share of the loss and of each metric.
-# Shares are summed, never averaged. Equal functions share a compilation.
+# Shares are summed, never averaged, unless they are a `Max` or a `Min`. Equal functions share a compilation.
 LossFunction = Callable[[PyTree, PyTree, PyTree], tuple[jax.Array, dict[str, jax.Array]]]
 
 
@@ -51,18 +55,44 @@ class Stack(NamedTuple):
     used: Any
 
 
-def abstract_state(params: PyTree, optimizer: str) -> PyTree:
-    """The shapes of the optimizer's state. Each part that mirrors the weights is split as they are."""
+def abstract_state(params: PyTree, optimizer: str | Function) -> PyTree:
+    """The shapes of the optimizer's state. Each part that mirrors a weight, in path and shape, is split as that is."""
     tx = transformation(optimizer, 1.0, **Optimizer().hyperparameters(1, 1))
-    shardings, shapes = jax.tree.map(lambda leaf: leaf.sharding, params), jax.eval_shape(tx.init, params)
-    any_sharding = jax.tree.leaves(shardings)[0]
+    any_sharding = jax.tree.leaves(params)[0].sharding
     is_named = isinstance(any_sharding, NamedSharding)
     replicated = NamedSharding(any_sharding.mesh, PartitionSpec()) if is_named else any_sharding
 
-    def placed(leaf: jax.ShapeDtypeStruct, sharding: Any = replicated) -> jax.ShapeDtypeStruct:
+    def layers_of(stack: Any) -> list[jax.ShapeDtypeStruct]:
+        sharding = stack.sharding.update(spec=stack.sharding.spec[1:]) if is_named else stack.sharding
+        return [jax.ShapeDtypeStruct(stack.shape[1:], stack.dtype, sharding=sharding)] * stack.shape[0]
+
+    weights = dict(jax.tree.leaves_with_path(params))
+    if optimizer not in ("adamw", "sgd"):
+        weights = dict(jax.tree.leaves_with_path(unstacked(params, layers_of)))
+
+    def placed(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        mirrored = next((weights[path[start:]] for start in range(len(path) + 1) if path[start:] in weights), None)
+        sharding = mirrored.sharding if mirrored is not None and mirrored.shape == leaf.shape else replicated
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
-    return optax.tree_map_params(tx, placed, shapes, shardings, transform_non_params=placed)
+    return jax.tree.map_with_path(placed, jax.eval_shape(tx.init, params))
+
+
+def check_optimizer(params: PyTree, optimizer: str | Function) -> None:
+    """Trace an update by an optimizer of the user's, on weights of these shapes."""
+
+    def update(params: PyTree, settings: PyTree, loss: jax.Array) -> PyTree:
+        tx = transformation(optimizer, loss, **settings)
+        return tx.update(params, tx.init(params), params, value=loss)
+
+    if callable(optimizer):
+        try:
+            jax.eval_shape(update, params, Optimizer().hyperparameters(1, 1), jnp.float32(0))
+        except InputError:
+            raise
+        except Exception as error:
+            given = "It is given the gradients, its state, the weights and the loss as `value`; its rate is traced."
+            raise InputError(f"--optimizer {name_of(optimizer)} fails: {describe_failure(error)}. {given}") from error
 
 
 def init_learner(params: PyTree, optimizer: Optimizer) -> Learner:
@@ -89,12 +119,12 @@ def train_step(
     loss_function: LossFunction,
     micro_batches: PyTree,
     hyperparameters: PyTree,
-    optimizer: str,
+    optimizer: str | Function,
     optimizer_settings: PyTree,
     *,
     has_signal: bool = True,
     on_dispatch: Callable[[], None] = lambda: None,
-) -> tuple[Learner, dict[str, float]]:
+) -> tuple[Learner, dict[str, Any]]:
     """Sum the gradients over the leading axis of `micro_batches` and apply them.
 
     The weights and the optimizer's state stay as they are if the gradient is not finite, or without `has_signal`,
@@ -108,7 +138,7 @@ def train_step(
     if time.perf_counter() - started > _SECONDS_THAT_MEAN_COMPILING:
         platform.release_freed_memory()
     on_dispatch()
-    metrics = {name: float(value) for name, value in hosts.fetch(metrics).items()}
+    metrics = jax.tree.map(float, hosts.fetch(metrics))
     skipped = metrics["nonfinite_updates"] > 0
     updates = learner.updates + (has_signal and not skipped)
     return Learner(params, opt_state, updates, learner.nonfinite_streak + 1 if skipped else 0), metrics
@@ -138,15 +168,15 @@ def accumulate_gradients(
 
     def add(index: jax.Array, totals: PyTree) -> PyTree:
         found, gradients = with_share(index, totals[1])
-        return optax.tree.add(totals[0], found), gradients
+        return extremes.added(totals[0], found), gradients
 
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(with_share, jnp.int32(0), params))
+    zeros = extremes.starting_totals(jax.eval_shape(with_share, jnp.int32(0), params))
     return jax.lax.fori_loop(jnp.int32(0), used, add, zeros)
 
 
 def optimizer_step(
     loss_function: LossFunction,
-    optimizer: str,
+    optimizer: str | Function,
     combine: Callable[[PyTree], PyTree],
     state: PyTree,
     micro_batches: PyTree,
@@ -161,29 +191,32 @@ def optimizer_step(
     finite = jnp.isfinite(norm) & jnp.isfinite(loss)
 
     def updated() -> PyTree:
-        updates, moved = transformation(optimizer, norm, **optimizer_settings).update(gradients, opt_state, params)
-        return optax.apply_updates(params, updates), moved
+        tx = transformation(optimizer, norm, **optimizer_settings)
+        updates, moved = tx.update(gradients, opt_state, params, value=loss)
+        return optax.apply_updates(params, updates), optax.tree.cast_like(moved, opt_state)
 
     # Selecting with `where` instead would make XLA copy Adam's moments before it updates them in place.
     state = jax.lax.cond(finite & has_signal, updated, lambda: (params, opt_state))
     return state, {**metrics, "loss": loss, "grad_norm": norm, "nonfinite_updates": ~finite}
 
 
-def compiled_step(loss_function: LossFunction, optimizer: str, state: PyTree) -> Any:
+def compiled_step(loss_function: LossFunction, optimizer: str | Function, state: PyTree) -> Any:
     """`optimizer_step` on a mesh. It returns the state split as it was given, and reuses its memory."""
     shardings, structure = jax.tree.flatten(jax.tree.map(lambda leaf: leaf.sharding, state))
     return _compiled(loss_function, optimizer, structure, tuple(shardings))
 
 
 @functools.lru_cache(maxsize=64)
-def _compiled_init(optimizer: str, structure: Any, shardings: tuple[Any, ...]) -> Any:
+def _compiled_init(optimizer: str | Function, structure: Any, shardings: tuple[Any, ...]) -> Any:
     """The starting state depends on none of the optimizer's settings, so runs that differ in them share this."""
     tx = transformation(optimizer, 1.0, **Optimizer().hyperparameters(1, 1))
     return jax.jit(tx.init, out_shardings=jax.tree.unflatten(structure, shardings))
 
 
 @functools.lru_cache(maxsize=64)
-def _compiled(loss_function: LossFunction, optimizer: str, structure: Any, shardings: tuple[Any, ...]) -> Any:
+def _compiled(
+    loss_function: LossFunction, optimizer: str | Function, structure: Any, shardings: tuple[Any, ...]
+) -> Any:
     placement = jax.tree.unflatten(structure, shardings)
 
     def split_as_the_weights(found: PyTree) -> PyTree:

@@ -22,6 +22,7 @@ from jaxpo.rollout.generate import Sampling
 from jaxpo.rollout.play import expert_actor, play
 from jaxpo.runs.procedure import Metrics, State
 from jaxpo.training.batch import to_batch
+from jaxpo.training.forward import evaluate_loss
 from jaxpo.training.objective import Term
 from jaxpo.usercode import Function
 
@@ -141,4 +142,5 @@ def held_out_loss(terms: Sequence[Term], tasks: Sequence[Task], ctx: Context, re
     if ctx.setup.trains_on == "labels":
         tasks = preferences.one_row_each(tasks)
     batch = with_ref_logp(to_batch(demonstrations(tasks, ctx)), terms, ref or ctx)
-    return ctx.loss(batch, terms)
+    size, others = ctx.training.micro_batch_size, (ref or ctx).other_models(terms)
+    return evaluate_loss(ctx.models["policy"], batch, terms, ctx.step, size, others)

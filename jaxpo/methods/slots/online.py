@@ -17,11 +17,12 @@ from jaxpo.identity.parts import digest_with_settings
 from jaxpo.methods.slots import off_policy
 from jaxpo.methods.slots.stages import OnlineStep, for_sampling
 from jaxpo.methods.slots.standard import as_slot, rewards
-from jaxpo.metrics.episodes import summarise, summarise_held_out
+from jaxpo.metrics.episodes import summarise, summarise_held_out, summarise_training
 from jaxpo.metrics.statistics import concordance
 from jaxpo.rewards.scoring import RewardSpec
 from jaxpo.rollout.episodes import Episode
 from jaxpo.rollout.generate import Sampling
+from jaxpo.rollout.stops import check_stops
 from jaxpo.runs.procedure import Metrics, State
 from jaxpo.training.step import Learner
 from jaxpo.usercode import Function
@@ -73,6 +74,8 @@ def online(
         step = begin(ctx, None, {})
         size, group_size = ctx.training.batch_size, slots["collect"].group_size or 1
         require_few_enough(size * group_size, f"--batch-size {size} with --group-size {group_size}")
+        if step.ctx.sampling.stop:
+            check_stops(step.ctx.sampling.stop, ctx.tokenizer)
         ctx.journal.measures["reward"] = digest_with_settings(verify or slots.get("score"))
         if verify is not None:
             verify.init(ctx)
@@ -88,10 +91,11 @@ def online(
             episodes, learner = off_policy.train_while_sampling(step, tasks)
         step.observe(episodes, learner)
         # All that was sampled and scored, so that no filter, branch or added episode biases the logged reward.
-        attempts = as_logged(list(step.from_the_start) or episodes, ctx)
+        fresh = [episode for episode in episodes if not episode.is_from_before(ctx.step)]
+        attempts = as_logged(list(step.from_the_start) or fresh or episodes, ctx)
         logged = {episode.id for episode in attempts}
         added = [episode for episode in episodes if episode.id not in logged]
-        metrics = summarise(attempts) | _agreement(attempts, verify) | step.metrics
+        metrics = summarise(attempts) | summarise_training(attempts) | _agreement(attempts, verify) | step.metrics
         return State(learner, step.states), attempts + added, metrics
 
     def evaluate(state: State, tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Metrics]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from jaxpo import extremes
 from jaxpo.context.context import Context
 from jaxpo.data import preferences
 from jaxpo.data.sources import Task
@@ -45,6 +46,7 @@ def held_out_pairs(
     """
     static_terms, hyperparameters = split_terms(terms, ctx.step)
     results, prompts = collections.defaultdict[str, list[float]](list), list[tuple[int, ...]]()
+    peaks = collections.defaultdict(list)
     for start in range(0, len(tasks), _HELD_OUT_PAIRS_AT_ONCE):
         _, batch = paired(tasks[start : start + _HELD_OUT_PAIRS_AT_ONCE], ctx)
         if with_reference is not None:
@@ -55,9 +57,12 @@ def held_out_pairs(
         # As the reference is computed, so that a model that has not trained ties with it exactly.
         inputs = {**batch.columns, "mask": batch.mask, name: inspect_pairs_alone(ctx.models["policy"], batch, name)}
         for metric, values in _pair_results(static_terms, hyperparameters, inputs).items():
-            results[metric] += np.asarray(values).tolist()
+            if extremes.is_extreme(values):
+                peaks[metric].append(extremes.over(values, np.ones(len(values.values), bool)))
+            else:
+                results[metric] += np.asarray(values).tolist()
         prompts += batch.prompts[::2]
-    metrics = Metrics()
+    metrics = {name: extremes.of_all(found) for name, found in peaks.items()}
     for name, found in results.items():
         metrics |= clustered_mean_and_error(name, found, prompts, may_be_rate=name == "accuracy")
     return metrics
@@ -76,6 +81,8 @@ def with_cached_ref_logp(batch: Batch, digest: str, ctx: Context, cache: str | N
     folder: Path | None = Path(cache).expanduser() if cache else platform.default_reference_cache()
     if cache == "none":
         folder = None
+    if ctx.reference is not None:
+        return batch.with_columns(ref_logp=inspect_pairs_alone(ctx.models["ref"], batch, "logp"))
     logp = cached_logp(folder, digest, ctx.setup.architecture, lambda: ctx.models["ref"], batch)
     if ctx.evaluating:
         return batch.with_columns(ref_logp=logp)

@@ -73,6 +73,7 @@ class OnlineStep:
         assert self.ctx.learner is not None
         self.is_collecting = False
         batch: Batch = self.run("credit", episodes)
+        self.ctx.journal.batch = batch
         return dataclasses.replace(batch, fresh_at=self.ctx.learner.updates)
 
     def update(self, batch: Batch) -> Learner:
@@ -105,15 +106,19 @@ class OnlineStep:
                         scored=True,
                         reward=seen.reward,
                         rewards=seen.rewards,
+                        weights=seen.weights,
                         columns=columns,
                         excluded=episode.excluded or seen.excluded,
                     )
                 )
         if self.is_collecting:
-            self.attempts |= {e.id: e for e in known if e.id in self.attempts or e.id not in self.scored}
+            self.attempts |= {e.id: e for e in known if e.id in self.attempts or self._is_new(e)}
         self.scored |= fresh
         given = {episode.id for episode in episodes}
         return known + [episode for episode in results if episode.id not in given]
+
+    def _is_new(self, episode: Episode) -> bool:
+        return episode.id not in self.scored and not episode.is_from_before(self.ctx.step)
 
     def observe(self, episodes: Sequence[Episode], learner: Learner) -> None:
         self.ctx = self.ctx.replace(learner=learner)

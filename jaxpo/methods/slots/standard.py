@@ -21,6 +21,8 @@ from jaxpo.training.batch import Batch, to_batch
 from jaxpo.training.step import Learner
 from jaxpo.usercode import Function, inputs_of, name_of
 
+_PARTS = ("reward_parts", "reward_weights")
+
 
 def rollouts(group_size: int = 8) -> Slot:
     """Collect: `group_size` completions of each task."""
@@ -59,13 +61,21 @@ def rewards(reward: RewardSpec) -> Slot:
 
 def check_on_rows(functions: Sequence[Reward], ctx: Context, roles: Iterable[str]) -> None:
     """Every row has the columns that the rewards ask for, and an answer that a built-in one can judge."""
+    if "train" in ctx.setup.rows:
+        known = {name for tasks in ctx.setup.rows.values() for name in tasks.sources}
+        for name in (name for reward in functions for name in reward.source_names or ()):
+            listed = f"They are {', '.join(sorted(known))}." if known else "Name it in the data, as NAME=FILE."
+            require(name in known, f"--reward names the source {name}, but the run has none of that name. {listed}")
     for role in roles:
         tasks = ctx.setup.rows[role]
         check_rewards(functions, tasks.sample)
-        for check in filter(None, map(reference_check, functions)):
+        for reward in functions:
+            if (check := reference_check(reward)) is None:
+                continue
             for id, _, row in ctx.setup.counted(tasks.rest(), "Checking answers", len(tasks)):
                 try:
-                    check(rows.column(row, "answer"))
+                    if reward.applies_to(row):
+                        check(rows.column(row, "answer"))
                 except InputError as error:
                     rows.raise_at(tasks[id].place, error)
 
@@ -83,7 +93,7 @@ def as_slot(stage: Any) -> Slot:
         return Slot(*stage)
     require(callable(stage), f"A slot is a Slot, an (init, step) pair or a function, not {stage!r}.")
     names = inputs_of(stage)
-    if names[:1] == ("reward",):
+    if names[:1] in (("reward",), ("reward_parts",)):
         return _credit(stage)
     require(len(names) in (1, 2), f"{name_of(stage)} must take (x) or (x, ctx) to serve as a slot.")
     return Slot(lambda ctx: None, lambda state, x, ctx: (state, stage(*(x, ctx)[: len(names)]), {}))
@@ -119,7 +129,8 @@ def observe_inner(inner: Slot) -> Callable[[Any, Sequence[Episode], Context], tu
 def _credit(estimator: Function) -> Slot:
     """Credit from a pure function of `reward` and `group`. It sees each episode once, however many rows that has."""
     names = inputs_of(estimator)
-    require(set(names) <= {"reward", "group"}, f"{name_of(estimator)} may ask only for reward and group.")
+    known = "reward, group, reward_parts and reward_weights"
+    require(set(names) <= {"reward", "group", *_PARTS}, f"{name_of(estimator)} may ask only for {known}.")
 
     def step(state: None, episodes: Sequence[Episode], ctx: Context) -> tuple[None, Batch, Metrics]:
         batch = to_batch(episodes, ctx.sampling.max_new_tokens)
@@ -128,6 +139,8 @@ def _credit(estimator: Function) -> Slot:
             # Renumbered, because JAX would cut the ids to 32 bits.
             "group": np.unique([episode.group for episode in episodes], return_inverse=True)[1],
         }
+        if set(names) & set(_PARTS):
+            offered |= zip(_PARTS, _reward_parts(episodes), strict=True)
         advantage = np.asarray(estimator(*(offered[name] for name in names)))
         require(advantage.shape == (len(episodes),), f"{name_of(estimator)} must return one advantage per episode.")
         groups = rewards_by_group(episodes)
@@ -138,3 +151,15 @@ def _credit(estimator: Function) -> Slot:
         return state, batch.with_columns(advantage=advantage[batch.episode]), metrics
 
     return Slot(lambda ctx: None, step)
+
+
+def _reward_parts(episodes: Sequence[Episode]) -> tuple[np.ndarray, np.ndarray]:
+    """`[N, K]`, with NaN for no score, and the K weights. What a slot has added to the sum is a part of its own."""
+    weights = {name: weight for episode in episodes for name, weight in episode.weights.items()}
+    parts = np.full((len(episodes), len(weights) + 1), np.nan)
+    for row, episode in zip(parts, episodes, strict=True):
+        if episode.reward is not None:
+            row[:-1] = [episode.rewards.get(name, np.nan) if name in episode.weights else np.nan for name in weights]
+            rest = episode.reward - np.nansum(row[:-1] * list(weights.values()))
+            row[-1] = round(rest, 9)
+    return parts.astype(np.float32), np.array([*weights.values(), 1], np.float32)

@@ -4,27 +4,28 @@ import collections
 import dataclasses
 import functools
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxpo import advantages, losses, reductions
+from jaxpo import advantages, extremes, losses, reductions
 from jaxpo.context.checks import check_skippable, check_terms, warn_of_idle_settings
 from jaxpo.context.context import Context
 from jaxpo.context.method import Slot
 from jaxpo.context.nonfinite import culprit, require_finite
 from jaxpo.devices import meter
 from jaxpo.errors import require, require_at_least
+from jaxpo.models.decoder import Model
 from jaxpo.runs.procedure import Metrics
-from jaxpo.training import forward, memory, skipping
+from jaxpo.training import forward, memory, skipping, vocabulary
 from jaxpo.training.batch import Batch
 from jaxpo.training.objective import Term
 from jaxpo.training.packing import real_lengths
 from jaxpo.training.pairs import inputs_needed
 from jaxpo.training.step import Learner, train_step
-from jaxpo.usercode import Function
+from jaxpo.usercode import Function, at_step
 
 _TOKENIZER_PROBE = "Twelve quick zebras:\n 3.14159 + naïve = 語"
 
@@ -36,11 +37,12 @@ class Update:
     Attributes:
         loss: The policy loss.
         reduction: How the loss is averaged over tokens.
-        kl: The weight of the KL penalty against the starting model; at 0 that model is not kept.
+        kl: The weight of the KL penalty against the starting model, or file.py:function for its weight at each
+            step. At 0 that model is not kept.
         kl_estimator: The form of that penalty.
-        entropy: The weight of a bonus for the policy's entropy.
+        entropy: The weight of a bonus for the policy's entropy, or a function of the step.
         importance_cap: Weigh each token by the trainer's probability over the sampler's, cut off at this.
-        teacher: The model whose log-probabilities a loss gets as teacher_logp. It must share the tokenizer.
+        teacher: The model that gives a loss teacher_logp, teacher_logits and the like. It must share the tokenizer.
         epochs: Passes over each batch.
         minibatches: Optimizer steps in each pass.
         skip_no_signal: Leave out completions whose advantage is 0, as in a tied group. By default that is done
@@ -49,9 +51,9 @@ class Update:
 
     loss: Function = losses.grpo
     reduction: Function = reductions.token_mean
-    kl: float = 0.0
+    kl: float | Function = 0.0
     kl_estimator: Function = losses.kl_k3
-    entropy: float = 0.0
+    entropy: float | Function = 0.0
     importance_cap: float | None = None
     teacher: str | None = None
     epochs: int = 1
@@ -60,7 +62,7 @@ class Update:
 
     def slot(self, *more: Term) -> Slot:
         """The update slot, with any further terms in its objective."""
-        require_at_least(0, kl=self.kl, entropy=self.entropy)
+        require_at_least(0, kl=at_step(self.kl, 1, "--kl"), entropy=at_step(self.entropy, 1, "--entropy"))
         require_at_least(1, importance_cap=self.importance_cap)
         require(self.kl or self.kl_estimator is losses.kl_k3, "--kl-estimator needs a --kl above 0.")
         cap = self.importance_cap
@@ -97,14 +99,14 @@ def minimize(
     require_at_least(1, epochs=epochs, minibatches=minibatches)
     require(len({term.name for term in terms}) == len(terms) > 0, "An objective needs terms with different names.")
     require(
-        teacher is None or "teacher_logp" in inputs_needed(terms),
-        "--teacher is given, but no loss asks for teacher_logp.",
+        teacher is None or not inputs_needed(terms).isdisjoint(vocabulary.OF_TEACHER),
+        "--teacher is given, but no loss asks for teacher_logp, or for its logits or states.",
     )
 
     def init(ctx: Context, updates: int = epochs * minibatches) -> None:
         size = ctx.training.batch_size
         require(minibatches <= size, f"--minibatches {minibatches} cannot split a --batch-size of {size}.")
-        check_terms(terms, ctx, paired, [] if teacher is None else ["teacher_logp"])
+        check_terms(terms, ctx, paired, teacher)
         if updates == 1 and ctx.is_online and not ctx.replays:
             warn_of_idle_settings(terms, ctx)
         require(
@@ -126,7 +128,7 @@ def minimize(
             "This batch did not come from the credit slot, so the policy that made it is unknown. Give it an old_logp: "
             "with_old_logp(batch, ctx) if the policy has not been updated since, or else its sampler_logp.",
         )
-        batch, is_stale = batch.without_copies(), batch.fresh_at != learner.updates
+        batch, is_stale = batch.without_copies(), batch.fresh_at != learner.updates or _replayed(batch, ctx).any()
         skips = "advantage" in batch.columns and skip_no_signal is not False
         skips = skips and (skip_no_signal or skipping.needs_advantage(active, batch, ctx.hidden_size))
         if wants_old and (epochs * minibatches > 1 or is_stale):
@@ -136,9 +138,9 @@ def minimize(
         batch = with_ref_logp(batch, active, ctx)
         if teacher is not None and "teacher_logp" in inputs_needed(active) - batch.columns.keys():
             batch = batch.with_columns(teacher_logp=ctx.frozen(teacher).inspect(batch))
-        history = []
+        history, others = [], ctx.other_models(active, teacher)
         for part in _minibatches(batch, epochs, minibatches, ctx):
-            learner, metrics = _optimizer_step(learner, part, active, ctx, skips)
+            learner, metrics = _optimizer_step(learner, part, active, ctx, skips, others)
             history.append((int(part.mask.sum()), metrics))
         return state, learner, _combined(history)
 
@@ -154,7 +156,18 @@ def with_old_logp(batch: Batch, ctx: Context) -> Batch:
         "The policy has been updated since this batch was made, so its old_logp is lost. "
         "Call with_old_logp(batch, ctx) before the first update of the step.",
     )
-    return batch.with_columns(old_logp=ctx.inspect(batch))
+    is_replayed = _replayed(batch, ctx)[:, None]
+    if not is_replayed.any():
+        return batch.with_columns(old_logp=ctx.inspect(batch))
+    fresh = ctx.inspect(dataclasses.replace(batch, mask=batch.mask & ~is_replayed))
+    return batch.with_columns(old_logp=np.where(is_replayed, batch.columns["sampler_logp"], fresh))
+
+
+def _replayed(batch: Batch, ctx: Context) -> np.ndarray:
+    """The rows that an earlier step sampled. Of the policy that made them, only the sampler's record remains."""
+    if batch.step is None or "sampler_logp" not in batch.columns:
+        return np.zeros(len(batch.mask), bool)
+    return (batch.step > 0) & (batch.step < ctx.step)
 
 
 def with_ref_logp(batch: Batch, terms: Sequence[Term], ctx: Context) -> Batch:
@@ -187,7 +200,7 @@ def _minibatches(batch: Batch, epochs: int, minibatches: int, ctx: Context) -> I
 @meter.phase("update")
 @memory.explained("update")
 def _optimizer_step(
-    learner: Learner, batch: Batch, terms: Sequence[Term], ctx: Context, skips: bool
+    learner: Learner, batch: Batch, terms: Sequence[Term], ctx: Context, skips: bool, others: Mapping[str, Model]
 ) -> tuple[Learner, Metrics]:
     setup, training, architecture = ctx.setup, ctx.training, ctx.setup.architecture
     lengths, skipped = real_lengths(batch), Metrics()
@@ -197,13 +210,14 @@ def _optimizer_step(
     recording, ctx.journal.recording = ctx.journal.recording, None
     if recording is not None and not recording.is_of(setup.policy(learner)):
         recording = None
-    prepared = forward.prepare_loss(
-        architecture, batch, terms, ctx.step, training.micro_batch_size, setup.load_frozen_params(), lengths, recording
-    )
+    size, frozen = training.micro_batch_size, setup.load_frozen_params()
+    prepared = forward.prepare_loss(architecture, batch, terms, ctx.step, size, frozen, lengths, recording, others)
     del recording
     # The backward pass is two products for each, or one if the matrix does not train.
     passes = (1 if architecture.lora else 2) + (prepared[1].micro_batches.recorded is None)
     meter.add_flops(passes * forward.forward_flops(architecture, batch, lengths))
+    for other in others.values():
+        meter.add_flops(forward.forward_flops(other.architecture, batch, lengths))
     settings = training.optimizer.hyperparameters(ctx.step, training.steps, trains_head="value" in inputs_needed(terms))
 
     def encode_next_rows() -> None:
@@ -219,21 +233,28 @@ def _optimizer_step(
         on_dispatch=encode_next_rows,
     )
     is_last = setup.is_last(ctx.step, ctx.journal.sampled_tokens)
-    require_finite(learner, ctx.step, is_last, lambda: culprit(learner, batch, terms, ctx))
-    return learner, metrics | skipped | {"lr": training.optimizer.learning_rate(ctx.step, training.steps)}
+    require_finite(learner, ctx.step, is_last, lambda: culprit(learner, batch, terms, ctx, others))
+    return learner, metrics | skipped | training.optimizer.metrics(ctx.step, training.steps)
 
 
-def _combined(history: Sequence[tuple[int, Metrics]]) -> Metrics:
+def _combined(history: Sequence[tuple[int, Mapping[str, Any]]]) -> Metrics:
     """The metrics of a step's updates, each weighted by the tokens that it trained on."""
     values, weights = collections.defaultdict(list), collections.defaultdict(list)
-    is_empty = not any(tokens for tokens, _ in history)
+    peaks, is_empty = collections.defaultdict(list), not any(tokens for tokens, _ in history)
     for tokens, metrics in history:
         computed = 1 - metrics.get("skipped_tokens", 0)
         for name, value in metrics.items():
             share = computed if skipping.is_diagnostic(name) else 1  # of the tokens, over which it is a mean
-            if share > 0:
+            if extremes.is_extreme(value):
+                peaks[name].append(value)
+            elif share > 0:
                 values[name].append(value / share)
                 weights[name].append(share * (1 if is_empty else tokens))
     combined = {name: statistics.fmean(values[name], weights[name]) for name in values if any(weights[name])}
     skipped = sum(int(metrics["nonfinite_updates"]) for _, metrics in history)
-    return combined | {"lr": history[-1][1]["lr"], "nonfinite_updates": skipped}
+    combined |= {name: extremes.of_all(found) for name, found in peaks.items()}
+    return (
+        combined
+        | {name: value for name, value in history[-1][1].items() if name == "lr"}
+        | {"nonfinite_updates": skipped}
+    )

@@ -1,4 +1,4 @@
-"""The two kinds of judge: the user's function, and a local model that is asked for yes or no."""
+"""The kinds of judge: the user's function, and a local model or an endpoint that is asked for yes or no."""
 
 import dataclasses
 import inspect
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxpo import Context, Episode, InputError, Task, Turn, data, to_batch
+from jaxpo import Context, Endpoint, Episode, InputError, Task, Turn, data, to_batch
 from jaxpo.data import Encoder
 from jaxpo.errors import require
 from jaxpo.rewards import call_each
@@ -112,7 +112,31 @@ class ModelJudge:
         return [found[text] for text in questions]
 
 
-def load_judge(judge: str | Function) -> FunctionJudge | ModelJudge:
+@dataclasses.dataclass(frozen=True)
+class EndpointJudge:
+    """As `ModelJudge`, from the likeliest first tokens of the reply. A word that is not among them has no chance."""
+
+    endpoint: Endpoint
+
+    def check(self, tasks: Iterable[Task], ctx: Context) -> None:
+        ctx.share_out(lambda own: [self.endpoint.check(first_tokens=True) for _ in own], [0])
+
+    def __call__(self, cases: Sequence[tuple[Episode, Item]], ctx: Context) -> list[Judgement]:
+        return ctx.share_out(self._judge, [question(episode, item, ctx.encoder) for episode, item in cases])
+
+    def _judge(self, questions: Sequence[str]) -> list[Judgement]:
+        judgements = []
+        for reply in self.endpoint.ask(questions, max_tokens=1, first_tokens=True):
+            chances = [(token.strip().lower(), math.exp(logp)) for token, logp in reply.first_tokens.items()]
+            yes, no = (sum(chance for token, chance in chances if token == word) for word in ("yes", "no"))
+            neither = failure("neither Yes nor No is among its likeliest answers")
+            judgements.append(Judgement(yes / (yes + no), min(abs(yes - no), 1.0)) if yes + no else neither)
+        return judgements
+
+
+def load_judge(judge: str | Function) -> FunctionJudge | ModelJudge | EndpointJudge:
+    if (endpoint := Endpoint.named(judge)) is not None:
+        return EndpointJudge(endpoint)
     if isinstance(judge, str):
         is_function = re.search(r"\.py(:|$)", judge)
         return FunctionJudge(load_function(judge, {}, "judge")) if is_function else ModelJudge(judge)

@@ -30,7 +30,7 @@ def grape(
 
     Args:
         rubric: A TOML file of items, for all rows or for each category.
-        judge: What scores the items that have a criterion: any model that --model takes, or file.py:function.
+        judge: What scores the items that have a criterion: a model, openai:MODEL or file.py:function.
         weighting: Multiply each item's weight by its average confidence, or leave the weights as they are written.
         revisions: Revisions of each group's worst draft, which train as a group of their own; 0 is none.
         judge_patience: Stop once the judge has failed on one item this many times in a row.

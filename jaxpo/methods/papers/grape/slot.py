@@ -17,7 +17,7 @@ from jaxpo.errors import require, require_at_least
 from jaxpo.rewards import score
 from jaxpo.usercode import Function
 
-from .judges import FunctionJudge, Judgement, ModelJudge, failure, load_judge
+from .judges import EndpointJudge, FunctionJudge, Judgement, ModelJudge, failure, load_judge
 from .revision import critique, revision_task
 from .rubrics import Item, Rubric, about, read_rubric
 from .weighting import weighted_reward
@@ -101,7 +101,7 @@ def rubric(
 @dataclasses.dataclass(frozen=True)
 class _Scorer:
     file: Rubric
-    judge: FunctionJudge | ModelJudge | None
+    judge: FunctionJudge | ModelJudge | EndpointJudge | None
     weighting: Weighting
     patience: int
 

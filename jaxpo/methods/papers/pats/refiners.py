@@ -1,4 +1,4 @@
-"""What proposes edits to the bank: rules, the user's function, or a local model."""
+"""What proposes edits to the bank: rules, the user's function, a local model or an endpoint."""
 
 import collections
 import dataclasses
@@ -7,14 +7,14 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxpo import Context, InputError, Sampling, Task
+from jaxpo import Context, Endpoint, InputError, Sampling, Task
 from jaxpo.errors import require
 from jaxpo.usercode import Function, describe_failure, load_function, name_of
 
 from .bank import BUDGETS, LEAST_SUPPORT, SHOWN, SHRINKING, Edit, Hint, Mode
 from .evidence import Card
 
-_ANSWER_TOKENS = 128
+_ANSWER_TOKENS, _ENDPOINT_TOKENS = 128, 1024
 _INSTRUCTIONS = """You keep a short list of hints for an agent that is learning {tasks}.
 
 Hints now:
@@ -125,6 +125,20 @@ class ModelRefiner:
         return [parse(answers.get(number, "")) for number in range(len(requests))]
 
 
+@dataclasses.dataclass(frozen=True)
+class EndpointRefiner:
+    endpoint: Endpoint
+
+    def check(self, ctx: Context) -> None:
+        ctx.share_out(lambda own: [self.endpoint.check() for _ in own], [0])
+
+    def __call__(self, requests: Sequence[Request], ctx: Context) -> list[list[Edit]]:
+        def answers(questions: Sequence[str]) -> list[str]:
+            return [reply.text for reply in self.endpoint.ask(questions, max_tokens=_ENDPOINT_TOKENS)]
+
+        return list(map(parse, ctx.share_out(answers, list(map(question, requests)))))
+
+
 def question(request: Request) -> str:
     def described(card: Card) -> str:
         lists = {name: "; ".join(items) for name, items in card._asdict().items() if isinstance(items, tuple) and items}
@@ -159,7 +173,9 @@ def parse(answer: str) -> list[Edit]:
     return edits
 
 
-def load_refiner(refiner: str | Function) -> FunctionRefiner | ModelRefiner:
+def load_refiner(refiner: str | Function) -> FunctionRefiner | ModelRefiner | EndpointRefiner:
+    if (endpoint := Endpoint.named(refiner)) is not None:
+        return EndpointRefiner(endpoint)
     if refiner == "rules":
         return FunctionRefiner(by_rules)
     if isinstance(refiner, str):

@@ -42,7 +42,7 @@ def pats(
 
     Args:
         base: The method to wrap, whose flags all apply.
-        refiner: What proposes edits to the bank: rules, a model, or file.py:function.
+        refiner: What proposes edits to the bank: rules, a model, openai:MODEL or file.py:function.
         task_type: The column that sorts tasks into types; by default task_type, where rows have it.
         success_reward: An episode with this reward or more has succeeded.
         freeze_after: A control: leave the bank as it is after this step.
