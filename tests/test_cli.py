@@ -70,7 +70,7 @@ def refusal(capsys, tmp_path, no_loading):
         (command("grop"), "Did you mean 'grpo'"),
         (command("my.py:not_a_recipe"), "must return a Method"),
         (command(group_sise=4), "Did you mean '--group-size'"),
-        (command(top_k=2), "no option --top-k"),
+        (command(beams=2), "no option --beams"),
         (command("sft", temperature=0.5), "train sft has no option --temperature"),
         (command(reward=None, out=None), "needs --out, --reward"),
         ([*command(), "--lr"], "--lr needs a value"),

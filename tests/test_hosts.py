@@ -225,4 +225,4 @@ def test_a_pod_or_slurm_is_found_from_the_environment_alone(monkeypatch, environ
 
 def test_every_method_is_tried_on_two_hosts():
     # The first three are grpo's slots, and the last has a test of its own.
-    assert set(RECIPES) - set(METHODS) == {"rloo", "drgrpo", "gspo", "reguide"}
+    assert set(RECIPES) - set(METHODS) == {"rloo", "drgrpo", "gspo", "clip_cov", "kl_cov", "reguide"}

@@ -45,7 +45,8 @@ def on_a_pairs_tokens(chosen_token_logp, ref_rejected_token_logp, chosen_mask, c
 
 @pytest.mark.parametrize("loss", [my_loss, plain_dpo, nan_only_where_masked, on_a_pairs_tokens])
 def test_a_sound_loss_passes_in_silence(loss, capsys):
-    assert check_loss(loss) is None
+    columns = {nan_only_where_masked: {"weight": [0.2, 0.9]}, on_a_pairs_tokens: {"margin": [0.2, 0.9]}}
+    assert check_loss(loss, **columns.get(loss, {})) is None
     assert capsys.readouterr() == ("", "")
 
 

@@ -270,7 +270,7 @@ class Setup(Workload):
         return texts
 
     def check_can_evaluate(self) -> None:
-        require("eval" in self.rows, "--eval-every needs --eval-data, and so does --keep-best.")
+        require("eval" in self.rows, "--eval-every needs --eval-data, and so does --best-by.")
 
     def check_options_used(self, journal: Journal) -> None:
         is_used = journal.calls_rewards or self.inputs.reward_threads == 1

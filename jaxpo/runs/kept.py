@@ -36,8 +36,8 @@ def locate(name: str | os.PathLike[str]) -> Kept:
     saved = checkpoint.saved_steps(path)
     kept = f"It has kept steps {', '.join(map(str, saved))}." if saved else "It has no checkpoint yet."
     if match[2] == "best":
-        step = best_step(path, folder.read_record(path)["arguments"].get("keep_best"))
-        require(step is not None, f"The run {match[1]} has no best step, which takes --keep-best. {kept}")
+        step = best_step(path, folder.read_record(path)["arguments"].get("best_by"))
+        require(step is not None, f"The run {match[1]} has no best step, which takes --best-by. {kept}")
     else:
         step = int(match[2])
         require(step in saved, f"The run {match[1]} has no checkpoint of step {step}. {kept}")
@@ -45,7 +45,7 @@ def locate(name: str | os.PathLike[str]) -> Kept:
 
 
 def merit(goal: str, metrics: Mapping[str, float | None]) -> float | None:
-    """The validation metric that `--keep-best` names, with the sign that makes more of it better."""
+    """The validation metric that `--best-by` names, with the sign that makes more of it better."""
     direction, _, name = goal.rpartition(":")
     value = metrics.get(f"eval/{name}")
     if value is None or value != value:
@@ -57,7 +57,7 @@ def merit(goal: str, metrics: Mapping[str, float | None]) -> float | None:
 def require_logged(goal: str, metrics: Mapping[str, float]) -> None:
     name, logged = goal.rpartition(":")[2], [key.removeprefix("eval/") for key in metrics if key.startswith("eval/")]
     hint = did_you_mean(name.removeprefix("eval/"), logged) or f" It has {', '.join(logged) or 'none'}."
-    require(name in logged, f"--keep-best {goal}: validation has no such metric.{hint}")
+    require(name in logged, f"--best-by {goal}: validation has no such metric.{hint}")
 
 
 def merits_of_saved(run: Path, goal: str) -> dict[int, float]:

@@ -43,7 +43,7 @@ class Loop:
     logs: Logs | NoLogs
     display: Display
     before_saving: Callable[[], None]
-    _merits: dict[int, float] = dataclasses.field(default_factory=dict)  # by --keep-best, of the steps that were kept
+    _merits: dict[int, float] = dataclasses.field(default_factory=dict)  # by --best-by, of the steps that were kept
     _latest: Metrics = dataclasses.field(default_factory=dict)  # of the present step, and of its evaluation
 
     def train(
@@ -51,7 +51,7 @@ class Loop:
     ) -> Progress:
         """Returns where it stopped, which has been saved."""
         setup, rescue, now = self.ctx.setup, Rescue(self._save), start
-        if (goal := self.output.keep_best) is not None:
+        if (goal := self.output.best_by) is not None:
             self._merits = dict(hosts.on_first(lambda: kept.merits_of_saved(self.path, goal)))
         with rescue.standing_by(self._before_exit):
             if is_new and set_up_metrics is not None:
@@ -164,7 +164,7 @@ class Loop:
         return self._logged(now, is_evaluated=True)
 
     def _note_merit(self, step: int, metrics: Metrics) -> None:
-        if (goal := self.output.keep_best) is not None:
+        if (goal := self.output.best_by) is not None:
             if step == 0:
                 kept.require_logged(goal, metrics)
             if (merit := hosts.on_first(lambda: kept.merit(goal, metrics))) is not None:

@@ -42,7 +42,7 @@ def write_report(run: Path, reader: RunReader | None) -> Path:
         name=run.resolve().name,
         record=record,
         arguments={flag(name): value for name, value in record["arguments"].items() if name != "method"},
-        best_step=kept.best_step(run, record["arguments"].get("keep_best")),
+        best_step=kept.best_step(run, record["arguments"].get("best_by")),
         last_step=max(curves["step"], default=0),
         step_seconds=float(np.median(list(curves["step_seconds"].values()) or [0])),
         results=_results(curves, headlines),

@@ -17,7 +17,7 @@ class Output:
         save_every: Steps between checkpoints. The last step is always saved.
         keep_checkpoints: How many of the newest checkpoints to keep.
         eval_every: Steps between evaluations, besides those before the first step and after the last.
-        keep_best: Also keep the checkpoint that is best on validation, by a metric such as reward or loss. Lower is
+        best_by: Also keep the checkpoint that is best on validation, by a metric such as reward or loss. Lower is
             better for a loss; min:NAME or max:NAME says so for any other. Load it as RUN@best.
         callback: A function of the step and its metrics, called after each. True saves and stops the run.
         accept_changed_code: Resume although your code, or a file that it reads, has changed. The report says so.
@@ -31,7 +31,7 @@ class Output:
     save_every: int = 50
     keep_checkpoints: int = 2
     eval_every: int | None = None
-    keep_best: str | None = None
+    best_by: str | None = None
     callback: Function | None = None
     accept_changed_code: bool = False
     quiet: bool = False
@@ -42,11 +42,9 @@ class Output:
     def __post_init__(self) -> None:
         require_at_least(1, save_every=self.save_every, keep_checkpoints=self.keep_checkpoints)
         require_at_least(1, eval_every=self.eval_every)
-        is_goal = self.keep_best is None or re.fullmatch("((min|max):)?[^:]+", self.keep_best)
-        require(is_goal, f"--keep-best must be a metric's name, or min:NAME or max:NAME, not {self.keep_best!r}.")
-        require(
-            self.keep_best is None or self.eval_every, "--keep-best needs --eval-every, to have steps to choose from."
-        )
+        is_goal = self.best_by is None or re.fullmatch("((min|max):)?[^:]+", self.best_by)
+        require(is_goal, f"--best-by must be a metric's name, or min:NAME or max:NAME, not {self.best_by!r}.")
+        require(self.best_by is None or self.eval_every, "--best-by needs --eval-every, to have steps to choose from.")
         if self.callback is not None:
             try:
                 inspect.signature(self.callback).bind(1, {})

@@ -38,7 +38,7 @@ class Workload(abc.ABC):
 
     @abc.abstractmethod
     def check_can_evaluate(self) -> None:
-        """Refuse `--eval-every` and `--keep-best` if nothing is held out for it."""
+        """Refuse `--eval-every` and `--best-by` if nothing is held out for it."""
 
     @abc.abstractmethod
     def fingerprints(self) -> dict[str, str]:

@@ -5,11 +5,21 @@ import functools
 import jax
 import numpy as np
 import pytest
+from scipy import special
 
 from jaxpo import losses
 from jaxpo.usercode import hyperparameters_of, inputs_of
 
-DIFFERENTIATED = {"logp", "entropy", "value", "chosen_logp", "rejected_logp", "chosen_score", "rejected_score"}
+DIFFERENTIATED = {
+    "vocab_logp",
+    "logp",
+    "entropy",
+    "value",
+    "chosen_logp",
+    "rejected_logp",
+    "chosen_score",
+    "rejected_score",
+}
 
 
 class Inputs(dict):
@@ -26,6 +36,8 @@ def draw(seed):
     for side in ("chosen", "rejected"):
         x |= {f"{side}_logp": -rng.uniform(1, 9, 8), f"ref_{side}_logp": -rng.uniform(1, 9, 8)}
         x |= {f"{side}_length": rng.integers(1, 9, 8), f"{side}_score": rng.normal(size=8)}
+    x |= {"sampler_logp": x["old_logp"], "selected": rng.integers(0, 2, shape)}
+    x |= {name: np.log(rng.dirichlet(np.ones(3), shape)) for name in ("vocab_logp", "teacher_vocab_logp")}
     return Inputs(x)
 
 
@@ -49,6 +61,20 @@ def dual_clip(x, held, clip_low, clip_high, clip_negative):
 def gspo(x, held, **clips):
     sequence = np.prod(ratio(held), axis=1, where=x.mask, keepdims=True) ** (1 / x.mask.sum(1, keepdims=True))
     return surrogate(sequence * np.exp(x.logp) / np.exp(held.logp), x.advantage, **clips)
+
+
+def sapo(x, held, tau_positive, tau_negative):
+    tau = np.where(x.advantage > 0, tau_positive, tau_negative)
+    return -4 / tau * sigmoid(tau * (ratio(x) - 1)) * x.advantage
+
+
+def dppo(divergence):
+    def loss(x, held, limit):
+        old, new = (np.stack([np.exp(own), 1 - np.exp(own)]) for own in (x.sampler_logp, x.logp))
+        is_blocked = (divergence(old, new).sum(0) > limit) & np.where(x.advantage > 0, ratio(x) > 1, ratio(x) < 1)
+        return np.where(is_blocked, 0, -ratio(x) * x.advantage)
+
+    return loss
 
 
 def k3(x):
@@ -99,6 +125,12 @@ FLOAT64 = {
     "gspo": gspo,
     "cispo": lambda x, held, max_ratio: -ratio(held).clip(0, max_ratio) * x.advantage * x.logp,
     "pipo_replay": lambda x, held, **clips: surrogate(ratio(x), x.advantage * x.replay_weight, **clips),
+    "sapo": sapo,
+    "dppo_tv": dppo(lambda old, new: np.abs(old - new) / 2),
+    "dppo_kl": dppo(special.rel_entr),
+    "clip_cov": lambda x, held, **clips: np.where(x.selected, 0, surrogate(ratio(x), x.advantage, **clips)),
+    "kl_cov": lambda x, held, beta: -ratio(x) * x.advantage + beta * x.selected * np.abs(np.log(ratio(x))),
+    "forward_kl": lambda x, held: special.rel_entr(np.exp(x.teacher_vocab_logp), np.exp(x.vocab_logp)).sum(-1),
     "kl_k1": lambda x, held: np.log(np.exp(x.logp) / np.exp(x.ref_logp)),
     "kl_k2": lambda x, held: 0.5 * np.square(x.ref_logp - x.logp),
     "kl_k3": lambda x, held: k3(x),
@@ -124,6 +156,9 @@ SETTINGS = {
     "clip_negative": 2.0,
     "max_ratio": 1.5,
     "clip": 0.4,
+    "limit": 0.1,
+    "tau_positive": 0.8,
+    "tau_negative": 1.7,
     "beta": 0.7,
     "gamma": 0.3,
     "label_smoothing": 0.2,

@@ -1,4 +1,4 @@
-"""SAPO, DPPO, Clip-Cov, KL-Cov, MaxRL and GDPO, against closed forms."""
+"""The choice of tokens in Clip-Cov and KL-Cov, MaxRL, GDPO and DPO's rewards, against closed forms."""
 
 import dataclasses
 import itertools
@@ -13,38 +13,16 @@ from tests import helpers
 
 RNG = np.random.default_rng(0)
 OLD = np.log(RNG.uniform(0.01, 0.99, (20, 30))).astype(np.float32)
-NEW = np.log(RNG.uniform(0.01, 0.99, (20, 30))).astype(np.float32)
-ADVANTAGE, RATIO = RNG.normal(size=(20, 1)).astype(np.float32), np.exp(NEW.astype(np.float64) - OLD)
+ADVANTAGE = RNG.normal(size=(20, 1)).astype(np.float32)
 
 
 def slope(loss, logp, *rest):
     return jax.grad(lambda own: loss(own, *rest).sum())(logp)
 
 
-def test_sapo_weighs_the_gradient_by_the_square_of_a_hyperbolic_secant():
-    tau = np.where(ADVANTAGE > 0, 1.0, 1.05)
-    helpers.assert_close(
-        slope(losses.sapo, NEW, OLD, ADVANTAGE), -ADVANTAGE * RATIO / np.cosh(tau * (RATIO - 1) / 2) ** 2
-    )
-
-
-@pytest.mark.parametrize("loss", [losses.dppo_tv, losses.dppo_kl])
-def test_dppo_blocks_only_a_move_further_out_of_the_trust_region(loss):
-    old, new = (np.stack([np.exp(own), 1 - np.exp(own)]).astype(np.float64) for own in (OLD, NEW))
-    is_far = np.abs(old - new).sum(0) / 2 > 0.2 if loss is losses.dppo_tv else (old * np.log(old / new)).sum(0) > 0.05
-    is_blocked = is_far & np.where(ADVANTAGE > 0, RATIO > 1, RATIO < 1)
-    assert 0.1 < is_blocked.mean() < 0.5
-    helpers.assert_close(slope(loss, NEW, OLD, ADVANTAGE), np.where(is_blocked, 0, -ADVANTAGE * RATIO))
-
-
-def test_the_covariance_losses_change_only_the_selected_tokens():
-    selected = (RNG.random(OLD.shape) < 0.3).astype(np.float32)
-    plain = slope(losses.grpo, NEW, OLD, ADVANTAGE)
-    helpers.assert_close(slope(losses.clip_cov, NEW, OLD, ADVANTAGE, selected), np.where(selected, 0, plain))
-    helpers.assert_close(
-        slope(losses.kl_cov, NEW, OLD, ADVANTAGE, selected), -ADVANTAGE * RATIO + selected * np.sign(RATIO - 1)
-    )
-    helpers.assert_close(slope(losses.kl_cov, OLD, OLD, ADVANTAGE, selected), np.broadcast_to(-ADVANTAGE, OLD.shape))
+def test_kl_cov_pushes_no_token_that_has_not_moved():
+    found = slope(losses.kl_cov, OLD, OLD, ADVANTAGE, np.ones_like(OLD))
+    helpers.assert_close(found, np.broadcast_to(-ADVANTAGE, OLD.shape))
 
 
 def credited(method, episodes, rows_file):

@@ -45,6 +45,7 @@ is. A program that uses only these keeps working in later releases, which also o
 INTERNAL = {
     *("Batch.without_copies", "Sampling.after", "Term.inputs", "Tokenizer.marks", "Tokenizer.pieces", "Tokenizer.save"),
     *("Encoder.between", "Encoder.has_marks", "Encoder.opening", "Encoder.answered"),
+    *("Sampling.truncation", "Reward.applies_to", "Endpoint.named"),
     *("Reward.is_batched", "Reward.parameters", "Reward.takes_threads"),
 }
 # These have no docstring of their own.
@@ -52,7 +53,7 @@ PLAIN_VALUES = {
     "Function": "The type of any function. A recipe's parameter of this type takes `file.py:function`.",
     "Ids": "The type of token ids: a tuple of integers.",
     "Metrics": "The type of logged numbers: a dict by name.",
-    "RewardSpec": "The type of `--reward`: a name, a function, a `Reward`, or a list of those and of weighted pairs.",
+    "RewardSpec": "The type of `--reward`: a name, a function, a `Reward`, a list of those and of weighted pairs, or a dict by source.",
     "Row": "The type of a row of data: a mapping from each column's name to its value.",
     "SOLVED": "The reward from which an episode counts as solved: 1, less a margin for rounding.",
 }

@@ -42,10 +42,13 @@ def model():
 @pytest.mark.parametrize("vocabulary", [7, 37, 64, 88])
 def test_two_stage_draws_follow_the_softmax(vocabulary):
     logits = np.random.default_rng(0).normal(size=vocabulary).astype(np.float32)
-    tokens, logp = jax.jit(jax.vmap(lambda key: draw(key, logits, False)))(jax.random.split(jax.random.key(0), 40_000))
+    tokens, logp, entropy = jax.jit(jax.vmap(lambda key: draw(key, logits, False)))(
+        jax.random.split(jax.random.key(0), 40_000)
+    )
     expected = special.softmax(logits.astype(float))
     assert stats.chisquare(np.bincount(tokens, minlength=vocabulary), 40_000 * expected).pvalue > 1e-3
     np.testing.assert_allclose(logp, np.log(expected)[tokens], atol=1e-5)
+    np.testing.assert_allclose(entropy, stats.entropy(expected), atol=1e-5)
 
 
 def test_greedy_takes_the_largest_logit_even_outside_the_heaviest_stretch():

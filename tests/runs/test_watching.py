@@ -36,7 +36,7 @@ def rate(step):
 
 @pytest.mark.integration
 def test_the_best_step_outlasts_a_resume_and_any_kept_step_loads(rows_file, held_file, tmp_path):
-    options = {"eval_data": held_file, "eval_every": 1, "keep_best": "loss", "lr": rate, "save_every": 1}
+    options = {"eval_data": held_file, "eval_every": 1, "best_by": "loss", "lr": rate, "save_every": 1}
     helpers.train("sft", rows_file, tmp_path / "run", steps=3, **options)
     run = helpers.train("sft", rows_file, tmp_path / "run", steps=6, **options)
     curve = run.curve("eval/loss")
@@ -50,7 +50,7 @@ def test_the_best_step_outlasts_a_resume_and_any_kept_step_loads(rows_file, held
     with pytest.raises(jaxpo.InputError, match=r"no checkpoint of step 3. It has kept steps 2, 5, 6"):
         jaxpo.export(f"{run.path}@3", out=tmp_path / "gone")
     with pytest.raises(jaxpo.InputError, match=r"no such metric. Did you mean"):
-        helpers.train("sft", rows_file, tmp_path / "other", **options | {"keep_best": "los"})
+        helpers.train("sft", rows_file, tmp_path / "other", **options | {"best_by": "los"})
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -251,7 +251,7 @@ def test_the_latex_table_compiles(hostile, project):
 )
 @pytest.mark.draws
 def test_plots_are_drawn_for_any_shape_of_sweep(table, plots, with_plots):
-    assert sorted(path.stem for path in (sweep(table).path / "plots").iterdir()) == plots
+    assert sorted(path.stem for path in (sweep(table).path / "plots").glob("*.svg")) == plots
 
 
 def test_a_report_is_made_from_the_folder_alone_wherever_it_is(simulator, project, capsys):
