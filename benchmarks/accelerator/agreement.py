@@ -70,8 +70,8 @@ def _errors(job: Job, batch: jaxpo.Batch, dtype: str, mesh: str) -> tuple[float,
         setup.architecture, batch, [Term("policy", losses.grpo)], 1, None
     )
     _, found = Program(accumulate_gradients, static_argnums=0)(function, params, micro_batches, given)
-    errors = []
-    for ours, theirs in zip(*map(jax.tree.leaves, (found, read_weights(reference, found))), strict=True):
+    errors, stored = [], read_weights(reference, found, setup.architecture.config)
+    for ours, theirs in zip(*map(jax.tree.leaves, (found, stored)), strict=True):
         expected = np.stack(list(theirs.stream)).reshape(ours.shape)
         errors.append(np.linalg.norm(np.asarray(ours) - expected) / np.linalg.norm(expected))
     return float(logp_error), float(np.max(errors))

@@ -35,10 +35,12 @@ def write_random_model(folder: Path, settings: Mapping[str, Any]) -> None:
             yield 1 + 5 * values if len(shape) == 1 else values
 
     mesh: Any = AbstractMesh((1, 1, 1), AXES)
-    shapes = Architecture(read_config(settings, folder.name), "bfloat16", mesh, ()).abstract_params()
+    config = read_config(settings, folder.name)
+    shapes = Architecture(config, "bfloat16", mesh, ()).abstract_params()
     folder.mkdir(parents=True, exist_ok=True)
     ByteTokenizer().save(folder)
-    write_weights(folder, jax.tree.map_with_path(lambda path, leaf: Pieces(stream(path, leaf)), shapes), "bfloat16")
+    weights = jax.tree.map_with_path(lambda path, leaf: Pieces(stream(path, leaf)), shapes)
+    write_weights(folder, weights, config, "bfloat16")
     # Last, so that a folder with a config is whole.
     (folder / "config.json").write_text(json.dumps({**settings, "eos_token_id": ByteTokenizer.eos_id}))
 

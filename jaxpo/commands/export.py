@@ -15,7 +15,7 @@ from jaxpo.methods.recipes import reader_of
 from jaxpo.models.config import mesh_for
 from jaxpo.models.decoder import Architecture
 from jaxpo.models.families import TEXT_PART, reward_model_settings
-from jaxpo.models.lora import write_adapter
+from jaxpo.models.peft import check_can_write, write_adapter
 from jaxpo.models.weights import write_weights
 from jaxpo.runs import bucket, folder, kept
 
@@ -60,6 +60,10 @@ def _write(at: kept.Kept, out: Path, dtype: str, as_adapter: bool) -> Path:
         not is_part,
         f"PEFT could not place this adapter, whose base has a vision tower. Export {run} without --adapter.",
     )
+    if adapter and as_adapter:
+        check_can_write(pretrained.config, adapter)
+        is_stacked = base is not None and not (Path(base) / "config.json").exists() and Path(base).is_absolute()
+        require(not is_stacked, f"The base of {run} is an adapter itself, or is gone. Export it without --adapter.")
     architecture = Architecture(pretrained.config, "float32", mesh_for(pretrained.config, None), pretrained.stop_ids)
     target = out.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -71,7 +75,7 @@ def _write(at: kept.Kept, out: Path, dtype: str, as_adapter: bool) -> Path:
             base = base or str((run / folder.MODEL).resolve())
             revision = None if Path(base).is_absolute() else record["fingerprints"]["model"]
             trained = trained_params(run, at.saved_step(), architecture)
-            write_adapter(staged, adapter, trained, base, revision, dtype, scores)
+            write_adapter(staged, pretrained.config, adapter, jax.device_get(trained), base, revision, dtype, scores)
             pretrained.tokenizer.save(staged)
         else:
             params = pretrained.weights.read(dataclasses.replace(architecture, scalar_head=scores))
@@ -81,7 +85,7 @@ def _write(at: kept.Kept, out: Path, dtype: str, as_adapter: bool) -> Path:
             changes[CHAT] = record["arguments"]["chat"]
             whole = {key: value for key, value in pretrained.settings.items() if key != TEXT_PART}
             dataclasses.replace(pretrained, settings=whole).describe(staged, dtype, **changes)
-            write_weights(staged, params, dtype)
+            write_weights(staged, params, pretrained.config, dtype)
         for weights in staged.glob("*.safetensors"):  # the library makes them readable by their owner alone
             shutil.copymode(staged / "tokenizer_config.json", weights)
         staged.replace(target)

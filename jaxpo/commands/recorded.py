@@ -119,6 +119,8 @@ def _agent_of(path: Path, record: Record, agent: Agent, given: Mapping[str, Any]
 def _as_named_from_here(model: str, record: Record) -> str:
     local = Path(record["directory"]) / Path(model).expanduser()
     is_there = local.exists() or Path(re.sub(r"(@(\d+|best)|(?<=\.py):\w+)$", "", str(local))).exists()
+    if ".py:" in model:
+        trust.require_trusted("model", str(local))
     return str(local) if model != "tiny" and is_there else model
 
 

@@ -21,7 +21,7 @@ from jaxpo.runs.procedure import Procedure
 from jaxpo.runs.record import Arguments, Record
 from jaxpo.runs.run import Run, run
 from jaxpo.runs.settings import Output
-from jaxpo.usercode import Function, describe_failure, name_of, reference_to, settings_digest
+from jaxpo.usercode import Function, describe_failure, load_function, name_of, reference_to, settings_digest
 
 
 def as_recipe(method: str | Function | Procedure) -> Function:
@@ -79,7 +79,10 @@ def request(method: str | Function | Procedure, options: Mapping[str, Any]) -> R
         name = f"custom-{settings_digest(method)}"
     else:
         name = reference_to(recipe, method if isinstance(method, str) else None)
-    identity = identify(recipe, built, {name: own for name, own in resolved.values.items() if name != "callback"})
+    reached = {name: own for name, own in resolved.values.items() if name != "callback"}
+    if ".py:" in str(reached.get("model")):
+        reached["model"] = load_function(reached["model"], {}, "model")
+    identity = identify(recipe, built, reached)
     return Request(built, inputs, training, output, {"method": name} | resolved.arguments, identity)
 
 

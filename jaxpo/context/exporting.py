@@ -24,11 +24,12 @@ def exporting(model: Model, setup: Setup) -> Iterator[Callable[[Path], None]]:
     else:  # into the starting weights as stored, not the rounded ones that it trained beside
         added = hosts.fetch(split_params(params)[0])
         base = hosts.fetch(setup.read_params())
-        params = base | added | {"layers": lora.merge(architecture.lora, base["layers"], added["layers"])}
+        layers = lora.as_trained_on(architecture.lora, architecture.config, base["layers"])
+        params = base | added | {"layers": lora.merge(architecture.lora, layers, added["layers"])}
 
     def write(target: Path) -> None:
         setup.pretrained.describe(target)
-        write_weights(target, params, "float32")
+        write_weights(target, params, architecture.config, "float32")
 
     try:
         yield write

@@ -1,8 +1,9 @@
-"""What `--model` names: `tiny`, a Hugging Face folder, a hub model or an earlier run."""
+"""What `--model` names: `tiny`, a folder, a hub model, a PEFT adapter, an earlier run, or a Flax model."""
 
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import json
 import os
 import re
@@ -17,14 +18,16 @@ from jaxpo import endpoints
 from jaxpo.data import overlap
 from jaxpo.data.tokenizers import ByteTokenizer, HubTokenizer, Tokenizer, load_tokenizer
 from jaxpo.errors import InputError, require
-from jaxpo.models import hub, lora
+from jaxpo.identity import files as digests
+from jaxpo.models import hub, lora, own, peft
 from jaxpo.models.config import DecoderConfig, tiny_settings
 from jaxpo.models.decoder import Architecture, Params, split_params
-from jaxpo.models.families import is_reward_model, read_config, text_settings
-from jaxpo.models.pieces import to_devices
+from jaxpo.models.families import is_reward_model, read_config, reward_model_settings, text_settings
+from jaxpo.models.pieces import Pieces, to_devices
 from jaxpo.models.weights import read_weights
-from jaxpo.runs import bucket, checkpoint, folder, kept
+from jaxpo.runs import bucket, checkpoint, folder, kept, trust
 from jaxpo.runs.record import LANGUAGE_MODEL, Record, run_identity
+from jaxpo.usercode import load_function
 
 # What a model's scalar head predicts.
 Head = Literal["value", "reward"]
@@ -41,14 +44,16 @@ class Weights(NamedTuple):
         address: A hub name or folder where they stay. `tiny` has none, and nor has a run, which may train on.
         record: That of the run that they come from.
         trained: The rows that this run, and those before it, trained on.
+        folder: Where their files are, unless that is the hub or a run.
     """
 
     fingerprint: str
-    read: Callable[[Architecture], Params]
+    read: Callable[..., Params]
     head: Head | None = None
     address: str | None = None
     record: Record | None = None
     trained: Callable[[], overlap.Digests] = overlap.Digests
+    folder: Path | None = None
 
     def load(self, architecture: Architecture, for_inference: bool = False) -> Params:
         """On the architecture's mesh, in float32, or with the matrices in the compute dtype."""
@@ -94,14 +99,20 @@ def open_pretrained(
         settings = tiny_settings(tokenizer.vocab_size) | {"bos_token_id": None}
         config = read_config(settings, name)
         weights = Weights("tiny", lambda architecture: architecture.random_params(jax.random.key(seed)))
+    elif ".py:" in name:
+        tokenizer = tokenizer or ByteTokenizer()
+        settings, config, weights = _own_model(name, tokenizer.vocab_size, seed)
     else:
         files, locate = _locate(name)
-        is_adapter = (files / "adapter_config.json").exists() and not (files / "config.json").exists()
-        require(not is_adapter, f"{name} is a PEFT adapter. Give the run that it came from, or a merged model.")
-        settings = text_settings(hub.read_json(files / "config.json"))
-        config, weights = read_config(settings, name), locate()
+        with_tokenizer = files
+        if _is_adapter(files):
+            files, settings, locate = _with_adapter(name, files)
+            with_tokenizer = with_tokenizer if (with_tokenizer / "tokenizer_config.json").exists() else files
+        else:
+            settings = text_settings(hub.read_json(files / hub.CONFIG_FILE))
+        config, weights = _config_of(settings, name), locate()
         weights = weights._replace(head="reward") if is_reward_model(settings) else weights
-        tokenizer = tokenizer or load_tokenizer(files)
+        tokenizer = tokenizer or load_tokenizer(with_tokenizer)
         if (files / "generation_config.json").exists():
             generation = hub.read_json(files / "generation_config.json")
 
@@ -119,6 +130,62 @@ def open_pretrained(
     for stop in stops:
         require(0 <= stop < config.vocab_size, f"The stop id {stop} is outside the vocabulary of {config.vocab_size}.")
     return Pretrained(settings, generation, config, tokenizer, stops, weights)
+
+
+def _config_of(settings: Mapping[str, Any], name: str) -> DecoderConfig:
+    if settings.get("model_type") != own.MODEL_TYPE:
+        return read_config(settings, name)
+    trust.require_trusted("model", named := settings["function"], f"name it once, as in `jaxpo sample {named}`.")
+    build = load_function(named, {}, "model")
+    changed = f"The model {name} holds weights for {named}, whose code has changed since. Restore that code."
+    require(own.code_digest(build) == settings["code"], changed)
+    return own.config_of(build, settings["vocab_size"])
+
+
+def _own_model(name: str, vocab_size: int, seed: int) -> tuple[dict[str, Any], DecoderConfig, Weights]:
+    build, (file, _, function) = load_function(name, {}, "model"), name.rpartition(":")
+    config, named = own.config_of(build, vocab_size), f"{Path(file).expanduser().resolve()}:{function}"
+    trust.remember({"model": named})
+    settings = {
+        "model_type": own.MODEL_TYPE,
+        "function": named,
+        "code": own.code_digest(build),
+        "vocab_size": vocab_size,
+    }
+
+    def read(architecture: Architecture) -> Params:
+        return {key: Pieces(iter([weight])) for key, weight in own.starting_params(build, vocab_size, seed).items()}
+
+    return settings, config, Weights(own.code_digest(build), read)
+
+
+def _is_adapter(files: Path) -> bool:
+    return (files / peft.CONFIG_FILE).exists() and not (files / hub.CONFIG_FILE).exists()
+
+
+def _with_adapter(name: str, adapter: Path) -> tuple[Path, dict[str, Any], Callable[[], Weights]]:
+    """As `_locate`, for a PEFT adapter merged into its base, with the base's settings."""
+    own_settings = hub.read_json(adapter / peft.CONFIG_FILE)
+    peft.check_settings(adapter, own_settings)
+    base, revision = own_settings["base_model_name_or_path"], own_settings.get("revision")
+    try:
+        files, locate = _locate(f"{base}@{revision}" if revision else base)
+    except InputError as error:
+        raise InputError(f"{name} is an adapter, whose base cannot be opened. {error}") from error
+    settings = text_settings(hub.read_json(files / hub.CONFIG_FILE))
+    require(not folder.is_run(files.parent) or files == Path(base), f"{name} is an adapter for a run. Export that run.")
+    if own_settings.get("task_type") == "SEQ_CLS":
+        settings |= reward_model_settings(settings, ())
+
+    def merged() -> Weights:
+        weights, config = locate(), read_config(settings, name)
+        changes = peft.read_changes(adapter, own_settings, config)
+        stored = (adapter / peft.CONFIG_FILE, adapter / peft.WEIGHTS_FILE)
+        fingerprint = hashlib.sha256("".join([weights.fingerprint, *map(digests.digest, stored)]).encode()).hexdigest()
+        read = functools.partial(weights.read, changes=changes)
+        return Weights(fingerprint[:16], read, address=str(adapter.resolve()), folder=weights.folder)
+
+    return files, settings, merged
 
 
 class Precedent(NamedTuple):
@@ -159,7 +226,11 @@ def as_recorded(name: str, fingerprint: str | None) -> str:
 
 def adapter_of(record: Record) -> lora.Lora | None:
     stored = record["adapter"]
-    return None if stored is None else lora.Lora(stored["rank"], stored["alpha"], tuple(stored["targets"]))
+    if stored is None:
+        return None
+    return lora.Lora(
+        stored["rank"], stored["alpha"], tuple(stored["targets"]), record["arguments"].get("lora_base_bits")
+    )
 
 
 def trained_params(run: Path, step: int, architecture: Architecture) -> Params:
@@ -189,14 +260,16 @@ def _locate(name: str) -> tuple[Path, Callable[[], Weights]]:
     if path.exists():
         require(path.is_dir(), f"The model {name} is a file. Give the folder that holds config.json and the weights.")
 
-        def read(architecture: Architecture) -> Params:
-            return read_weights(path, architecture.abstract_params())
+        def read(architecture: Architecture, changes: Mapping[str, peft.Change] = {}) -> Params:
+            return read_weights(path, architecture.abstract_params(), architecture.config, changes)
 
-        return path, lambda: Weights(hub.folder_fingerprint(path), read, address=str(path.resolve()))
+        return path, lambda: Weights(
+            hub.folder_fingerprint(path), read, address=str(path.resolve()), folder=path.resolve()
+        )
     snapshot = hub.open_snapshot(name)
 
-    def download(architecture: Architecture) -> Params:
-        return read_weights(snapshot.with_weights(), architecture.abstract_params())
+    def download(architecture: Architecture, changes: Mapping[str, peft.Change] = {}) -> Params:
+        return read_weights(snapshot.with_weights(), architecture.abstract_params(), architecture.config, changes)
 
     return snapshot.with_tokenizer(), lambda: Weights(snapshot.commit, download, address=snapshot.repository)
 
@@ -210,7 +283,8 @@ def _run_weights(run: Path, step: int) -> Weights:
         if adapter is not None:
             factors = {name: np.stack(list(pieces.stream)) for name, pieces in params["layers"].items()}
             params |= _base_of(run, record).read(architecture.base)
-            params["layers"] = lora.merge(adapter, params["layers"], factors)
+            base = lora.as_trained_on(adapter, architecture.config, params["layers"])
+            params["layers"] = lora.merge(adapter, base, factors)
         return {name: value for name, value in params.items() if name != "scalar_head" or architecture.scalar_head}
 
     fingerprint, trained = f"{run_identity(record)}@{step}", functools.partial(overlap.load, run / folder.MODEL)
@@ -225,7 +299,8 @@ def _base_of(run: Path, record: Record) -> Weights:
         return _locate(str(run / folder.MODEL))[1]()
     about = f"The run {run} holds an adapter for the model {address}"
     require(Path(address).is_dir() or not Path(address).is_absolute(), f"{about}, which is no longer there.")
-    base = _locate(address if Path(address).is_absolute() else f"{address}@{fingerprint}")[1]()
+    files, locate = _locate(address if Path(address).is_absolute() else f"{address}@{fingerprint}")
+    base = _with_adapter(address, files)[2]() if _is_adapter(files) else locate()
     require(base.fingerprint == fingerprint, f"{about}, which has changed since.")
     return base
 

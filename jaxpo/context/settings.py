@@ -4,6 +4,7 @@ import dataclasses
 from typing import ClassVar, Literal
 
 from jaxpo.errors import did_you_mean, require, require_at_least
+from jaxpo.models.config import DecoderConfig
 from jaxpo.models.lora import TARGETS, Lora
 from jaxpo.training.optimizer import Optimizer
 from jaxpo.usercode import Function
@@ -23,7 +24,8 @@ class Inputs:
     """A model and data, and where they are computed.
 
     Attributes:
-        model: A hub NAME[@REVISION], a Hugging Face folder, an earlier run's folder, or `tiny` (random weights, bytes).
+        model: A hub NAME[@REVISION], a Hugging Face or PEFT folder, an earlier run as RUN[@STEP], file.py:name for a
+            Flax model of your own, or `tiny` (random weights, bytes).
         data: A JSONL, JSON, CSV, TSV or Parquet file, hf:NAME[:CONFIG][@SPLIT], tfds:NAME[@SPLIT], a folder of
             ALFWorld games, or a built-in task: sums, reverse, sort, household, repair or notes. Mix several by name and
             weight, as in '3*math=a.jsonl + code=b.jsonl'.
@@ -90,7 +92,8 @@ class Training:
         test_data: A second held-out set, evaluated only before the first step and after the last.
         lora_rank: Train a low-rank adapter of this rank instead of every weight.
         lora_alpha: The adapter is scaled by this over its rank; by default twice the rank.
-        lora_targets: The matrices to adapt, of query,key,value,output,gate,up,down; by default all.
+        lora_targets: The matrices to adapt, of query,key,value,output,gate,up,down; by default all that there are.
+        lora_base_bits: Hold the frozen matrices under the adapter in this many bits.
     """
 
     steps: int = 100
@@ -103,6 +106,7 @@ class Training:
     lora_rank: int | None = None
     lora_alpha: float | None = None
     lora_targets: tuple[str, ...] = ()
+    lora_base_bits: Literal[4, 8] | None = None
     optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)
 
     def __post_init__(self) -> None:
@@ -112,8 +116,10 @@ class Training:
             1, batch_size=self.batch_size, micro_batch_size=self.micro_batch_size, lora_rank=self.lora_rank
         )
         require_few_enough(self.batch_size, f"--batch-size {self.batch_size}")
-        has_settings = self.lora_alpha is not None or self.lora_targets
-        require(self.lora_rank or not has_settings, "--lora-alpha and --lora-targets need a --lora-rank.")
+        has_settings = self.lora_alpha is not None or self.lora_targets or self.lora_base_bits
+        require(
+            self.lora_rank or not has_settings, "--lora-alpha, --lora-base-bits and --lora-targets need a --lora-rank."
+        )
         require(
             self.lora_alpha is None or self.lora_alpha > 0, f"--lora-alpha must be positive, not {self.lora_alpha}."
         )
@@ -124,9 +130,12 @@ class Training:
     def has_spent(self, sampled_tokens: int) -> bool:
         return self.max_sampled_tokens is not None and sampled_tokens >= self.max_sampled_tokens
 
-    @property
-    def lora(self) -> Lora | None:
+    def lora_for(self, config: DecoderConfig) -> Lora | None:
         if self.lora_rank is None:
             return None
-        targets = tuple(target for target in TARGETS if target in (self.lora_targets or TARGETS))
-        return Lora(self.lora_rank, self.lora_alpha or 2.0 * self.lora_rank, targets)
+        require(config.own is None, "--lora-rank is for jaxpo's decoder. A model of your own trains all its weights.")
+        possible = [target for target in TARGETS if target in config.matrices]
+        for target in self.lora_targets:
+            require(target in possible, f"--lora-targets: this model can adapt {','.join(possible)}, but not {target}.")
+        targets = tuple(target for target in possible if target in (self.lora_targets or possible))
+        return Lora(self.lora_rank, self.lora_alpha or 2.0 * self.lora_rank, targets, self.lora_base_bits)

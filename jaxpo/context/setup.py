@@ -129,7 +129,8 @@ class Setup(Workload):
     def architecture(self) -> Architecture:
         config, stop_ids = self.pretrained.config, self.pretrained.stop_ids
         mesh = mesh_for(config, self.inputs.mesh, self._training_devices)
-        plain = Architecture(config, self.dtype, mesh, stop_ids, self.training.lora, self.head is not None)
+        lora, bits = self.training.lora_for(config), self.training.lora_base_bits
+        plain = Architecture(config, self.dtype, mesh, stop_ids, lora, self.head is not None, bits=bits)
         device = mesh.local_devices[0]
         kernel = fallback = attention.plain_kernel(device.platform)
         if self.inputs.attention == "auto":
@@ -232,8 +233,8 @@ class Setup(Workload):
         if self._player is not None:
             found["the agent"] = self._player.pretrained.weights.fingerprint
         for name, weights in ({"--model": self.pretrained.weights} | others).items():
-            if weights.address and Path(weights.address).is_absolute():  # its fingerprint only samples the files
-                found[f"the weights of {name}"] = "".join(map(files.digest, weight_files(Path(weights.address))))
+            if weights.folder is not None:  # its fingerprint only samples the files
+                found[f"the weights of {name}"] = "".join(map(files.digest, weight_files(weights.folder)))
         return found
 
     def defaults(self) -> dict[str, Any]:
@@ -249,7 +250,7 @@ class Setup(Workload):
             self.pretrained.describe(target)
             self.splits.training_digests.joined(self.pretrained.weights.trained()).save(target)
             if base is not None:
-                write_weights(target, base, "float32")
+                write_weights(target, base, self.pretrained.config, "float32")
 
         return write
 

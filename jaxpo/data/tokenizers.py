@@ -47,7 +47,7 @@ class Tokenizer(Protocol):
         """The text of the ids, without special tokens."""
 
     def spell(self, ids: Sequence[int]) -> str:
-        """The text of the ids, with them."""
+        """The text of the ids, with them. A model may have more ids than its tokenizer, and those have no text."""
 
     def render_chat(self, messages: Messages, *, generation_prompt: bool, tools: Any = None, **variables: Any) -> str:
         """The messages through the chat template, which is also given the `variables`."""
@@ -82,9 +82,8 @@ class ByteTokenizer:
         return bytes(i for i in ids if i < 256).decode(errors="replace")
 
     def spell(self, ids: Sequence[int]) -> str:
-        return b"".join(bytes([i]) if i < 256 else self._SPECIAL[i - 256].encode() for i in ids).decode(
-            errors="replace"
-        )
+        pieces = (bytes([i]) if i < 256 else self._SPECIAL[i - 256].encode() for i in ids if i < self.vocab_size)
+        return b"".join(pieces).decode(errors="replace")
 
     def render_chat(self, messages: Messages, *, generation_prompt: bool, tools: Any = None, **variables: Any) -> str:
         turns = "".join(f"<|{message['role']}|>{message.get('content')}<|end|>" for message in messages)
@@ -130,7 +129,7 @@ class SentencePieceTokenizer:
         return self._processor.decode([i for i in ids if i < self.vocab_size])
 
     def spell(self, ids: Sequence[int]) -> str:
-        return "".join(self._processor.id_to_piece(list(ids))).replace("\u2581", " ")
+        return "".join(self._processor.id_to_piece([i for i in ids if i < self.vocab_size])).replace("\u2581", " ")
 
     def render_chat(self, messages: Messages, *, generation_prompt: bool, tools: Any = None, **variables: Any) -> str:
         raise InputError("a SentencePiece file has no chat template. Give text, or a Hugging Face tokenizer.")

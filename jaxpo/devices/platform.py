@@ -37,6 +37,7 @@ CHIPS = {
     "h100-pcie": Chip("H100 PCIe", 80, 756),
     "h100": Chip("H100", 80, 989),
     "h200": Chip("H200", 140, 989),
+    "rtx4090": Chip("RTX 4090", 24, 165),
 }
 GPU_SHARE = 0.75  # of a GPU's memory, which JAX takes by default
 

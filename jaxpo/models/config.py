@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Mesh
@@ -12,16 +12,48 @@ from jaxpo.devices.mesh import make_mesh, parse_mesh
 from jaxpo.errors import require
 from jaxpo.models.rotary import Rotary
 
+_OF_ATTENTION = ("query", "key", "value", "output")
+
+
+class Experts(NamedTuple):
+    count: int  # type: ignore[assignment]
+    active: int  # for each token
+    normalized: bool  # whether their shares add up to 1
+
+
+class DeltaRule(NamedTuple):
+    """Of every `period` layers, only the last has attention. The others have this."""
+
+    period: int
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
 
 @dataclasses.dataclass(frozen=True)
 class DecoderConfig:
     """The first ten fields have their names in transformers. The defaults of the rest give Llama.
 
     Attributes:
-        activation: `silu`, or `gelu` in its tanh form.
+        activation: `silu`, `gelu` in its tanh form, or `exact_gelu`.
+        gated: Whether the MLP has a gate.
+        rotary: None if each position has a learned embedding instead. `unrotated_layers` have neither.
+        layer_norms: Whether a norm subtracts the mean, and has a bias.
+        input_norms: Whether the inputs of attention and of the MLP are normalised.
+        parallel: Whether the MLP reads the layer's input, and not attention's result.
+        output_gate: Whether each head's query comes with a gate for its result.
+        experts: If there are any, `intermediate_size` is the width of each.
+        layout: Whose names its files have.
+        own: A user's function that builds the model in the decoder's place, and the vocabulary that it is given.
         biased: The matrices that have a bias.
         window: In `sliding_layers` a position sees this many, itself included, and turns by `sliding_rotary` if set.
-        head_norms: Whether each head's query and key are normalised.
+        head_norms: Whether each head's query and key are normalised, or with `joint_norms`, all heads' together.
         result_norms: Whether the results of attention and of the MLP are, before they join the residual stream.
         norm_offset: Added to every norm's stored scale.
         query_scale: By default one over the root of `head_dim`.
@@ -40,7 +72,7 @@ class DecoderConfig:
     tie_word_embeddings: bool = False
     activation: str = "silu"
     biased: tuple[str, ...] = ()
-    rotary: Rotary = dataclasses.field(default_factory=Rotary)
+    rotary: Rotary | None = dataclasses.field(default_factory=Rotary)
     window: int | None = None
     sliding_layers: tuple[int, ...] = ()
     sliding_rotary: Rotary | None = None
@@ -51,6 +83,56 @@ class DecoderConfig:
     query_scale: float | None = None
     attention_cap: float | None = None
     logit_cap: float | None = None
+    gated: bool = True
+    unrotated_layers: tuple[int, ...] = ()
+    layer_norms: bool = False
+    input_norms: bool = True
+    joint_norms: bool = False
+    parallel: bool = False
+    output_gate: bool = False
+    experts: Experts | None = None
+    delta_rule: DeltaRule | None = None
+    layout: str = "llama"
+    own: tuple[Callable[..., Any], int] | None = None
+
+    @property
+    def matrices(self) -> dict[str, tuple[int, ...]]:
+        """The shape `[outputs, inputs]` of each large matrix in a layer that has it, in the order of their use."""
+        queries, keys = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
+        width, mlp = self.hidden_size, self.intermediate_size
+        found: dict[str, tuple[int, ...]] = {"query": ((2 if self.output_gate else 1) * queries, width)}
+        found |= {"key": (keys, width), "value": (keys, width), "output": (width, queries)}
+        if (rule := self.delta_rule) is not None:
+            values = rule.value_heads * rule.value_dim
+            found |= {
+                "delta_input": (rule.channels, width),
+                "delta_gate": (values, width),
+                "delta_output": (width, values),
+            }
+        of_mlp = ({"gate": (mlp, width)} if self.gated else {}) | {"up": (mlp, width), "down": (width, mlp)}
+        if self.experts is None:
+            return found | of_mlp
+        return found | {f"expert_{name}": (self.experts.count, *shape) for name, shape in of_mlp.items()}
+
+    @property
+    def period(self) -> int:
+        """After how many layers their kinds repeat."""
+        return 1 if self.delta_rule is None else self.delta_rule.period
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is the decoder, with attention and one MLP in every layer."""
+        return self.own is None and self.experts is None and self.delta_rule is None
+
+    def is_recurrent(self, depth: int) -> bool:
+        return (depth + 1) % self.period != 0
+
+    def depths_of(self, weight: str) -> list[int]:
+        """The layers that have this weight, which are those in its stack."""
+        depths = range(self.num_hidden_layers)
+        if weight.startswith("delta_"):
+            return [depth for depth in depths if self.is_recurrent(depth)]
+        return [depth for depth in depths if not (weight.startswith(_OF_ATTENTION) and self.is_recurrent(depth))]
 
 
 def tiny_settings(vocab_size: int) -> dict[str, Any]:

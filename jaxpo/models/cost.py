@@ -28,9 +28,11 @@ _MASK_BYTES = 8  # splash holds its mask as int32, and also transposed
 
 def forward_flops(config: DecoderConfig, groups: Iterable[tuple[int, list[int]]]) -> float:
     """Of the matrix products for prompts of these lengths, each computed once, and completions of these."""
-    queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
-    in_a_layer = config.hidden_size * (2 * queries + 2 * keys + 3 * config.intermediate_size)
-    depth, sliding = config.num_hidden_layers, len(config.sliding_layers)
+    queries, depth = config.num_attention_heads * config.head_dim, len(config.depths_of("query"))
+    sliding, in_layers = len(config.sliding_layers), 0
+    for name, shape in config.matrices.items():
+        used = config.experts.active if config.experts and name.startswith("expert_") else 1
+        in_layers += len(config.depths_of(name)) * used * shape[-2] * shape[-1]
 
     def pairs(length: int) -> float:
         outside = max(length - (config.window or length), 0)
@@ -40,7 +42,7 @@ def forward_flops(config: DecoderConfig, groups: Iterable[tuple[int, list[int]]]
     for prompt, lengths in groups:
         seen = pairs(prompt) + sum(pairs(prompt + length) - pairs(prompt) for length in lengths)
         in_head = sum(lengths) * config.vocab_size * config.hidden_size
-        products += (prompt + sum(lengths)) * depth * in_a_layer + in_head + 2 * queries * seen
+        products += (prompt + sum(lengths)) * in_layers + in_head + 2 * queries * seen
     return 2 * products
 
 
@@ -65,7 +67,7 @@ def is_worth_recording(architecture: Architecture, tokens: int) -> bool:
     """
     config = architecture.config
     needed = 4 * tokens * config.num_hidden_layers * sum(recording.widths(config).values())
-    return _is_busy_multiplying(architecture) and needed <= working_bytes(architecture)
+    return config.is_plain and _is_busy_multiplying(architecture) and needed <= working_bytes(architecture)
 
 
 def is_worth_shrinking(architecture: Architecture, sequences: int, new_tokens: int) -> bool:
@@ -118,8 +120,12 @@ def activation_bytes(architecture: Architecture, tokens: int) -> int:
 def decoding_bytes(architecture: Architecture, tokens: int, sequences: int) -> int:
     """On one device, for the keys and values of this many tokens, and the logits of this many sequences."""
     config, itemsize = architecture.config, jnp.dtype(architecture.dtype).itemsize
-    cached = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * itemsize
-    return tokens * cached // architecture.mesh.shape["tensor"] + sequences * 8 * vocabulary_part(architecture)
+    cached = 2 * len(config.depths_of("key")) * config.num_key_value_heads * config.head_dim * itemsize
+    each = 8 * vocabulary_part(architecture)
+    if (rule := config.delta_rule) is not None:  # its memory, and at most as much again for its prompt
+        in_a_layer = rule.value_heads * rule.key_dim * rule.value_dim + (rule.taps - 1) * rule.channels
+        each += 2 * 4 * len(config.depths_of("delta_input")) * in_a_layer
+    return tokens * cached // architecture.mesh.shape["tensor"] + sequences * each
 
 
 def vocabulary_part(architecture: Architecture) -> int:
@@ -132,8 +138,12 @@ def layer_bytes(architecture: Architecture) -> int:
     """Of one layer's products for one token, on a device."""
     config, parts = architecture.config, architecture.mesh.shape["tensor"]
     heads = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
-    split = heads + 2 * config.intermediate_size + config.hidden_size
-    return 4 * (split // parts + config.hidden_size * (1 + config.result_norms))
+    mlp, whole = 2 * config.intermediate_size, config.hidden_size * (1 + config.result_norms)
+    if config.experts is not None:  # whose tiles are up to half empty
+        mlp, whole = 2 * config.experts.active * mlp, whole + 2 * config.experts.active * config.hidden_size
+    if config.delta_rule is not None:
+        whole += config.delta_rule.taps * config.delta_rule.channels
+    return 4 * ((heads + mlp + config.hidden_size) // parts + whole)
 
 
 def _product_bytes(architecture: Architecture) -> int:

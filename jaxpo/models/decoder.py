@@ -22,27 +22,29 @@ from jax.sharding import Mesh
 
 from jaxpo.devices.mesh import batch_shards, constrain, is_on_cpu, sharding_for
 from jaxpo.devices.platform import CPU_MEMORY
-from jaxpo.models import attention, cost
+from jaxpo.models import attention, cost, delta, own
 from jaxpo.models.attention.cached import Progress, attend_after
-from jaxpo.models.attention.masks import AttentionSpans, KeyValue, Scoring
+from jaxpo.models.attention.masks import AttentionSpans, KeyValue, Scoring, whole_rows
 from jaxpo.models.config import DecoderConfig
 from jaxpo.models.embedding import summed_in_order
 from jaxpo.models.layers import (
     LOGICAL_AXES,
+    Kind,
     Layers,
     Rotaries,
+    add_norm,
     gather_fsdp,
     joined_for_decoding,
     new_matrix,
-    new_scale,
-    rms_norm,
+    normalized,
 )
 from jaxpo.models.lora import Lora, is_factor
 from jaxpo.models.precision import KEPT, Linear, rounded
+from jaxpo.models.quantized import is_quantized, quantize
 from jaxpo.models.recording import Recorder, Replay
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, Bool, Float, Int
+    from jaxtyping import Array, Float, Int
 
 Params = dict[str, Any]
 
@@ -59,6 +61,7 @@ class Architecture:
     scalar_head: bool = False  # one number at each position: a value, or a reward
     kernel: str = "blocked"  # of attention
     memory: int = CPU_MEMORY  # of a device, in bytes
+    bits: int | None = None  # of the layers' matrices, in the weights for inference
 
     @property
     def scoring(self) -> Scoring:
@@ -68,17 +71,25 @@ class Architecture:
     def base(self) -> Architecture:
         return dataclasses.replace(self, lora=None, scalar_head=False)
 
-    def bind(self, params: Params) -> Decoder:
-        return nnx.merge(_split(self)[0], params)
+    def bind(self, params: Params) -> Any:
+        """A `Decoder`, or what stands in for it."""
+        return own.OwnDecoder(self, params) if self.config.own else nnx.merge(_split(self)[0], params)
 
     def abstract_params(self) -> Params:
         """The shape and sharding of every float32 weight, known before anything is allocated."""
+        if self.config.own is None:
+            return self._placed(_split(self)[1])
+        head = {"scalar_head": jax.ShapeDtypeStruct((1, self.config.hidden_size), jnp.float32)}
+        return self._placed(own.shapes(*self.config.own) | (head if self.scalar_head else {}))
 
+    def _placed(self, shapes: Params) -> Params:
         def placed(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            sharding = sharding_for(self.mesh, leaf.shape, LOGICAL_AXES.get(path[-1].key, ()))
-            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+            logical = LOGICAL_AXES.get(name := _name_at(path), ())
+            if name.startswith("own."):
+                logical = own.logical_axes(leaf.shape, self.mesh.shape["fsdp"])
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding_for(self.mesh, leaf.shape, logical))
 
-        return jax.tree.map_with_path(placed, _split(self)[1])
+        return jax.tree.map_with_path(placed, shapes)
 
     def random_params(self, key: Array) -> Params:
         return _drawn(self, additions_only=False)(key)
@@ -88,31 +99,42 @@ class Architecture:
         return _drawn(self, additions_only=True)(key) if self.lora or self.scalar_head else {}
 
     def abstract_for_inference(self) -> Params:
-        masters = self.abstract_params()
-        shapes = jax.eval_shape(self.for_inference, masters)
-        return jax.tree.map(lambda master, leaf: master.update(dtype=leaf.dtype), masters, shapes)
+        return self._placed(jax.eval_shape(self.for_inference, self.abstract_params()))
 
     def for_inference(self, params: Params) -> Params:
-        """The matrices rounded to the compute dtype once, instead of at every use. The outputs are the same."""
-        return jax.tree.map_with_path(
-            lambda path, leaf: leaf.astype(self.dtype) if path[-1].key in LOGICAL_AXES else leaf, params
-        )
+        """The matrices rounded to the compute dtype once, instead of at every use, or else quantized."""
 
-    def for_decoding(self, params: Params) -> Params:
-        """Those weights, split along `tensor` alone, and with `layers` a list.
+        def held(path: tuple[Any, ...], weight: Any) -> Any:
+            if is_quantized(weight) or _name_at(path) not in LOGICAL_AXES:
+                return weight
+            is_frozen = self.bits is not None and _name_at(path) in self.config.matrices and weight.size
+            return quantize(weight, self.bits) if is_frozen else weight.astype(self.dtype)
+
+        return jax.tree.map_with_path(held, params, is_leaf=is_quantized)
+
+    def for_decoding(self, params: Params) -> tuple[Any, list[Params]]:
+        """The model and a list of its layers, with those weights split along `tensor` alone.
 
         Along `fsdp` they would be gathered again for every token, and a slice of a stack would be copied as often.
         """
+        if self.config.own is not None:
+            return self.bind(params), []
 
         def gathered(path: tuple[Any, ...], weight: Array) -> Array:
-            logical = LOGICAL_AXES.get(path[-1].key, ())[-weight.ndim :]
-            weight = weight.astype(self.dtype) if is_factor(path[-1].key) else weight
+            logical = LOGICAL_AXES.get(name := _name_at(path), ())[-weight.ndim :]
+            weight = weight.astype(self.dtype) if is_factor(name) else weight
             as_stored = constrain(weight, self.mesh, *logical)  # rounded before it travels
-            return gather_fsdp(as_stored, path[-1].key, self.mesh)
+            return gather_fsdp(as_stored, name, self.mesh)
 
-        apart = self.for_inference(params | {"layers": _unstacked(params["layers"], self.config)})
+        layers = [_layer_at(params["layers"], self.config, depth) for depth in range(self.config.num_hidden_layers)]
+        apart = self.for_inference(params | {"layers": layers})
         joined = apart | {"layers": [joined_for_decoding(layer, self.mesh) for layer in apart["layers"]]}
-        return jax.lax.optimization_barrier(jax.tree.map_with_path(gathered, joined))
+        ready = jax.lax.optimization_barrier(jax.tree.map_with_path(gathered, joined))
+        return self.bind(ready | {"layers": params["layers"]}), ready["layers"]
+
+
+def _name_at(path: tuple[Any, ...]) -> str:
+    return next(step.key for step in reversed(path) if isinstance(step, jax.tree_util.DictKey))
 
 
 class Model(NamedTuple):
@@ -146,37 +168,28 @@ def _drawn(architecture: Architecture, additions_only: bool) -> Callable[[Array]
         return split_params(params)[0] if additions_only else params
 
     def random_params(key: Array) -> Params:
+        if architecture.config.own is not None:  # whose own weights come from its function
+            return {"scalar_head": jnp.zeros((1, architecture.config.hidden_size), jnp.float32)}
         return chosen(nnx.to_pure_dict(nnx.state(Decoder(architecture, nnx.Rngs(key)))))
 
     shardings = jax.tree.map(lambda leaf: leaf.sharding, chosen(architecture.abstract_params()))
     return jax.jit(random_params, out_shardings=shardings)
 
 
-def _whole_rows(tokens: Int[Array, "B S"]) -> AttentionSpans:
-    position = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-    return AttentionSpans(position, jnp.full_like(position, tokens.shape[1]))
+def _layer_at(stacks: Params, config: DecoderConfig, depth: int) -> Params:
+    """A weight that this kind of layer lacks is empty."""
+
+    def of_layer(name: str) -> Callable[[Array], Array]:
+        depths = config.depths_of(name)
+        return operator.itemgetter(depths.index(depth) if depth in depths else (0, slice(0)))
+
+    return {name: jax.tree.map(of_layer(name), stack) for name, stack in stacks.items()}
 
 
-def _unstacked(stacked: Any, config: DecoderConfig) -> list[Any]:
-    return [jax.tree.map(operator.itemgetter(depth), stacked) for depth in range(config.num_hidden_layers)]
-
-
-def _for_scanning(layers: Layers) -> tuple[list[Array | None], Callable[[list[Array | None], Array], Layers]]:
-    """The stacks that a scan should slice, and how to make a layer of its slices and its depth.
-
-    To slice a bfloat16 stack, a CPU would convert all of it to float32 before the loop. Behind a barrier it cannot.
-    """
-    stacks, structure = jax.tree.flatten(layers)
-    on_cpu = is_on_cpu(layers.architecture.mesh)
-
-    def with_the_rest(slices: list[Array | None], depth: Int[Array, ""]) -> Layers:
-        weights = [
-            jax.lax.optimization_barrier((stack, depth))[0][depth] if own is None else own
-            for own, stack in zip(slices, stacks, strict=True)
-        ]
-        return jax.tree.unflatten(structure, weights)
-
-    return [None if on_cpu and stack.dtype == jnp.bfloat16 else stack for stack in stacks], with_the_rest
+def _by_depth(by_place: list[Any], config: DecoderConfig) -> list[Any]:
+    """From what `_scan` gives to a list with an entry for each layer."""
+    places = (divmod(depth, config.period) for depth in range(config.num_hidden_layers))
+    return [jax.tree.map(operator.itemgetter(round), by_place[place]) for round, place in places]
 
 
 class Decoder(nnx.Module):
@@ -187,9 +200,11 @@ class Decoder(nnx.Module):
         config = architecture.config
         self.embedding = new_matrix(rngs, config.vocab_size, config.hidden_size)
         self.layers = Layers(architecture, rngs)
-        self.final_norm = new_scale(config, config.hidden_size)
+        add_norm(self, "final_norm", config, config.hidden_size)
         if not config.tie_word_embeddings:
             self.unembedding = new_matrix(rngs, config.vocab_size, config.hidden_size)
+        if config.rotary is None:
+            self.position_embedding = new_matrix(rngs, config.max_position_embeddings, config.hidden_size)
         if architecture.scalar_head:
             self.scalar_head = nnx.Param(jnp.zeros((1, config.hidden_size), jnp.float32))
 
@@ -205,102 +220,116 @@ class Decoder(nnx.Module):
         keeps = replay is None and cost.keeps_products(architecture, tokens.size // batch_shards(architecture.mesh))
         policy = jax.checkpoint_policies.save_only_these_names(*([KEPT] if keeps else []))
         recomputed = functools.partial(jax.checkpoint, policy=policy, prevent_cse=False)
-        x, _ = self._through_layers(tokens, spans, longest, recomputed, replay)
+        x, _ = self._through_layers(tokens, spans, spans.end, longest, recomputed, replay)
         return self._finish(x)
 
     def with_attention(
         self, tokens: Int[Array, "B S"], attend: Callable[[Array, Array, KeyValue, Array], tuple[Array, Any]]
     ) -> tuple[Float[Array, "B S D"], Any]:
         """The final hidden states under an `Attend` that also takes the layer's depth, and what it passed on."""
-        x, rotaries = self._embed(tokens, jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape))
+        spans = whole_rows(tokens)
+        x, rotaries = self._embed(tokens, spans.position)
 
-        def through(x: Array, one: tuple[Layers, Any, Any]) -> tuple[Array, Any]:
-            return one[0](x, one[1], rotaries, functools.partial(attend, one[2]))
+        def through(x: Array, layer: Layers, kind: Kind | None, depth: Array, _: None) -> tuple[Array, Any]:
+            return layer(x, kind, rotaries, functools.partial(attend, depth) if kind else self._recur(spans.end))
 
-        x, passed_on = jax.lax.scan(through, x, (self.layers, self._sliding, np.arange(len(self._sliding))))
-        return self._finish(x), passed_on
+        x, passed_on = self._scan(through, x)
+        return self._finish(x), passed_on[-1]
 
     def scalar(self, hidden: Float[Array, "... D"]) -> Float[Array, "..."]:
         return (hidden * self.scalar_head[0]).sum(axis=-1)
 
-    def prefill(self, prompt: Int[Array, "B P"]) -> list[KeyValue]:
-        """Each layer's keys and values `[B K P H]`. Padding is on the right, so no real position sees it."""
+    def prefill(self, prompt: Int[Array, "B P"], length: Int[Array, " B"]) -> list[Any]:
+        """Each layer's keys and values `[B K P H]`, or its memory. Padding is on the right, so nothing real sees it."""
         architecture, shards = self.architecture, batch_shards(self.architecture.mesh)
-        count, length = len(prompt) // shards, prompt.shape[1]
+        count, size = len(prompt) // shards, prompt.shape[1]
 
-        def of_part(tokens: Int[Array, "rows P"]) -> KeyValue:
-            return self._through_layers(tokens, _whole_rows(tokens))[1][0]
+        def of_part(rows: tuple[Int[Array, "rows P"], Int[Array, " rows"]]) -> list[Any]:
+            by_place = self._through_layers(rows[0], whole_rows(rows[0]), delta.ends_of_prompts(rows[1], size))[1]
+            return [held for held, _ in by_place]
 
-        parts = math.ceil(count / cost.prefill_rows(architecture, length))
+        parts = math.ceil(count / cost.prefill_rows(architecture, size))
         if parts == 1:
-            return jax.lax.optimization_barrier(_unstacked(of_part(prompt), architecture.config))
+            return jax.lax.optimization_barrier(_by_depth(of_part((prompt, length)), architecture.config))
 
-        def joined(held: Float[Array, "parts L rows K P H"], depth: int) -> Float[Array, "B K P H"]:
-            rest = held.shape[3:]
-            by_shard = held[:, depth].reshape(parts, shards, -1, *rest).swapaxes(0, 1).reshape(shards, -1, *rest)
+        def in_parts(rows: Array) -> Array:
+            rest = rows.shape[1:]
+            padded = jnp.pad(rows.reshape(shards, count, -1), [(0, 0), (0, -count % parts), (0, 0)])
+            return padded.reshape(shards, parts, -1).swapaxes(0, 1).reshape(parts, -1, *rest)
+
+        def joined(held: Float[Array, "parts rows ..."]) -> Float[Array, "B ..."]:
+            rest = held.shape[2:]
+            by_shard = held.reshape(parts, shards, -1, *rest).swapaxes(0, 1).reshape(shards, -1, *rest)
             return constrain(by_shard[:, :count].reshape(-1, *rest), architecture.mesh, "batch", "heads")
 
-        padded = jnp.pad(prompt.reshape(shards, count, length), [(0, 0), (0, -count % parts), (0, 0)])
-        stacked = jax.lax.map(of_part, padded.reshape(shards, parts, -1).swapaxes(0, 1).reshape(parts, -1, length))
-        layers = [KeyValue(*(joined(held, depth) for held in stacked)) for depth in range(len(self._sliding))]
-        return jax.lax.optimization_barrier(layers)
+        stacked = jax.tree.map(
+            lambda held: held.swapaxes(0, 1), jax.lax.map(of_part, (in_parts(prompt), in_parts(length)))
+        )
+        return jax.lax.optimization_barrier(jax.tree.map(joined, _by_depth(stacked, architecture.config)))
 
     def prefill_recording(self, prompt: Int[Array, "B P"]) -> tuple[list[KeyValue], Float[Array, "L B*P F"]]:
-        """`prefill` of a few prompts, and their products."""
-        stacked, products = self._through_layers(prompt, _whole_rows(prompt), records=True)[1]
-        return jax.lax.optimization_barrier(_unstacked(stacked, self.architecture.config)), products
+        """`prefill` of a few prompts, and their products. This and the next two are for a plain decoder."""
+        spans = whole_rows(prompt)
+        ((stacked, products),) = self._through_layers(prompt, spans, spans.end, records=True)[1]
+        return jax.lax.optimization_barrier(_by_depth([stacked], self.architecture.config)), products
 
     def extend(self, tokens: Int[Array, "B S"], length: Int[Array, " B"], held: KeyValue) -> KeyValue:
         """The keys and values `[L B K S H]` of tokens that follow `length` of those `held`, as bits `[L B P K H]`."""
         architecture = self.architecture
         x, rotaries = self._embed(tokens, length[:, None] + jnp.arange(tokens.shape[1]))
 
-        def through(x: Array, one: tuple[Layers, Any, KeyValue]) -> tuple[Array, KeyValue]:
+        def through(x: Array, layer: Layers, kind: Kind | None, _: Array, own: KeyValue) -> tuple[Array, KeyValue]:
             def attend(query: Array, new: KeyValue, window: Array) -> tuple[Array, KeyValue]:
-                found = attend_after(architecture.scoring, length, one[2], query, new, window)
+                found = attend_after(architecture.scoring, length, own, query, new, window)
                 return found, jax.tree.map(lambda part: part.astype(architecture.dtype), new)
 
-            return one[0](x, one[1], rotaries, attend)
+            return layer(x, kind, rotaries, attend)
 
-        return jax.lax.scan(through, x, (self.layers, self._sliding, held))[1]
+        return self._scan(through, x, held)[1][0]
 
     def as_prefilled(self, held: KeyValue) -> list[KeyValue]:
         """Those bits as `prefill` would give them."""
         stacked = jax.tree.map(lambda part: part.view(self.architecture.dtype).swapaxes(2, 3), held)
-        return jax.lax.optimization_barrier(_unstacked(stacked, self.architecture.config))
+        return jax.lax.optimization_barrier(_by_depth([stacked], self.architecture.config))
 
-    def empty_cache(self, blocks: int, width: int, cache_length: int) -> list[KeyValue]:
+    def empty_cache(self, blocks: int, width: int, cache_length: int) -> list[Any]:
         architecture, config = self.architecture, self.architecture.config
         cache = attention.empty_cache(
             architecture.kernel, config, architecture.dtype, architecture.mesh, blocks, width, cache_length
         )
-        return [cache] * config.num_hidden_layers
+        memory = config.delta_rule and delta.empty_memory(config.delta_rule, blocks, width)
+        memory = jax.tree.map(lambda part: constrain(part, architecture.mesh, "batch"), memory)
+        return [memory if config.is_recurrent(depth) else cache for depth in range(config.num_hidden_layers)]
 
     def decode(
         self,
         token: Int[Array, "B W"],
         progress: Progress,
         layers: list[Params],
-        prompts: list[KeyValue],
-        cache: list[KeyValue],
+        prompts: list[Any],
+        cache: list[Any],
         multiply: Linear,
-    ) -> tuple[Float[Array, "B W D"], list[KeyValue], list[Float[Array, "B*W F"]]]:
+    ) -> tuple[Float[Array, "B W D"], list[Any], list[Float[Array, "B*W F"]]]:
         """Feed one token of every sequence. Returns its final hidden states, the extended cache and its products."""
-        architecture, position = self.architecture, progress.prompt_length + progress.written
-        settings = architecture.kernel, architecture.scoring, architecture.mesh, bool(self._sliding.any())
+        architecture, config = self.architecture, self.architecture.config
+        settings = architecture.kernel, architecture.scoring, architecture.mesh, bool(config.sliding_layers)
+        position = progress.prompt_length + progress.written
         x, rotaries = self._embed(token, jnp.broadcast_to(position[:, None], token.shape))
 
-        @jax.jit  # traced once for all the layers
-        def step(x: Array, layer: Params, slides: Array, prompt: KeyValue, ring: KeyValue) -> Any:
-            attend = functools.partial(attention.attend_next, *settings, progress, prompt, ring)
+        @jax.jit  # traced once for all the layers of a kind
+        def step(x: Array, layer: Params, kind: Kind | None, prompt: Any, held: Any) -> Any:
+            mix: Any = functools.partial(attention.attend_next, *settings, progress, prompt, held)
+            if kind is None and config.delta_rule is not None:
+                mix = functools.partial(delta.next_token, config.delta_rule, progress.written == 0, prompt, held)
             recorder = Recorder()
-            x, ring = nnx.merge(nnx.graphdef(self.layers), layer)(x, slides, rotaries, attend, recorder, multiply)
-            return x, ring, recorder.places()
+            x, held = nnx.merge(nnx.graphdef(self.layers), layer)(x, kind, rotaries, mix, recorder, multiply)
+            return x, held, recorder.places()
 
         extended, products = [], []
-        for given in zip(layers, self._sliding, prompts, cache, strict=True):
-            x, ring, own = step(x, *given)
-            extended.append(ring)
+        for depth, (layer, prompt, held) in enumerate(zip(layers, prompts, cache, strict=True)):
+            kind = None if config.is_recurrent(depth) else jax.tree.map(operator.itemgetter(depth), self._kinds)
+            x, held, own = step(x, layer, kind, prompt, held)
+            extended.append(held)
             products.append(own)
         return self._finish(x), extended, products
 
@@ -308,12 +337,13 @@ class Decoder(nnx.Module):
         self,
         tokens: Int[Array, "B S"],
         spans: AttentionSpans,
+        recurrent_end: Int[Array, "B S"],
         longest: int | None = None,
         wrap: Callable[[Any], Any] = lambda function: function,
         replay: Replay | None = None,
         records: bool = False,
-    ) -> tuple[Float[Array, "B S D"], tuple[KeyValue, Any]]:
-        """The last layer's result, and every layer's keys and values with, if it `records`, its products."""
+    ) -> tuple[Float[Array, "B S D"], list[tuple[Any, Any]]]:
+        """The last layer's result, and what the layers keep for later tokens with, if it `records`, their products."""
         architecture, (x, rotaries) = self.architecture, self._embed(tokens, spans.position)
 
         def attend(query: Float[Array, "B K S R H"], new: KeyValue, window: Array) -> tuple[Array, KeyValue]:
@@ -326,33 +356,82 @@ class Decoder(nnx.Module):
             """Every layer's input is kept for the backward pass, so `tensor` splits it too."""
             return constrain(x, architecture.mesh, "batch", "positions")
 
-        def through(x: Array, one: tuple[Any, Array, Array]) -> tuple[Array, tuple[KeyValue, Any]]:
-            (layer, slides, depth), recorder = one, Recorder()
-            layer = with_the_rest(layer, depth)
+        def through(x: Array, layer: Layers, kind: Kind | None, depth: Array, _: None) -> tuple[Array, tuple[Any, Any]]:
+            recorder = Recorder()
             tap = recorder if replay is None else replay.tap(architecture.config, depth)
-            x, new = layer(between_layers(x), slides, rotaries, attend, tap)
+            x, new = layer(between_layers(x), kind, rotaries, attend if kind else self._recur(recurrent_end), tap)
             return between_layers(x), (new, recorder.places() if records else None)
 
-        scanned, with_the_rest = _for_scanning(self.layers)
-        layers = scanned, self._sliding, np.arange(len(self._sliding))
-        x, stacked = jax.lax.scan(wrap(through), between_layers(x), layers)
-        return constrain(x, architecture.mesh, "batch"), stacked
+        x, by_place = self._scan(through, between_layers(x), wrap=wrap)
+        return constrain(x, architecture.mesh, "batch"), by_place
+
+    def _scan(
+        self,
+        through: Callable[[Array, Layers, Kind | None, Array, Any], tuple[Array, Any]],
+        x: Float[Array, "B S D"],
+        extra: Any = None,
+        wrap: Callable[[Any], Any] = lambda function: function,
+    ) -> tuple[Float[Array, "B S D"], list[Any]]:
+        """Each round takes one period of layers. What they pass on is a list by place in it, stacked by round."""
+        config = self.architecture.config
+        period, rounds = config.period, config.num_hidden_layers // config.period
+        paths, structure = jax.tree.flatten_with_path(self.layers)
+        depths = [config.depths_of(jax.tree_util.keystr(path[:1], simple=True)) for path, _ in paths]
+        stacks = [stack for _, stack in paths]
+
+        def scanned(stack: Array) -> Array | None:
+            """To slice a bfloat16 stack, a CPU would first convert all of it to float32. Behind a barrier it cannot."""
+            if stack.dtype == jnp.bfloat16 and is_on_cpu(self.architecture.mesh):
+                return None
+            return stack if period == 1 else stack.reshape(rounds, -1, *stack.shape[1:])
+
+        def one_layer(place: int, x: Array, slices: list[Array | None], kind: Kind, round: Array, own: Any) -> Any:
+            weights = []
+            for sliced, stack, held_by in zip(slices, stacks, depths, strict=True):
+                index = held_by.index(place) if place in held_by else 0  # which is then not used
+                if sliced is None:
+                    weights.append(
+                        jax.lax.optimization_barrier((stack, round))[0][round * (len(stack) // rounds) + index]
+                    )
+                else:
+                    weights.append(sliced if period == 1 else sliced[index])
+            layer = jax.tree.unflatten(structure, weights)
+            return through(x, layer, None if config.is_recurrent(place) else kind, round * period + place, own)
+
+        def one_round(x: Array, given: Any) -> tuple[Array, list[Any]]:
+            passed_on = []
+            for place in range(period):
+                x, own = wrap(functools.partial(one_layer, place))(x, *given)
+                passed_on.append(own)
+            return x, passed_on
+
+        kinds = jax.tree.map(lambda flags: flags[period - 1 :: period], self._kinds)
+        return jax.lax.scan(one_round, x, (list(map(scanned, stacks)), kinds, np.arange(rounds), extra))
+
+    def _recur(self, end: Int[Array, "B S"]) -> Any:
+        assert self.architecture.config.delta_rule is not None
+        return functools.partial(delta.over_rows, self.architecture.config.delta_rule, self.architecture.dtype, end)
 
     @property
-    def _sliding(self) -> Bool[np.ndarray, " L"]:
+    def _kinds(self) -> Kind:
         config = self.architecture.config
-        return np.isin(np.arange(config.num_hidden_layers), config.sliding_layers)
+        depths = np.arange(config.num_hidden_layers)
+        return Kind(np.isin(depths, config.sliding_layers), ~np.isin(depths, config.unrotated_layers))
 
     def _embed(self, tokens: Int[Array, "B S"], positions: Int[Array, "B S"]) -> tuple[Float[Array, "B S D"], Rotaries]:
         config = self.architecture.config
         # Rounded, so that the float32 masters give the same result as `for_inference` weights.
         x = rounded(self.embedding[...][tokens], self.architecture.dtype)
-        if self.architecture.kernel in attention.GPU_KERNELS:
-            x = summed_in_order(x, tokens)
-        full = config.rotary.table(positions, config.head_dim)
-        sliding = None if config.sliding_rotary is None else config.sliding_rotary.table(positions, config.head_dim)
-        rotaries = jax.lax.optimization_barrier(Rotaries(full, sliding))  # or the sines are taken again for each head
-        return constrain(x * config.embedding_scale, self.architecture.mesh, "batch"), rotaries
+        on_gpu = self.architecture.kernel in attention.GPU_KERNELS
+        x = (summed_in_order(x, tokens) if on_gpu else x) * config.embedding_scale
+        if config.rotary is None:
+            learned = self.position_embedding[...].at[positions].get(mode="clip")
+            x += summed_in_order(learned, jnp.asarray(positions)) if on_gpu else learned
+        tables = (
+            rotary and rotary.table(positions, config.head_dim) for rotary in (config.rotary, config.sliding_rotary)
+        )
+        rotaries = jax.lax.optimization_barrier(Rotaries._make(tables))  # or the sines are taken again for each head
+        return constrain(x, self.architecture.mesh, "batch"), rotaries
 
     def _finish(self, x: Float[Array, "B S D"]) -> Float[Array, "B S D"]:
-        return rms_norm(x, self.final_norm, self.architecture.config)
+        return normalized(self, "final_norm", self.architecture.config, x)

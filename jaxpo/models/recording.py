@@ -19,9 +19,7 @@ if TYPE_CHECKING:
 
 def widths(config: DecoderConfig) -> dict[str, int]:
     """Of each product, in the order in which a layer computes them."""
-    queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
-    width, mlp = config.hidden_size, config.intermediate_size
-    return {"query": queries, "key": keys, "value": keys, "output": width, "gate": mlp, "up": mlp, "down": width}
+    return {name: shape[-2] for name, shape in config.matrices.items()}
 
 
 class Recorder:

@@ -1,7 +1,5 @@
 """What the sampler and the update add to a GPU's memory: the arrays that XLA's GPU compiler keeps alive together."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 
@@ -21,7 +19,9 @@ def sampling_bytes(architecture: Architecture, layout: Layout, cache_length: int
     """The sampler's own copy of the weights, its cache, and the prompts' keys and values with a copy of them."""
     config, (prompts, length) = architecture.config, layout.prompts.tokens.shape[1:]
     itemsize, (queue, width) = jnp.dtype(architecture.dtype).itemsize, layout.rows.shape[1:]
-    weights = config.num_hidden_layers * _layer_size(architecture) * itemsize
+    weights: float = config.num_hidden_layers * _layer_size(architecture) * itemsize
+    if architecture.bits is not None:  # with their scales, and one layer at a time expanded
+        weights = weights / itemsize * (architecture.bits + 0.5) / 8 + _layer_size(architecture) * itemsize
     head, fsdp = _head_size(architecture) * itemsize, architecture.mesh.shape["fsdp"]
     is_head_in_place = architecture.lora is not None or architecture.dtype == "float32"
     if not is_head_in_place or fsdp > 1:
@@ -61,6 +61,8 @@ def update_bytes(architecture: Architecture, gradients: int, tokens: int, longes
     in_layer = tokens * cost.layer_bytes(architecture) * (_BESIDE_KEPT if keeps else _WHEN_RECOMPUTED)
     in_layer += _scores_bytes(architecture, 1, tokens, longest)
     in_layer += _layer_size(architecture) * (itemsize if architecture.lora else itemsize + 4)
+    if config.experts is not None:  # each tile has a copy of its expert
+        in_layer += 2 * _layer_size(architecture) * (itemsize if architecture.lora else itemsize + 4)
     return _with_gaps(gradients + kept + max(in_head, in_layer))
 
 
@@ -74,7 +76,9 @@ def _scores_bytes(architecture: Architecture, rows: int, length: int, longest: i
 
 def _layer_size(architecture: Architecture) -> int:
     layers = jax.tree.leaves(architecture.abstract_params()["layers"])
-    return sum(math.prod(leaf.shape[1:]) for leaf in layers) // architecture.mesh.shape["tensor"]
+    return (
+        sum(leaf.size for leaf in layers) // architecture.config.num_hidden_layers // architecture.mesh.shape["tensor"]
+    )
 
 
 def _head_size(architecture: Architecture) -> int:

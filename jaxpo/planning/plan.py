@@ -12,7 +12,7 @@ from jaxpo.context.settings import Training
 from jaxpo.data.tokenizers import ByteTokenizer
 from jaxpo.devices.mesh import read_sizes
 from jaxpo.errors import require, require_at_least
-from jaxpo.models import attention, hub
+from jaxpo.models import attention, hub, peft
 from jaxpo.models.config import DecoderConfig, meshes_for, require_divides, tiny_settings
 from jaxpo.models.decoder import Architecture
 from jaxpo.models.families import read_config, text_settings
@@ -37,6 +37,7 @@ class Question:
         max_new_tokens: The most tokens in a completion.
         reference: Also hold the starting model, as a --kl above 0 does.
         lora_rank: Train an adapter of this rank instead of every weight.
+        lora_base_bits: Hold the frozen matrices under it in this many bits.
         optimizer: AdamW, or plain SGD.
         dtype: The type of matrix products.
         mesh: Devices along each axis; by default the suggestion.
@@ -53,6 +54,7 @@ class Question:
     max_new_tokens: int = 256
     reference: bool = False
     lora_rank: int | None = None
+    lora_base_bits: Literal[4, 8] | None = None
     optimizer: Literal["adamw", "sgd"] = "adamw"
     dtype: Literal["float32", "bfloat16"] = "bfloat16"
     mesh: str | None = None
@@ -97,7 +99,7 @@ def answer(question: Question) -> Answer:
     if (other := next(smaller, None)) is not None:
         advice = f"By the estimate, this would: {_flags(other)}"
     else:
-        advice = "Nor would another mesh. Use more devices, shorter sequences or --lora-rank."
+        advice = "Nor would another mesh. Use more devices, shorter sequences, --lora-rank or --lora-base-bits."
     return Answer("\n".join([*lines, f"It does not fit. {advice}"]), False)
 
 
@@ -107,7 +109,8 @@ def programs_for(question: Question, topology: Topology, config: DecoderConfig, 
         question.dtype,
         topology.mesh(sizes, to_compile=False),
         stop_ids=(0,),
-        lora=Training(lora_rank=question.lora_rank).lora,
+        lora=Training(lora_rank=question.lora_rank, lora_base_bits=question.lora_base_bits).lora_for(config),
+        bits=question.lora_base_bits,
         kernel=attention.kernel_for(topology.platform, question.dtype, config),
         memory=topology.memory,
     )
@@ -189,7 +192,10 @@ def _describe(question: Question, topology: Topology, programs: Programs, memory
 def _read_config(model: str) -> DecoderConfig:
     if model == "tiny":
         return read_config(tiny_settings(ByteTokenizer.vocab_size), model)
+    require(".py:" not in model, "plan knows the memory of jaxpo's decoder alone, not that of a model of your own.")
     path = kept.locate(model).path
+    if (path / peft.CONFIG_FILE).exists() and not (path / hub.CONFIG_FILE).exists():
+        return _read_config(str(hub.read_json(path / peft.CONFIG_FILE).get("base_model_name_or_path")))
     if not path.is_file():
         files = path / folder.MODEL if folder.is_run(path) else path
         path = (files if files.exists() else hub.open_snapshot(model).folder) / "config.json"

@@ -123,7 +123,9 @@ class Programs:
     def _estimate_for_tpu(self) -> Memory:
         architecture, config = self.architecture, self.architecture.config
         parts, itemsize = architecture.mesh.shape["tensor"], jnp.dtype(architecture.dtype).itemsize
-        gathered = sum(leaf.size for leaf in jax.tree.leaves(self._policy)) * itemsize // parts
+        gathered = (
+            sum(leaf.size * min(leaf.dtype.itemsize, itemsize) for leaf in jax.tree.leaves(self._policy)) // parts
+        )
         vocabulary = cost.vocabulary_part(architecture)
         head = vocabulary * config.hidden_size
         gathered += (

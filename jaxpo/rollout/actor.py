@@ -47,7 +47,9 @@ class PolicyActor:
         shards = batch_shards(self.model.architecture.mesh)
         ragged = any(start.episode.lineage for start in starts)  # how many branch differs from call to call
         rows = power_of_two(len(padded)) if ragged else len(padded)
-        if self.keeps_history and rows <= (self.slots or rows) * shards:
+        config = self.model.architecture.config
+        has_keys_alone = config.own is None and config.delta_rule is None
+        if self.keeps_history and has_keys_alone and rows <= (self.slots or rows) * shards:
             self._history = History(self.model, contexts, rows)
         ids = [starts[row].episode.id for row in padded]
         samplings = [self._sampling(row).after(starts[row].written) for row in padded]

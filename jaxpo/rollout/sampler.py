@@ -116,15 +116,14 @@ def sample_blocks(
     are the prompts' tokens, then every sequence's first token, then every sequence's second, and so on.
     """
     mesh, (shards, queue, width) = architecture.mesh, requests.max_tokens.shape
-    rounded = architecture.for_decoding(params)
-    decoder, layers = architecture.bind(rounded | {"layers": params["layers"]}), rounded["layers"]
+    decoder, layers = architecture.for_decoding(params)
     tokens = jnp.reshape(prompts.tokens, (-1, prompts.tokens.shape[-1]))
     shrinks, products = cost.is_worth_shrinking(architecture, at_once * width, cache_length), None
     if records:
         prefilled, of_prompts = decoder.prefill_recording(tokens)
         products = jnp.pad(of_prompts, [(0, 0), (0, cache_length * queue * width), (0, 0)])
     else:
-        prefilled = decoder.prefill(tokens) if held is None else decoder.as_prefilled(held)
+        prefilled = decoder.prefill(tokens, jnp.ravel(prompts.length)) if held is None else decoder.as_prefilled(held)
 
     def by_shard(array: Array) -> Array:
         return array.reshape(shards, -1, *array.shape[1:])

@@ -13,7 +13,7 @@ from jaxpo.runs import bucket
 from jaxpo.runs.record import FREE, Arguments, Record
 from jaxpo.usercode import Function, find_imported
 
-_NAMING_CODE = ("reward", "env", "loss", "reduction")  # the options that `jaxpo eval` takes from a record
+_NAMING_CODE = ("reward", "env", "loss", "reduction", "model")  # the options that `jaxpo eval` takes from a record
 _SETTLED_LATER = ("steps", "dtype", "chat")
 
 
@@ -60,12 +60,12 @@ def named_function(option: str, name: str, record: Record, built_in: Collection[
     return function
 
 
-def require_trusted(option: str, name: str) -> None:
+def require_trusted(option: str, name: str, how: str | None = None) -> None:
     """For `file.py:function` or `module:name`."""
     require(
         _mark(name).exists(),
         f"The run's {option} is the code {name}, which you have not run from this account. If you trust it, "
-        f"give it yourself as --{option}.",
+        + (how or f"give it yourself as --{option}."),
     )
 
 

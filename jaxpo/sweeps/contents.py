@@ -16,7 +16,14 @@ from jaxpo.runs import checkpoint, folder, kept
 from jaxpo.runs.record import run_identity
 
 _NEVER_PATHS = {"", "tiny", *RECIPES, *(name for functions in BUILT_IN.values() for name in functions)}
-_OF_A_MODEL = (hub.CONFIG_FILE, "generation_config.json", *hub.TOKENIZER_FILES, "*.safetensors", "*.model")
+_OF_A_MODEL = (
+    hub.CONFIG_FILE,
+    "adapter_config.json",
+    "generation_config.json",
+    *hub.TOKENIZER_FILES,
+    "*.safetensors",
+    "*.model",
+)
 
 
 def names_in(values: Iterable[Any]) -> list[str]:

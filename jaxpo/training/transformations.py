@@ -11,6 +11,7 @@ import optax
 from jaxpo.errors import require
 from jaxpo.usercode import Function, name_of, parameters_of
 
+_UNDECAYED = r"norm|bias|log_rate|\.scale\b"
 _MUON_RMS = 0.2  # of Adam's usual update, so that Adam's learning rate suits it (arXiv 2502.16982)
 
 
@@ -28,7 +29,9 @@ def muon(learning_rate: Any, weight_decay: Any, b1: Any, b2: Any, eps: Any) -> o
     """Muon for the layers' matrices, and AdamW for the embeddings, the heads, the routers and every vector."""
 
     def axes(path: tuple[Any, ...], weight: jax.Array) -> Any:
-        is_matrix = weight.ndim >= 2 and not re.search("embed|head|router|convolution", jax.tree_util.keystr(path))
+        is_matrix = weight.ndim >= 2 and not re.search(
+            "embed|head|router|convolution|delta_(write|fade)", jax.tree_util.keystr(path)
+        )
         return optax.contrib.MuonDimensionNumbers(weight.ndim - 1, weight.ndim - 2) if is_matrix else None
 
     orthogonal = optax.contrib.muon(
@@ -78,7 +81,7 @@ def transformation(
 
 
 def _decayed(params: Any) -> Any:
-    return jax.tree.map_with_path(lambda path, _: not re.search("norm|bias", jax.tree_util.keystr(path)), params)
+    return jax.tree.map_with_path(lambda path, _: not re.search(_UNDECAYED, jax.tree_util.keystr(path)), params)
 
 
 def _layer_by_layer(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:

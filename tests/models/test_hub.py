@@ -62,7 +62,7 @@ def commits(tmp_path_factory):
     for seed, (commit, file_bytes) in enumerate([(OLD, 10**9), (NEW, 400_000)]):
         pretrained, folder = open_pretrained("tiny", seed=seed), tmp_path_factory.mktemp("commit")
         pretrained.describe(folder)
-        write_weights(folder, weights := weights_of(pretrained), "float32", file_bytes)
+        write_weights(folder, weights := weights_of(pretrained), pretrained.config, "float32", file_bytes)
         found[commit] = folder, weights
     assert len(list(folder.glob("*.safetensors"))) > 2
     return found

@@ -104,7 +104,7 @@ def test_weights_written_in_several_files_open_in_both_libraries(tmp_path):
     folder = save_random_llama(tmp_path)
     expected, model = their_logits(folder, IDS), load(folder)
     (folder / "model.safetensors").unlink()
-    write_weights(folder, model.params, "float32", max_file_bytes=50_000)
+    write_weights(folder, model.params, model.architecture.config, "float32", max_file_bytes=50_000)
     assert len(list(folder.glob("model-*.safetensors"))) > 2
     np.testing.assert_array_equal(their_logits(folder, IDS), expected)
     assert helpers.distance(load(folder).params, model.params) == 0
@@ -127,8 +127,8 @@ def test_an_exported_tokenizer_gives_the_same_ids_in_transformers(tmp_path, requ
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "model_type 'gpt2'"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"model_type": "mamba"}, "model_type 'mamba'"),
+        ({"hidden_act": "relu2"}, "hidden_act"),
         ({"attention_bias": True}, r"lack model.layers.0.self_attn.k_proj.bias"),
         ({"attention_dropout": 0.1}, "attention_dropout"),
         ({"rope_parameters": None, "rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' in its rope_scaling"),
@@ -137,7 +137,11 @@ def test_an_exported_tokenizer_gives_the_same_ids_in_transformers(tmp_path, requ
         ({"model_type": "gemma2", "layer_types": ["chunked_attention"] * 3}, "layer_types"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"model_type": "gemma3_text", "attn_logit_softcapping": 5.0}, "attn_logit_softcapping"),
-        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1.0}}, "yarn"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": [0]}, "mlp_only_layers"),
+        ({"model_type": "mixtral", "router_jitter_noise": 0.1}, "router_jitter_noise"),
+        ({"model_type": "qwen3_5_text", "layer_types": ["full_attention"] * 3}, "layer_types"),
+        ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"num_hidden_layers": 4}, "lack model.layers.3"),
         ({"num_hidden_layers": 2}, "hold model.layers.2"),

@@ -52,6 +52,14 @@ CASES = {
     "8B on eight": (MODELS["Qwen3-8B"], {"batch_size": 32, "max_new_tokens": 1024}, 8),
     "Gemma 2, without cuDNN": (GEMMA, TARGET | LORA, 1),
 }
+QUANTIZED = {
+    f"8B in {bits} bits": (
+        MODELS["Qwen3-8B"],
+        LORA | {"lora_base_bits": bits, "batch_size": 4, "max_new_tokens": 512},
+        1,
+    )
+    for bits in (4, 8)
+}
 
 
 class Compiled(NamedTuple):
@@ -70,9 +78,14 @@ def no_cache():
 
 @functools.cache
 def programs(case):
-    settings, question, fsdp = CASES[case]
+    settings, question, fsdp = (CASES | QUANTIZED)[case]
     sizes, config = {"data": 1, "fsdp": fsdp, "tensor": 1}, read_config(settings, case)
-    found = programs_for(Question(model="", topology="", **question), Topology.parse(f"h100:{fsdp}"), config, sizes)
+    found = programs_for(
+        Question(model="", topology="", **question),
+        Topology.parse(f"{'rtx4090' if case in QUANTIZED else 'h100'}:{fsdp}"),
+        config,
+        sizes,
+    )
     devices = topologies.get_topology_desc(platform="cuda", target_config=H100, topology=f"1x1x{fsdp}").devices
     architecture = dataclasses.replace(found.architecture, mesh=make_mesh(sizes, devices))
     return dataclasses.replace(found, architecture=architecture)
@@ -144,6 +157,15 @@ def test_the_plan_is_within_15_percent_of_the_compilers_peak_and_never_under_it(
         print(f"{case}, {program}: {peak / gib:.1f} GiB by the compiler, {planned / gib:.1f} by the plan")
         assert peak <= planned <= 1.15 * peak
     assert estimate.peak < Topology.parse("h100:1").memory
+
+
+@pytest.mark.parametrize("case", QUANTIZED)
+def test_a_quantized_base_stays_quantized_and_fits_24_gb(case):
+    estimate, gib = programs(case).estimated_memory(), 2**30
+    for program, planned in (("sampler", estimate.sampling), ("step", estimate.update)):
+        peak = compiled(case, program).peak
+        print(f"{case}, {program}: {peak / gib:.1f} GiB by the compiler, {planned / gib:.1f} by the plan")
+        assert peak <= planned < Topology.parse("rtx4090:1").memory
 
 
 def test_the_update_computes_each_product_once_and_attends_with_cudnn():

@@ -36,6 +36,14 @@ def test_what_a_device_holds_is_its_share_of_the_weights_and_moments(capsys, opt
     assert gib(text, "Weights") == pytest.approx(QWEN_PARAMETERS * bytes_per_parameter / 8 / 2**30, abs=0.02)
 
 
+@pytest.mark.parametrize(("bits", "bytes_per_weight"), [(8, 1 + 4 / 64), (4, 0.5 + 4 / 64)])
+def test_8b_fits_a_24_gb_card_on_a_quantized_base(capsys, bits, bytes_per_weight):
+    status, text = plan(capsys, topology="rtx4090:1", lora_rank=16, lora_base_bits=bits)
+    embeddings, adapter = 2 * 151_936 * 4096, 43_646_976  # the second as PEFT counts it
+    held = 2 * embeddings + bytes_per_weight * (QWEN_PARAMETERS - embeddings) + 12 * adapter
+    assert status == 0 and gib(text, "Weights") == pytest.approx(held / 2**30, abs=0.02)
+
+
 def test_it_says_when_nothing_fits_and_when_other_flags_would(capsys):
     status, text = plan(capsys, topology="h100:1")
     assert status == 1 and "Nor would another mesh" in text and "--lora-rank" in text

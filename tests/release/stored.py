@@ -69,7 +69,7 @@ def write_model():
     (model / "config.json").write_text(json.dumps(settings))
     ByteTokenizer().save(model)
     architecture = Architecture(read_config(settings, "model"), "float32", make_mesh({}), (256,))
-    write_weights(model, architecture.random_params(jax.random.key(0)), "float32")
+    write_weights(model, architecture.random_params(jax.random.key(0)), architecture.config, "float32")
 
 
 def write_folders():

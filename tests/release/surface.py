@@ -53,7 +53,7 @@ PLAIN_VALUES = {
     "Function": "The type of any function. A recipe's parameter of this type takes `file.py:function`.",
     "Ids": "The type of token ids: a tuple of integers.",
     "Metrics": "The type of logged numbers: a dict by name.",
-    "RewardSpec": "The type of `--reward`: a name, a function, a `Reward`, a list of those and of weighted pairs, or a dict by source.",
+    "RewardSpec": "The type of `--reward`: a name, a function or a `Reward`, or several in a list or in a dict.",
     "Row": "The type of a row of data: a mapping from each column's name to its value.",
     "SOLVED": "The reward from which an episode counts as solved: 1, less a margin for rounding.",
 }

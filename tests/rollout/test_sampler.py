@@ -160,7 +160,7 @@ def test_prompts_that_are_read_in_parts_have_the_same_keys_and_values(mesh):
     assert cost.prefill_rows(cramped, 8) == (3 if mesh else 8)  # which do not divide a shard's prompts
 
     def prefilled(architecture):
-        return jax.jit(lambda params: architecture.bind(params).prefill(tokens))(whole.params)
+        return jax.jit(lambda params: architecture.bind(params).prefill(tokens, np.full(20, 8)))(whole.params)
 
     helpers.assert_close(prefilled(cramped), prefilled(whole.architecture))
 

@@ -68,6 +68,8 @@ COMMANDS = {
     "drgrpo": ONLINE,
     "gspo": ONLINE,
     "dapo": ONLINE,
+    "clip_cov": ONLINE,
+    "kl_cov": ONLINE,
     "pipo": ONLINE | {"base": "ppo", "window": 2},
     "rrpo": ANCHORS,
     "grape": RUBRIC,

@@ -10,6 +10,7 @@ import pytest
 
 import jaxpo
 from jaxpo import Term, losses
+from jaxpo.models.attention.masks import whole_rows
 from jaxpo.testing import check_loss
 from jaxpo.training import forward
 from tests import helpers
@@ -35,10 +36,8 @@ def all_logits(model, params, batch):
 
 @functools.partial(jax.jit, static_argnums=0)
 def _logits(architecture, params, ids):
-    from jaxpo.models.decoder import _whole_rows
-
     decoder = architecture.bind(params)
-    return decoder(ids, _whole_rows(ids))[0] @ decoder.head.T
+    return decoder(ids, whole_rows(ids))[0] @ decoder.head.T
 
 
 @pytest.mark.parametrize(("mesh", "size"), [(None, 2), pytest.param(helpers.CUBE, None, marks=pytest.mark.integration)])

@@ -53,6 +53,12 @@ class AttentionSpans(NamedTuple):
     end: Int[Array, "... S"]
 
 
+def whole_rows(tokens: Int[Array, "B S"]) -> AttentionSpans:
+    """Each row is one sequence."""
+    position = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+    return AttentionSpans(position, jnp.full_like(position, tokens.shape[1]))
+
+
 def sees(
     query: Int[Array, "..."],
     key: Int[Array, "..."],
