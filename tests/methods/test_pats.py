@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxpo
-from jaxpo import Feedback, InputError, Turn
+from jaxpo import Feedback, InputError, Turn, codec
 from jaxpo.data import rows
 from jaxpo.methods import dapo, grpo, pats, pats_sft
 from jaxpo.methods.papers.pats import refiners
@@ -101,15 +101,58 @@ def test_whatever_is_proposed_the_bank_keeps_its_limits_and_compress_shrinks_it(
     assert largest == 30
 
 
-def test_the_rules_add_what_two_cards_support_and_drop_what_none_does():
+def test_the_rules_add_what_two_cards_support_and_shrink_by_support():
     cards = [make_card(1, "a", GROUP, 1), make_card(2, "a", GROUP[1:], 1)]
 
     def proposed(mode, own="a", cards=cards):
         return [edit.text or edit.id for edit in refiners.by_rules(Request(own, mode, BANK.of(own), cards))]
 
     assert proposed("expand") == ["Try: p", "Try: t"] and proposed("expand", cards=cards[:1]) == []
-    assert proposed("revise") == [2, "Try: p"] and proposed("compress") == [2, 1]
+    assert proposed("revise") == ["Try: p"] and proposed("compress") == [2, 1]
     assert proposed("expand", None) == list(refiners.PRINCIPLES.values())
+
+
+def refined(texts, mode, group, own="a"):
+    """The hints after the rules and the validator have seen this group twice."""
+    kinds = {"Try": "procedure", "Avoid": "mistake"}
+    hints = [Hint(n, own, kinds.get(text.split(":")[0], "principle"), text, 2) for n, text in enumerate(texts, 1)]
+    edits = refiners.by_rules(Request(own, mode, hints, [make_card(n, "a", group, 1) for n in (1, 2)]))
+    bank, verdicts = validate(Bank(tuple(hints), len(hints)), own, mode, edits, [1, 2], len)
+    assert not any(refusal for _, refusal in verdicts)
+    return {hint.text: hint.kind for hint in bank.hints}
+
+
+@pytest.mark.parametrize(("text", "own"), [("Try: g", "a"), ("Avoid: X", "a"), ("Give only valid actions.", None)])
+def test_the_rules_keep_a_hint_that_every_episode_obeys(text, own):
+    assert text in refined([text], "revise", [played("gt", 1), played("gp", 0)], own)
+
+
+def test_the_rules_drop_a_hint_that_the_cards_refute():
+    group = [played("gt", 1), played("gp", 0), played("gp", 0)]
+    assert set(refined(["Try: p", "Try: t"], "revise", group)) == {"Try: t", "Avoid: p"}
+    assert set(refined(["Avoid: g", "Try: t"], "revise", group)) == {"Try: t", "Avoid: p"}
+    # This mode deletes nothing, and a false hint must not keep a type in it for ever.
+    assert refined(["Try: p"], "expand", group[1:]) == {"Avoid: p": "mistake"}
+
+
+@pytest.mark.parametrize(
+    ("group", "hints"),
+    [
+        ([("gp", 0), ("gp", 0), ("gt", 0)], {"Avoid: p"}),  # not g, which only led there
+        ([("llg", 0), ("llt", 0)], {"Avoid: l"}),
+        ([("gt", 0.5), ("gt", 0.5), ("p", 0), ("l", 0)], {"Try: g", "Try: t"}),
+    ],
+    ids=["ended on", "went round in", "came closer"],
+)
+def test_the_rules_learn_from_groups_that_all_fail(group, hints):
+    assert set(refined([], "expand", [played(*episode) for episode in group])) == hints
+
+
+def test_a_card_that_was_stored_without_dead_ends_opens():
+    card = make_card(7, "a", [played("gp", 0)] * 2, 1)
+    structure, arrays = codec.encode(card)
+    del structure["fields"]["dead_ends"]
+    assert card.dead_ends == ("p",) and codec.decode(structure, arrays.get) == card._replace(dead_ends=())
 
 
 def test_a_models_answer_is_read_line_by_line():

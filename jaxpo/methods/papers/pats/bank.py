@@ -31,7 +31,7 @@ class Hint(NamedTuple):
 
 
 class Edit(NamedTuple):
-    """`add` needs a kind, a text and cards; `update` an id and a text; `delete` an id."""
+    """`add` needs a kind, a text and cards; `update` an id, a text and perhaps a new kind; `delete` an id."""
 
     op: str
     id: int | None = None
@@ -96,8 +96,10 @@ def validate(
     for edit in edits:
         old = next((hint for hint in bank.of(task_type) if hint.id == edit.id), None)
         edit = edit._replace(text=" ".join(edit.text.split()), cards=sorted(set(edit.cards) & set(cards)))
-        if old is not None and edit.op != "add":
-            edit = edit._replace(kind=old.kind, text=old.text if edit.op == "delete" else edit.text)
+        if old is not None and edit.op == "delete":
+            edit = edit._replace(kind=old.kind, text=old.text)
+        elif old is not None and edit.op != "add":
+            edit = edit._replace(kind=edit.kind or old.kind)
         refusal = _out_of_turn(edit, old, mode, spent) or _unfit(edit, old, bank, task_type, mode, count)
         if refusal is None:
             edit = edit._replace(id=bank.added + 1) if edit.op == "add" else edit
@@ -147,4 +149,5 @@ def _applied(bank: Bank, task_type: str | None, edit: Edit) -> Bank:
             (*bank.hints, Hint(bank.added + 1, task_type, edit.kind, edit.text, len(edit.cards))), bank.added + 1
         )
     kept = [hint for hint in bank.hints if hint.id != edit.id or edit.op == "update"]
-    return bank._replace(hints=tuple(hint._replace(text=edit.text) if hint.id == edit.id else hint for hint in kept))
+    updated = (hint._replace(kind=edit.kind, text=edit.text) if hint.id == edit.id else hint for hint in kept)
+    return bank._replace(hints=tuple(updated))

@@ -18,11 +18,13 @@ class Card(NamedTuple):
 
     Attributes:
         success: The share of its episodes that succeeded.
-        helpful_actions: Valid ones that are commoner in successes than in failures.
+        helpful_actions: Valid ones that are commoner in successes than in failures. If none succeeded, the episodes
+            with the highest reward stand in for the successes, unless all are level.
         invalid_actions: Those that recur in failures.
         failure_feedback: Observations that recur in failures.
         invalid, repeated: In failures, how many actions were invalid, and how many were the same as an earlier one.
         a_success, a_failure: The actions of the shortest such episode, if there is one.
+        dead_ends: Valid actions that several failures ended on or repeated, and that no success or stand-in took.
     """
 
     id: int
@@ -35,14 +37,19 @@ class Card(NamedTuple):
     repeated: int
     a_success: tuple[str, ...]
     a_failure: tuple[str, ...]
+    dead_ends: tuple[str, ...] = ()
 
 
 def make_card(number: int, task_type: str, group: Sequence[Episode], success_reward: float) -> Card:
     """From episodes that all have a reward. Their order does not matter."""
     won = [e for e in group if (e.reward or 0) >= success_reward - _TOLERANCE]
     lost = [e for e in group if (e.reward or 0) < success_reward - _TOLERANCE]
-    in_won, in_lost = (_episodes_with(episodes, lambda e: actions(e, valid=True)) for episodes in (won, lost))
-    leads = {action: count / len(won) - in_lost[action] / len(lost) for action, count in in_won.items() if lost}
+    better, worse = (won, lost) if won else _closest_and_rest(lost)
+    in_better, in_worse = (_episodes_with(episodes, lambda e: actions(e, valid=True)) for episodes in (better, worse))
+    leads = {
+        action: count / len(better) - in_worse[action] / len(worse) for action, count in in_better.items() if worse
+    }
+    stuck = _episodes_with(worse, lambda e: [action for action in _stuck_on(e) if action not in in_better])
     return Card(
         id=number,
         task_type=task_type,
@@ -54,6 +61,7 @@ def make_card(number: int, task_type: str, group: Sequence[Episode], success_rew
         repeated=sum(len(actions(episode)) - len(set(actions(episode))) for episode in lost),
         a_success=_shortest(won),
         a_failure=_shortest(lost),
+        dead_ends=strongest(stuck, 2)[:_LISTED],
     )
 
 
@@ -65,6 +73,21 @@ def actions(episode: Episode, valid: bool | None = None) -> list[str]:
 
 def strongest(weights: dict[str, float] | collections.Counter[str], least: float) -> tuple[str, ...]:
     return tuple(sorted((text for text in weights if text and weights[text] >= least), key=lambda t: (-weights[t], t)))
+
+
+def _closest_and_rest(failures: Sequence[Episode]) -> tuple[list[Episode], list[Episode]]:
+    """Those with the highest reward, and the others. If all are level, none came closer."""
+    highest = max(e.reward or 0 for e in failures) - _TOLERANCE
+    rest = [e for e in failures if (e.reward or 0) < highest]
+    if not rest:
+        return [], list(failures)
+    return [e for e in failures if (e.reward or 0) >= highest], rest
+
+
+def _stuck_on(episode: Episode) -> list[str]:
+    """The valid actions that it ended on or repeated. The others may only have led there."""
+    valid, last = actions(episode, valid=True), actions(episode)[-1]
+    return [action for action in valid if action == last or valid.count(action) > 1]
 
 
 def _episodes_with(episodes: Iterable[Episode], items: Callable[[Episode], list[str]]) -> collections.Counter[str]:

@@ -51,25 +51,55 @@ def warning(action: str) -> str:
 
 
 def by_rules(request: Request) -> list[Edit]:
-    """Add what most cards support, and when revising, drop what none does. Shrinking drops the least supported."""
+    """Add what most cards support, and drop what they refute. Shrinking drops the least supported.
+
+    A hint that is obeyed leaves no trace on the cards, so a lack of support is no reason to drop it.
+    """
+    budget, held = BUDGETS[request.mode], {hint.text for hint in request.hints}
+    new = [Edit("add", None, *hint, cards) for hint, cards in _supported(request).items() if hint[1] not in held]
+    new = sorted((edit for edit in new if len(edit.cards) >= LEAST_SUPPORT), key=lambda edit: -len(edit.cards))
+    refuted = _refuted(request.cards)
+    unwanted = [hint for hint in reversed(request.hints) if hint.text in refuted]
+    if request.mode in SHRINKING:
+        unwanted += [hint for hint in reversed(request.hints) if hint.text not in refuted]
+        return [Edit("delete", hint.id) for hint in unwanted[: budget["delete"]]]
+    edits = [Edit("delete", hint.id) for hint in unwanted[: budget["delete"]]]
+    # A false hint keeps success low, and so its type in the mode that deletes nothing. It can still be overwritten.
+    for hint in unwanted[budget["delete"] :][: min(budget["update"], len(new))]:
+        edits.append(new.pop(0)._replace(op="update", id=hint.id))
+    return edits + new[: budget["add"]]
+
+
+def _supported(request: Request) -> dict[tuple[str, str], list[int]]:
+    """For the kind and text of each hint that the cards suggest, the ids of those cards."""
     found = collections.defaultdict(list)
     for card in request.cards:
         if request.task_type is None:
             seen = [("principle", text) for count, text in PRINCIPLES.items() if getattr(card, count)]
         else:
             seen = [("procedure", advice(action)) for action in card.helpful_actions]
-            seen += [("mistake", warning(a)) for a in card.invalid_actions if not _has_helped(a, request.cards)]
+            seen += [("mistake", warning(action)) for action in _mistakes(card, request.cards)]
         for hint in seen:
             found[hint].append(card.id)
-    budget, held = BUDGETS[request.mode], {hint.text for hint in request.hints}
-    stale = [h for h in reversed(request.hints) if request.mode in SHRINKING or (h.kind, h.text) not in found]
-    new = [Edit("add", None, *hint, cards) for hint, cards in found.items() if hint[1] not in held]
-    new = sorted((edit for edit in new if len(edit.cards) >= LEAST_SUPPORT), key=lambda edit: -len(edit.cards))
-    return [Edit("delete", hint.id) for hint in stale[: budget["delete"]]] + new[: budget["add"]]
+    return found
+
+
+def _refuted(cards: Sequence[Card]) -> set[str]:
+    """Advice to make a mistake, and warnings against what succeeds, on as many cards as a new hint needs."""
+    against = collections.Counter[str]()
+    for card in cards:
+        against.update(map(advice, _mistakes(card, cards)))
+        against.update(map(warning, {*card.helpful_actions, *card.a_success}))
+    return {text for text, count in against.items() if count >= LEAST_SUPPORT}
+
+
+def _mistakes(card: Card, cards: Sequence[Card]) -> list[str]:
+    blamed = dict.fromkeys((*card.invalid_actions, *card.dead_ends))
+    return [action for action in blamed if not _has_helped(action, cards)]
 
 
 def _has_helped(action: str, cards: Sequence[Card]) -> bool:
-    """An action may be invalid at one moment and needed at another."""
+    """An action may be wrong at one moment and needed at another."""
     return any(action in (*card.helpful_actions, *card.a_success) for card in cards)
 
 
