@@ -16,7 +16,7 @@ import docstring_parser
 import numpy as np
 import optax
 
-from jaxpo import advantages, envs, losses, reductions
+from jaxpo import advantages, benchmarks, envs, losses, reductions
 from jaxpo.context.method import Method
 from jaxpo.data import given_rows
 from jaxpo.errors import InputError, did_you_mean, flag, require
@@ -46,8 +46,8 @@ BUILT_IN: dict[str, Mapping[str, Function]] = {
     "value_loss": {"clipped_value": losses.clipped_value},
     "advantage": {name: getattr(advantages, name) for name in _ESTIMATORS},
     "reduction": {name: getattr(reductions, name) for name in reductions.__all__},
-    "reward": scoring.BUILT_IN,
-    "env": envs.BUILT_IN,
+    "reward": scoring.by_name(),
+    "env": envs.BUILT_IN | benchmarks.ENVIRONMENTS,
 }
 # For a recipe that has one of these parameters and does not describe it.
 _USUAL_HELP = {

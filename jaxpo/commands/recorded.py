@@ -54,9 +54,7 @@ def options_of_run(at: kept.Kept, record: Record, given: Mapping[str, Any]) -> d
 
 def _held_out_data(path: Path, record: Record) -> str:
     arguments = record["arguments"]
-    data: str | None = arguments["eval_data"]
-    if not data and sources.is_built_in(arguments["data"]):
-        data = arguments["data"].partition("@")[0]
+    data: str | None = arguments["eval_data"] or sources.held_out_of(arguments["data"]).get("validation")
     if not data or data == "none":
         raise InputError(f"The run {path} has no --eval-data. Give --data.")
     return sources.anchored(data, Path(record["directory"]), "validation")

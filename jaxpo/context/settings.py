@@ -26,9 +26,9 @@ class Inputs:
     Attributes:
         model: A hub NAME[@REVISION], a Hugging Face or PEFT folder, an earlier run as RUN[@STEP], file.py:name for a
             Flax model of your own, or `tiny` (random weights, bytes).
-        data: A JSONL, JSON, CSV, TSV or Parquet file, hf:NAME[:CONFIG][@SPLIT], tfds:NAME[@SPLIT], a folder of
-            ALFWorld games, or a built-in task: sums, reverse, sort, household, repair or notes. Mix several by name and
-            weight, as in '3*math=a.jsonl + code=b.jsonl'.
+        data: A JSONL, JSON, CSV, TSV or Parquet file, hf:NAME[:CONFIG][@SPLIT], tfds:NAME[@SPLIT],
+            benchmark:NAME[:KEY=VALUE,...][@SPLIT], a folder of ALFWorld games, or a built-in task: sums, reverse, sort,
+            household, repair or notes. Mix several by name and weight, as in '3*math=a.jsonl + code=b.jsonl'.
         env: An environment, in which each row starts an episode of several turns.
         columns: Where to find columns under other names, as in prompt=question,answer=solution.
         chat: Send text prompts through the chat template, as a user's message. By default, if the model has one.
@@ -87,8 +87,8 @@ class Training:
         micro_batch_size: A device trains on this many full-length sequences' or pairs' worth of tokens at once.
         sampler_devices: This many devices sample the next step's batch while the others, which --mesh then describes,
             train on this step's. Each batch is one step out of date, so it needs an --importance-cap.
-        eval_data: Held-out data, or several named sets, as in 'gsm=a.jsonl + aime=b.jsonl'. A built-in task brings
-            its own.
+        eval_data: Held-out data, or several named sets, as in 'gsm=a.jsonl + aime=b.jsonl'. A built-in task or a
+            benchmark brings its own.
         test_data: A second held-out set, evaluated only before the first step and after the last.
         lora_rank: Train a low-rank adapter of this rank instead of every weight.
         lora_alpha: The adapter is scaled by this over its rank; by default twice the rank.

@@ -28,8 +28,12 @@ logger = logging.getLogger("jaxpo")
 
 def training_sources(inputs: Inputs, training: Training) -> dict[str, tuple[str, str]]:
     """The source of each of `train`, `eval` and `test`, and the split it means if it names none."""
-    own = inputs.data.partition("@")[0] if sources.is_built_in(inputs.data) else None
-    named = {"train": inputs.data, "eval": training.eval_data or own, "test": training.test_data or own}
+    own = sources.held_out_of(inputs.data)
+    named = {
+        "train": inputs.data,
+        "eval": training.eval_data or own.get("validation"),
+        "test": training.test_data or own.get("test"),
+    }
     splits = {"train": "train", "eval": "validation", "test": "test"}
     found = {role: (source, splits[role]) for role, source in named.items() if source and source != "none"}
     require("train" in found, "--data names no data.")

@@ -12,6 +12,7 @@ from .rows import prompt_of as prompt_of
 from .rows import prompt_text as prompt_text
 from .rows import task_type as task_type
 from .sources import Row as Row
+from .sources import read_rows as read_rows
 from .tokenize import Encoder as Encoder
 from .tokenize import RowFormat as RowFormat
 from .tokenize import demonstration_rows as demonstration_rows

@@ -1,16 +1,16 @@
-"""Read rows from a file, a data set of the Hub or of TFDS, or a built-in task."""
+"""Read rows from a file, a data set of the Hub or of TFDS, a benchmark, or a built-in task."""
 
 import dataclasses
 import itertools
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from jaxpo.codec import stored_by_name
-from jaxpo.data import conventions, documents, formats, hub, mixes, names, procedural, tfds
+from jaxpo.data import benchmarks, conventions, documents, formats, hub, mixes, names, procedural, tfds
 from jaxpo.errors import InputError, Unavailable, did_you_mean, require
 
 Row = Mapping[str, Any]
@@ -45,19 +45,34 @@ def is_built_in(source: str) -> bool:
     return re.split("[:@]", source)[0] in procedural.TASKS and not Path(source).is_file()
 
 
+def held_out_of(source: str) -> dict[str, str]:
+    """For each held-out split that training on this source brings along, the source that has it."""
+    splits: Sequence[str] = ()
+    if is_built_in(source):
+        splits = ("validation", "test")
+    elif benchmarks.is_benchmark(source):
+        splits = benchmarks.brought_along(source)
+    return dict.fromkeys(splits, source.partition("@")[0])
+
+
 def anchored(source: str, directory: Path, default_split: str) -> str:
     """The source as it can be named from anywhere: a file by its whole path, and any other with its split."""
     if parts := mixes.parts_of(source):
         return mixes.as_text([part._replace(source=anchored(part.source, directory, default_split)) for part in parts])
     if mixes.is_in_memory(source):
         return source
-    if library_of(source) or is_built_in(source):
+    if library_of(source) or is_built_in(source) or benchmarks.is_benchmark(source):
         return source if "@" in source else f"{source}@{default_split}"
     return str(directory / Path(source).expanduser())
 
 
 def read_source(source: str, default_split: str = "train") -> list[Task]:
     return list(stream(source, default_split))
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    """The rows of a JSONL, JSON, CSV, TSV or Parquet file, one at a time, as `--data` reads them."""
+    return (row for _, row in _rows_of(str(path.absolute()), "train", None))
 
 
 def stream(source: str, default_split: str = "train") -> Iterator[Task]:
@@ -84,7 +99,7 @@ def placed_rows(
 
 
 def _rows_of(source: str, default_split: str, read_folder: Callable[[str], formats.Placed] | None) -> formats.Placed:
-    """Of `FILE`, `hf:NAME[:CONFIG][@SPLIT]`, `tfds:NAME[@SPLIT]`, `TASK[:KEY=VALUE,...][@SPLIT]` or rows in memory."""
+    """Of a file, rows in memory, `hf:NAME[:CONFIG]`, `tfds:NAME`, or `[benchmark:]NAME[:KEY=VALUE,...]`."""
     name, _, split = source.partition("@")
     rows: Iterable[tuple[str, Any]]
     if mixes.is_in_memory(source):
@@ -93,6 +108,8 @@ def _rows_of(source: str, default_split: str, read_folder: Callable[[str], forma
         rows = formats.numbered("the given rows", tables[source])
     elif (library := library_of(source)) is not None:
         rows = formats.numbered(source, library.read(name.partition(":")[2], split or default_split))
+    elif benchmarks.is_benchmark(source):
+        rows = formats.numbered(f"{name}@{split or default_split}", benchmarks.read(source, default_split))
     elif is_built_in(source):
         rows = formats.numbered(f"{name}@{split or default_split}", procedural.generate(name, split or default_split))
     elif Path(source).expanduser().is_dir():
@@ -119,7 +136,7 @@ def _rows_of(source: str, default_split: str, read_folder: Callable[[str], forma
 def _read_file(source: str) -> Iterator[tuple[str, Any]]:
     if not (path := Path(source).expanduser()).exists():
         raise Unavailable(
-            f"There is no data file {source}. Give a file, hf:NAME, tfds:NAME, or a built-in task "
+            f"There is no data file {source}. Give a file, hf:NAME, tfds:NAME, benchmark:NAME, or a built-in task "
             f"({', '.join(procedural.TASKS)}).{did_you_mean(source, procedural.TASKS)}"
         )
     return formats.read(path, source)

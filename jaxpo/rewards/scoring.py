@@ -15,7 +15,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from jaxpo.data import conventions, mixes, rows
+from jaxpo.data import benchmarks, conventions, mixes, rows
 from jaxpo.data.sources import Row, Task
 from jaxpo.devices import hosts
 from jaxpo.errors import InputError, require
@@ -111,12 +111,16 @@ def resolve_rewards(spec: RewardSpec) -> tuple[Reward, ...]:
 
 def load_reward(name: str) -> Function:
     """A built-in reward by its name, or your own as `file.py:function`."""
-    return load_function(name, BUILT_IN, "reward")
+    return load_function(name, by_name(), "reward")
+
+
+def by_name() -> dict[str, Function]:
+    return BUILT_IN | benchmarks.table("REWARDS")
 
 
 def names_a_model(name: str) -> bool:
     """A folder, or a hub name."""
-    is_function = name in BUILT_IN or ".py:" in name or name.endswith(".py")
+    is_function = name in by_name() or ".py:" in name or name.endswith(".py")
     return not is_function and name != "" and ("/" in name or Path(name.partition("@")[0]).expanduser().is_dir())
 
 
@@ -136,6 +140,7 @@ def with_prefix(reward: Reward, name: str) -> str:
 
 def check_rewards(rewards: Sequence[Reward], tasks: Iterable[Task]) -> None:
     """Refuse, before training, a row that lacks a column that a reward needs, or that a built-in cannot grade."""
+    built_in = list(by_name().values())
     for task in tasks:
         applying = [reward for reward in rewards if reward.applies_to(task.row)]
         if rewards and not applying:
@@ -150,7 +155,7 @@ def check_rewards(rewards: Sequence[Reward], tasks: Iterable[Task]) -> None:
                     if parameter.default is parameter.empty and not gathers and name not in offered:
                         rows.column(task.row, name, f"the reward {reward.name} (also offered: {', '.join(offered)})")
                 # The user's functions may be slow or have effects, so only built-in ones get a trial.
-                if unwrap(reward.function)[0] in BUILT_IN.values():
+                if unwrap(reward.function)[0] in built_in:
                     reward.function(**single_arguments(reward, Episode((0, 0), task, (Turn((), ()),))))
 
 

@@ -2,18 +2,22 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from jaxpo.commands.options import BUILT_IN
+from jaxpo.data import benchmarks, mixes
 from jaxpo.envs import folders
+from jaxpo.errors import Unavailable
 from jaxpo.identity import files
 from jaxpo.methods.recipes import RECIPES
 from jaxpo.models import hub
 from jaxpo.rewards.scoring import split_prefix
+from jaxpo.rollout.environment import build
 from jaxpo.runs import checkpoint, folder, kept
 from jaxpo.runs.record import run_identity
+from jaxpo.usercode import Function, unwrap
 
 _NEVER_PATHS = {"", "tiny", *RECIPES, *(name for functions in BUILT_IN.values() for name in functions)}
 _OF_A_MODEL = (
@@ -34,14 +38,36 @@ def names_in(values: Iterable[Any]) -> list[str]:
     parts = (part for text in texts for part in (text, *text.split(","), *text.split(" + ")))
     names = {split_prefix(part.strip())[2] for part in parts}
     names |= {name.partition("=")[2] for name in names if not Path(name[:255]).exists()}  # of a weighted source
-    return sorted(names - _NEVER_PATHS)
+    return sorted(name for name in names - _NEVER_PATHS if not benchmarks.is_benchmark(name))
 
 
 def contents_of(values: Iterable[Any]) -> dict[str, str]:
-    return {name: digest for name in names_in(values) if (digest := content_of(name))}
+    values = list(values)
+    return {name: digest for name in (*names_in(values), *_benchmarks_in(values)) if (digest := content_of(name))}
+
+
+def _benchmarks_in(values: Iterable[Any]) -> Iterator[str]:
+    for value in values:
+        if isinstance(value, str) and benchmarks.PREFIX in value:
+            sources = [part.source for part in mixes.parts_of(value)] or [value]
+            yield from map(str, filter(benchmarks.is_benchmark, sources))
+
+
+def of_environment(function: Function | None) -> dict[str, str]:
+    """A benchmark's environment may read files that no argument names, such as a shop's products."""
+    if function is None or unwrap(function)[0] not in benchmarks.table("ENVIRONMENTS").values():
+        return {}
+    own, settings = unwrap(function)
+    try:
+        paths = benchmarks.files_asked_for((own, repr(settings)), lambda: build(function))
+    except Unavailable:  # the rehearsal reports it
+        return {}
+    return {"the environment": benchmarks.digest_of_paths(paths)}
 
 
 def content_of(name: str) -> str | None:
+    if benchmarks.is_benchmark(name):
+        return benchmarks.digest_of_source(name)
     # Most text is no path at all; whoever reads a real one says what is wrong with it.
     with contextlib.suppress(OSError, RuntimeError, ValueError):
         path = Path(name).expanduser()

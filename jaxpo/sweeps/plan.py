@@ -19,7 +19,7 @@ from jaxpo.runs.procedure import Procedure
 from jaxpo.runs.record import FREE
 from jaxpo.sweeps import first_names, record
 from jaxpo.sweeps.arms import ARM_KEYS, Arm, Settings, describe, for_the_record
-from jaxpo.sweeps.contents import contents_of
+from jaxpo.sweeps.contents import contents_of, of_environment
 from jaxpo.sweeps.jobs import Digests, Job, in_sweep_terms, parts_on_disk
 from jaxpo.sweeps.record import ArmEntry, PointEntry, SweepRecord
 from jaxpo.sweeps.reuse import Folders
@@ -140,7 +140,7 @@ def _name(method: Any, options: Settings, folders: Folders) -> _Named:
         if key.partition(".")[0] not in known:
             raise InputError(f"its method has no option {key!r}.{_hint_for(key, known)}")
     options = with_implied_reward(known, options)
-    *_, arguments, identity = train.request(method, options)
+    _, inputs, *_, arguments, identity = train.request(method, options)
 
     # Only what differs from the defaults counts, so an option that a later release adds renames nothing.
     needed = {k: v for k, v in options.items() if k in known and (known[k].default is REQUIRED or known[k].is_recipe)}
@@ -151,7 +151,8 @@ def _name(method: Any, options: Settings, folders: Folders) -> _Named:
     contents = contents_of(value for value in chosen.values() if not str(value).startswith(f"{record.WARM_STARTS}/"))
     # Global values are left to `stem_for`, since only a run shows which of them are caches.
     code = {name: digest for name, digest in identity.parts.items() if not name.startswith(GLOBAL)}
-    digest = hashlib.sha256(json.dumps([chosen, contents, code], sort_keys=True).encode()).hexdigest()
+    read = contents | of_environment(getattr(inputs, "env", None))
+    digest = hashlib.sha256(json.dumps([chosen, read, code], sort_keys=True).encode()).hexdigest()
     readable = re.sub(r"[^A-Za-z0-9_]+", "-", arguments["method"].rpartition(":")[2])[-30:].strip("-")
 
     def first_name() -> str:

@@ -1,0 +1,15 @@
+"""Published benchmarks, by name. The core finds these three tables at run time, and knows nothing else of them.
+
+A set is a function `rows(split, *, setting="...")` that gives rows, and `--data benchmark:NAME:setting=VALUE@SPLIT`
+calls it. Its settings are text. It has the splits `train`, `validation` and `test`, unless it annotates `split` with a
+`Literal` of others. An environment or a reward is listed under its function's own name.
+"""
+
+from collections.abc import Callable, Iterable
+
+from jaxpo.data import Row
+from jaxpo.usercode import Function
+
+SETS: dict[str, Callable[..., Iterable[Row]]] = {}
+ENVIRONMENTS: dict[str, Function] = {}
+REWARDS: dict[str, Function] = {}
