@@ -10,6 +10,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jaxpo
@@ -210,9 +211,11 @@ def _report(words: list[str]) -> None:
         return
     require(names, "Give the folder of a run or a sweep first: jaxpo report DIR.")
     name, *others = names
-    if others or given:
+    if others or given or Path(name).expanduser().is_file():
         results = report.report(name, *others, **options.resolve(known, given, "report").values)
-        print(results, results.report, sep="\n")
+        print(results)
+        if results.path.is_dir():
+            print(results.report)
         return
     path = folder.locate(str(name))
     if record.is_sweep(path):

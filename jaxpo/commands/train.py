@@ -115,7 +115,7 @@ def train_among(
 ) -> Run:
     """`peers` are the records of runs that this one is compared with. It takes their commits and their defaults.
 
-    `parts` is the code's identity as another process found it. Code that was pickled has lost its source.
+    `parts` is the code's identity as the run's sweep found it. Code that was pickled has lost its source.
     """
     connect(options)
     built, inputs, training, output, arguments, identity = request(method, options)
@@ -129,7 +129,7 @@ def train_among(
     with identity.running():
         quiet = output.quiet or not hosts.is_first()
         ctx = hosts.together(lambda: built.context(inputs, training, precedent, quiet))
-        return run(built, ctx, out, output, arguments, identity)
+        return run(built, ctx, out, output, arguments, identity, is_in_sweep=parts is not None)
 
 
 def with_defaults(inputs: Any, earlier: Record | None, peers: Sequence[Record]) -> Any:

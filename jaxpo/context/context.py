@@ -114,6 +114,15 @@ class Context(StepContext):
         """The same step, for an update at another peak learning rate. None keeps the run's."""
         return self.replace(setup=self.setup.with_lr(lr))
 
+    def with_loss_weight(self, weight: float) -> Context:
+        """The same step, for an update whose loss has been multiplied by this. The gradient's clip grows with it.
+
+        A fixed clip would scale a long gradient to the same length whatever its weight.
+        """
+        require(weight != 0, "with_loss_weight takes a weight other than 0. Skip an update that has none.")
+        clip = abs(weight) * self.training.optimizer.max_grad_norm
+        return self.replace(setup=self.setup.with_optimizer(max_grad_norm=clip))
+
     def with_environment(self, environment: Environment) -> Context:
         """The same step, with its episodes played in another environment."""
         return self.replace(setup=self.setup.with_environment(environment))
@@ -288,11 +297,12 @@ class Context(StepContext):
             for start in starts
             for _ in range(n)
         ]
+        samplings = {own: dataclasses.replace(sampling, temperature=own) for own in set(map(float, temperatures))}
         self.journal.recording = None  # its memory is needed again
         actor = PolicyActor(
             self.models[model],
             self.tokenizer,
-            [dataclasses.replace(sampling, temperature=float(own)) for own in temperatures for _ in range(n)],
+            [samplings[float(own)] for own in temperatures for _ in range(n)],
             key=setup.key(EVALUATION if self.evaluating else SAMPLING),
             cache_length=max(sampling.max_new_tokens, self.sampling.max_new_tokens),
             slots=setup.inputs.decode_slots,

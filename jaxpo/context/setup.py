@@ -323,9 +323,10 @@ class Setup(Workload):
 
     def with_lr(self, lr: float | None) -> "Setup":
         """The same loaded parts, for an update at another peak rate."""
-        if lr is None:
-            return self
-        changed, optimizer = copy.copy(self), dataclasses.replace(self.training.optimizer, lr=lr)
+        return self if lr is None else self.with_optimizer(lr=lr)
+
+    def with_optimizer(self, **settings: Any) -> "Setup":
+        changed, optimizer = copy.copy(self), dataclasses.replace(self.training.optimizer, **settings)
         changed.training = dataclasses.replace(self.training, optimizer=optimizer)
         return changed
 

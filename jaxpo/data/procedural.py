@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jaxpo.errors import did_you_mean, require
 
 _SPLIT_ROWS = {"train": 8192, "validation": 256, "test": 256}
-_DRAWS = 40_000
+_DRAWS, _DRAWS_A_ROW = 40_000, 12
 # A problem's hash fixes its split, so the splits stay disjoint even between difficulties.
 _SPLIT_BY_HASH = ("train",) * 7 + ("validation",) * 2 + ("test",) * 2
 _THINGS = ("egg", "cup", "pen", "key", "hat", "mug", "pot", "fig", "map", "toy")
@@ -90,14 +90,14 @@ def generate(spec: str, split: str) -> list[dict[str, str]]:
     """The distinct problems of one split of a task such as `sums:below=20`. They do not depend on the run's seed."""
     name, _, listed = spec.partition(":")
     require(split in _SPLIT_ROWS, f"{spec} has no split {split!r}; its splits are {', '.join(_SPLIT_ROWS)}.")
-    known, settings = list(inspect.signature(TASKS[name]).parameters)[1:], listed.split(",")
+    known, settings = [*list(inspect.signature(TASKS[name]).parameters)[1:], "rows"], listed.split(",")
     difficulty = {}
     for setting in settings:
         if setting in ("", "pairs"):
             continue
         key, _, value = setting.partition("=")
         hint = did_you_mean(key, [*known, "pairs"])
-        require(key in known, f"{spec}: {name} takes {' and '.join(known)}, not {key!r}.{hint}")
+        require(key in known, f"{spec}: {name} takes {', '.join(known[:-1])} and rows, not {key!r}.{hint}")
         require(value.isdecimal() and int(value) > 0, f"{spec}: {key} must be a positive whole number, not {value!r}.")
         difficulty[key] = int(value)
 
@@ -113,14 +113,14 @@ def generate(spec: str, split: str) -> list[dict[str, str]]:
 
 
 @functools.lru_cache(maxsize=16)
-def _problems(name: str, split: str, **difficulty: int) -> tuple[Problem, ...]:
-    rng = random.Random(0)
+def _problems(name: str, split: str, rows: int | None = None, **difficulty: int) -> tuple[Problem, ...]:
+    rng, most = random.Random(0), rows or _SPLIT_ROWS[split]
     problems: dict[str, Problem] = {}
-    for _ in range(_DRAWS):
+    for _ in range(max(_DRAWS, _DRAWS_A_ROW * (rows or 0))):
         problem = TASKS[name](rng, **difficulty)
         if _SPLIT_BY_HASH[zlib.crc32(problem.identity.encode()) % len(_SPLIT_BY_HASH)] == split:
             problems[problem.prompt] = problem
-        if len(problems) == _SPLIT_ROWS[split]:
+        if len(problems) == most:
             break
     return tuple(problems.values())
 

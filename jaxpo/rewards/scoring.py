@@ -61,7 +61,7 @@ class Reward:
         """The built-in rewards wait for nothing, and `math_verify` has its time limit on the main thread alone."""
         return not (self.uses_mesh or is_built_in(self.function))
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         return Path(self.given_as.rpartition(":")[2]).name if self.given_as else name_of(self.function)
 

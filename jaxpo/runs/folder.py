@@ -17,6 +17,7 @@ from jaxpo.runs.record import FORMAT_VERSION, Record
 
 CONFIG, METRICS, SAMPLES, REPORT, MODEL = "config.json", "metrics.jsonl", "samples.jsonl", "report.html", "model"
 EVENTS, OUTPUTS, AGENT = "events.jsonl", "outputs", "agent"
+ROW_REWARDS = "row_rewards.json"
 CHECKPOINTED = ".checkpointed"  # tells a run whose checkpoints were deleted from one that never had any
 _FINISHED = ".finished"  # holds the last step, and outlives the checkpoints
 TENSORBOARD, WANDB, REPLIES = "tensorboard", "wandb", "replies"
@@ -24,7 +25,7 @@ _LOCK = ".lock"
 # In the order of an upload, in which each marker follows what it vouches for.
 _DOWNLOADED = (
     *(CONFIG, MODEL, f"{WANDB}/id", METRICS, SAMPLES, EVENTS, REPLIES),
-    *(OUTPUTS, AGENT, REPORT, CHECKPOINTED, _FINISHED),
+    *(ROW_REWARDS, OUTPUTS, AGENT, REPORT, CHECKPOINTED, _FINISHED),
 )
 
 _SECONDS_TO_APPEAR = 60

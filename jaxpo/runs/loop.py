@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,6 +16,7 @@ from jaxpo.data.store import Store
 from jaxpo.devices import hosts
 from jaxpo.devices.signals import SAVING
 from jaxpo.errors import InputError
+from jaxpo.metrics.episodes import rewards_by_group
 from jaxpo.metrics.sets import over_sets
 from jaxpo.rollout.episodes import Episode
 from jaxpo.runs import checkpoint, folder, kept, lease, samples, speed
@@ -138,6 +140,7 @@ class Loop:
 
     def _evaluate(self, now: Progress) -> Progress:
         """After the last step, also write what the method leaves."""
+        row_rewards: dict[str, dict[str, list[float]]] = {}
         for role, tasks in self.ctx.setup.held_out().items():
             if role.removeprefix(TRAINED) not in self._roles_due(now):
                 continue
@@ -149,6 +152,7 @@ class Loop:
                 episodes, by_name[name] = self.method.evaluate(now.state, own, ctx)
                 lines += map(samples.sample_line, episodes[: _LOGGED_HELD_OUT_EPISODES // len(sets)])
                 events += ctx.journal.events
+                row_rewards.setdefault(role, {})[name] = [sum(own) / len(own) for own in rewards_by_group(episodes)]
             found = by_name[""] if "" in by_name else over_sets(by_name)
             metrics = {f"{role}/{name}": value for name, value in found.items()}
             with SAVING:
@@ -159,6 +163,8 @@ class Loop:
             self._latest |= metrics
             if role.removeprefix(TRAINED) == "eval":
                 self._note_merit(now.step, metrics)
+        if self._is_last(now) and any(own for sets in row_rewards.values() for own in sets.values()):
+            hosts.on_first(lambda: folder.write_atomically(self.path / folder.ROW_REWARDS, json.dumps(row_rewards)))
         if self.method.outputs is not None and self._is_last(now):
             write_outputs(self.path, self.method.outputs(now.state, self._evaluating(now)))
         return self._logged(now, is_evaluated=True)

@@ -22,7 +22,8 @@ _NOT_PLOTTED = ("step", "tokens", "sampled_tokens")
 _SHOWN_SAMPLES, _SHOWN_EVENTS, _SHOWN_CHARACTERS = 12, 1000, 20_000
 
 
-def write_report(run: Path, reader: RunReader | None) -> Path:
+def write_report(run: Path, reader: RunReader | None, is_brief: bool = False) -> Path:
+    """A brief one plots only the headline metrics, because drawing them all can take as long as a small run."""
     record = folder.read_record(run)
     curves: Curves = collections.defaultdict(dict)
     for line in read_lines(run / folder.METRICS):
@@ -47,7 +48,8 @@ def write_report(run: Path, reader: RunReader | None) -> Path:
         step_seconds=float(np.median(list(curves["step_seconds"].values()) or [0])),
         results=_results(curves, headlines),
         stages=_stages(record.get("stages", []), curves),
-        plots={name: _plot(name, curves) for name in varying},
+        plots={name: _plot(name, curves) for name in varying if name in headlines or not is_brief},
+        is_brief=is_brief,
         constants={name: next(iter(curves[name].values())) for name in plotted if name not in varying},
         samples=_samples(run),
         extremes=_extremes(run),

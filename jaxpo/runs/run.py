@@ -71,7 +71,7 @@ class Run:
 
 
 def run(
-    method: Procedure, ctx: StepContext, path: Path, output: Output, arguments: Arguments, identity: Identity
+    method: Procedure, ctx: StepContext, path: Path, output: Output, arguments: Arguments, identity: Identity, is_in_sweep: bool
 ) -> Run:
     """Train into `path`, or carry on from its newest checkpoint. `arguments` and `identity` define the run."""
     setup = ctx.setup
@@ -106,7 +106,7 @@ def run(
                 loop = Loop(method, ctx, path, output, logs, display, lambda: _note_files(path, record, identity))
                 now = loop.train(now, is_new, journal.set_up_metrics, terminated)
         is_finished = setup.is_last(now.step, now.sampled_tokens)
-        hosts.on_first(lambda: _finish(path, method, is_finished))
+        hosts.on_first(lambda: _finish(path, method, is_finished, is_in_sweep))
         if not is_finished:
             display.say(f"Stopped after saving step {now.step}. Run the same command to resume.")
         display.say(f"Report: {bucket.shown(path.resolve() / folder.REPORT)}")
@@ -180,8 +180,8 @@ def _logs(path: Path, record: Record, output: Output, sizes: Mapping[str, int]) 
         yield logs
 
 
-def _finish(path: Path, method: Procedure, is_finished: bool) -> None:
-    write_report(path, method.reader)
+def _finish(path: Path, method: Procedure, is_finished: bool, is_in_sweep: bool) -> None:
+    write_report(path, method.reader, is_brief=is_in_sweep)
     if is_finished:
         folder.mark_finished(path, folder.read_record(path)["arguments"]["steps"])
     folder.upload(path)

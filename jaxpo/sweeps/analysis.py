@@ -3,17 +3,21 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxpo.errors import did_you_mean
 from jaxpo.metrics.statistics import Z_95
-from jaxpo.sweeps import doubts, statistics
-from jaxpo.sweeps.outcomes import Outcome, read_outcome
+from jaxpo.sweeps import doubts, statistics, summaries
+from jaxpo.sweeps.outcomes import Outcome, read_outcomes
 from jaxpo.sweeps.record import ArmEntry, SweepRecord
 from jaxpo.sweeps.spec import USUAL_METRICS
-from jaxpo.sweeps.statistics import Interval
+from jaxpo.sweeps.statistics import Difference, Interval
+
+Pairing = tuple[tuple[str, ...], ...]  # a run of each point of an arm, and of its baseline
 
 
 class Measure(NamedTuple):
@@ -62,13 +66,24 @@ class Row(NamedTuple):
     verdict: str
 
 
+class Comparison(NamedTuple):
+    difference: Difference
+    covers_rows: bool
+
+
 class Analysis:
     """`settled` is for the runner: a failed tuning run holds up its arm's choice until it has been tried again."""
 
-    def __init__(self, path: Path, record: SweepRecord, settled: Collection[str] | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        record: SweepRecord,
+        settled: Collection[str] | None = None,
+        outcomes: dict[str, Outcome] | None = None,
+    ) -> None:
         self.path, self.seeds, self.tuning_seeds = path, record["seeds"], record["tuning_seeds"]
-        names = {name for arm in record["arms"] for point in arm["points"] for name in point["runs"].values()}
-        self.outcomes = {name: read_outcome(path, name) for name in sorted(names)}
+        self.record, self.effect = record, record.get("effect")
+        self.outcomes = read_outcomes(path, record) if outcomes is None else outcomes
         self._settled = settled
         self._finished = [outcome for outcome in self.outcomes.values() if outcome.status == "finished"]
         self.measure = _measure(record["metric"], record["goal"], self._finished)
@@ -90,21 +105,29 @@ class Analysis:
     @functools.cached_property
     def comparisons(self) -> int:
         """Arms that are the same runs against the same runs count once."""
-
-        def runs_of(arm: ArmResult) -> tuple[str, ...]:
-            return tuple(point.runs.get(self.seeds[0], arm.name) for point in arm.points)
-
-        return len({(runs_of(arm), runs_of(self.by_name[arm.baseline])) for arm in self.arms if arm.baseline})
+        return len({self._pairing(arm) for arm in self.arms if arm.baseline})
 
     @functools.cached_property
     def rows(self) -> list[Row]:
-        return [self._row(arm) for arm in self.arms]
+        differences = {self._pairing(self.by_name[name]): own.difference for name, own in self.compared.items()}
+        intervals = statistics.holm(differences, self.comparisons)
+        return [self._row(arm, intervals) for arm in self.arms]
+
+    @functools.cached_property
+    def compared(self) -> dict[str, Comparison]:
+        """For each arm that can be given a verdict."""
+        return {arm.name: self._compare(arm) for arm in self.arms if arm.baseline and self._doubt(arm) is None}
 
     @functools.cached_property
     def also(self) -> dict[str, list[Interval | None]]:
-        """Each further metric that the file names, for each arm, on the split that is reported."""
-        split = self.measure.reported.partition("/")[0]
-        return {name: [self._result(arm, f"{split}/{name}") for arm in self.arms] for name in self._also}
+        """Each further metric that the file names, for each arm."""
+        names = {name: self._reported_name(name) for name in self._also}
+        return {name: [self._result(arm, whole) for arm in self.arms] for name, whole in names.items()}
+
+    def seeds_for(self, effect: float) -> dict[str, int | None]:
+        """How many seeds each arm needs to detect a true difference of this size. None if it needs more rows."""
+        differences = {name: own.difference for name, own in self.compared.items() if own.difference.seeds > 1}
+        return {name: own.seeds_for(effect, self.comparisons) for name, own in differences.items()}
 
     @property
     def has_shared_start(self) -> bool:
@@ -172,32 +195,64 @@ class Analysis:
         values, rows = list(self._values(arm, name).values()), self.rows_of(self.reported_runs(arm).values(), name)
         return statistics.over_seeds(values, rows) if values else None
 
-    def _row(self, arm: ArmResult) -> Row:
-        name = self.measure.reported
-        values = self._values(arm, name)
-        outcomes = [self.outcomes[run] for run in self.reported_runs(arm).values()]
-        starts = [outcome.start[name] for outcome in outcomes if name in outcome.start]
-        start = sum(starts) / len(starts) if starts else None
-        result = self._result(arm, name)
-        if arm.baseline is None:
-            is_baseline = any(other.baseline == arm.name for other in self.arms)
-            return Row(arm, values, start, result, None, "baseline" if is_baseline else "")
-        baseline = self.by_name[arm.baseline]
-        theirs = self._values(baseline, name)
+    def _reported_name(self, metric: str) -> str:
+        """On test, or else on validation, or else in training."""
+        names = [f"{split}/{metric}" for split in ("test", "eval", "train")]
+        return next((name for name in names if any(name in one.final for one in self._finished)), names[0])
+
+    def _pairing(self, arm: ArmResult) -> Pairing:
+        both = (arm, self.by_name[arm.baseline or arm.name])
+        return tuple(tuple(point.runs.get(self.seeds[0], one.name) for point in one.points) for one in both)
+
+    def _outcomes(self, arm: ArmResult) -> list[Outcome]:
+        return [self.outcomes[run] for run in self.reported_runs(arm).values()]
+
+    def _doubt(self, arm: ArmResult) -> str | None:
+        """What stands in place of a verdict, if anything does."""
+        name, baseline = self.measure.reported, self.by_name[arm.baseline or arm.name]
         # Leaving out the seeds that failed would flatter an unstable arm, and stopping early invites a lucky look.
+        is_short = any(len(self._values(one, name)) < len(self.seeds) for one in (arm, baseline))
         to_come = [run for run in self.runs if run.arm.name in (arm.name, baseline.name)]
-        if min(len(values), len(theirs)) < len(self.seeds) or not all(self._has_ended(run.name) for run in to_come):
-            return Row(arm, values, start, result, None, "incomplete")
-        others = [self.outcomes[run] for run in self.reported_runs(baseline).values()]
-        if (doubt := doubts.instead_of_verdict(outcomes, others, name)) is not None:
-            return Row(arm, values, start, result, Interval(0.0, math.nan) if doubt == "identical" else None, doubt)
+        if is_short or not all(self._has_ended(run.name) for run in to_come):
+            return "incomplete"
+        return doubts.instead_of_verdict(self._outcomes(arm), self._outcomes(baseline), name)
+
+    def _compare(self, arm: ArmResult) -> Comparison:
+        name, baseline = self.measure.reported, self.by_name[arm.baseline or arm.name]
+        ours, theirs = ([*self._values(one, name).values()] for one in (arm, baseline))
+        by_row = _differences_by_row(self._outcomes(arm), self._outcomes(baseline), name)
+        rows = self.rows_of(self.reported_runs(arm).values(), name)
         # A seed that was lucky on validation is lucky on test too, so each point tried on it is another chance.
         tried = 1 if self.tuning_seeds else max(len(arm.points), len(baseline.points))
-        rows = self.rows_of(self.reported_runs(arm).values(), name)
-        difference = statistics.paired_difference(
-            [*values.values()], [*theirs.values()], self.comparisons * tried, rows
-        )
-        return Row(arm, values, start, result, difference, statistics.verdict(difference, self.measure.maximise))
+        return Comparison(statistics.paired_difference(ours, theirs, rows, by_row)._replace(tried=tried), bool(by_row))
+
+    def _row(self, arm: ArmResult, intervals: Mapping[Pairing, Interval]) -> Row:
+        name = self.measure.reported
+        starts = [outcome.start[name] for outcome in self._outcomes(arm) if name in outcome.start]
+        start = sum(starts) / len(starts) if starts else None
+        difference = None
+        if arm.baseline is None:
+            verdict = "baseline" if any(other.baseline == arm.name for other in self.arms) else ""
+        elif (doubt := self._doubt(arm)) is not None:
+            verdict, difference = doubt, Interval(0.0, math.nan) if doubt == "identical" else None
+        else:
+            difference = intervals[self._pairing(arm)]
+            verdict = statistics.verdict(difference, self.measure.maximise)
+        return Row(arm, self._values(arm, name), start, self._result(arm, name), difference, verdict)
+
+
+def _differences_by_row(ours: Sequence[Outcome], theirs: Sequence[Outcome], name: str) -> list[np.ndarray]:
+    """A table of seeds by rows for each held-out set, if the metric is the mean of the rows' rewards."""
+    runs = [*ours, *theirs]
+    sets = [list(one.row_rewards.get(name.partition("/")[0], {}).values()) for one in runs]
+    sizes = {tuple(map(len, own)) for own in sets}
+    if len(sizes) > 1 or not sets[0] or 0 in sizes.pop():
+        return []
+    means = [np.mean([np.mean(rewards) for rewards in own]) for own in sets]
+    if not np.allclose(means, [one.final[name] for one in runs], rtol=1e-5, atol=1e-7):
+        return []
+    tables = [np.array(rewards) for rewards in zip(*sets, strict=True)]
+    return [table[: len(ours)] - table[len(ours) :] for table in tables]
 
 
 def _measure(metric: str | None, goal: str | None, finished: Sequence[Outcome]) -> Measure:
@@ -212,4 +267,8 @@ def _measure(metric: str | None, goal: str | None, finished: Sequence[Outcome]) 
     )
     choosing = f"eval/{name}" if coverage(f"eval/{name}") or not finished else f"train/{name}"
     reported = f"test/{name}" if coverage(f"test/{name}") or not finished else choosing
-    return Measure(name, goal == "max" if goal else "loss" not in name, choosing, reported)
+    summary = summaries.parse(name)
+    is_cost = "loss" in name or (summary is not None and summary.threshold is not None)
+    if summary is not None:
+        choosing = reported = f"eval/{name}"
+    return Measure(name, goal == "max" if goal else not is_cost, choosing, reported)

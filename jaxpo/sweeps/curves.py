@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from jaxpo.sweeps.statistics import t_interval
+from jaxpo.sweeps.summaries import Curves
 
 if TYPE_CHECKING:
     from jaxtyping import Float
 
 _TRAINING_POINTS = 20
-
-Curves = Mapping[str, Mapping[int, float]]  # of one run
 
 
 class Band(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxpo.runs.record import Record
 from jaxpo.sweeps.outcomes import Outcome
+from jaxpo.sweeps.summaries import logged_name
 
 _OF_EVERY_ROW = ("loss", "accuracy", "auc")  # no row can go unscored by these
 _SCORING = ("method", "rubric", "judge", "weighting", "control")  # what defines a score where there is no --reward
@@ -23,6 +24,7 @@ EXPLAINED = {
 def instead_of_verdict(ours: Sequence[Outcome], theirs: Sequence[Outcome], name: str) -> str | None:
     """One of `EXPLAINED`, for finished runs in the order of their seeds and a metric such as `test/reward`."""
     split, _, metric = name.partition("/")
+    metric = logged_name(metric)
     pairs = [(a.record, b.record) for a, b in zip(ours, theirs, strict=True)]
     if any(_is_trained_on(one.record, split) for one in (*ours, *theirs)):
         return "not held out"

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Iterator, Sequence
 
 from jaxpo.errors import did_you_mean
+from jaxpo.sweeps import summaries
 from jaxpo.sweeps.analysis import Analysis, ArmResult
 from jaxpo.sweeps.arms import show
 from jaxpo.sweeps.doubts import EXPLAINED
@@ -24,17 +25,24 @@ def caption(analysis: Analysis) -> str:
     measure, tuned = analysis.measure, any(len(arm.points) > 1 for arm in analysis.arms)
     when = "over the last tenth of the steps" if measure.reported.startswith("train/") else "after the last step"
     text = f"{split_of(measure.reported).capitalize()} {measure.metric} {when}"
+    if (summary := summaries.parse(measure.metric)) is not None:
+        text = f"The mean height of the curve of validation {summary.metric}"
+        if summary.threshold is not None:
+            text = f"Tokens sampled until validation {summary.metric} first reaches {summary.threshold:g}"
     text += f"; {'higher' if measure.maximise else 'lower'} is better."
     text += f" Means over {counted(len(analysis.seeds), 'seed')}, with 95% t intervals."
     if tuned:
         apart = f", with {counted(len(analysis.tuning_seeds), 'other seed')}" if analysis.tuning_seeds else ""
         text += f" Settings were chosen on {split_of(measure.choosing)}{apart}."
     if analysis.comparisons:
-        corrections = [counted(analysis.comparisons, "comparison")] if analysis.comparisons > 1 else []
+        corrections = [f"{analysis.comparisons} comparisons by Holm's method"] if analysis.comparisons > 1 else []
         if tuned and not analysis.tuning_seeds:
             corrections.append("the settings tried")
-        text += " Differences are paired by seed"
+        covers_rows = bool(analysis.compared) and all(own.covers_rows for own in analysis.compared.values())
+        text += " Differences are paired by seed and by row" if covers_rows else " Differences are paired by seed"
         text += f", and their intervals are corrected for {' and '.join(corrections)}." if corrections else "."
+    if analysis.effect is not None and analysis.compared:
+        text += f" The last column gives the seeds that would detect a difference of {analysis.effect} four times in five."
     if analysis.has_shared_start:
         text += " All seeds share one warm start, so a verdict holds for that start alone."
     return text
@@ -72,6 +80,9 @@ def warnings(analysis: Analysis) -> list[str]:
             one.final["sampled_tokens"] < (one.record["arguments"].get("max_sampled_tokens") or 0) for one in outcomes
         ):
             by_note["Ran out of steps before max_sampled_tokens"].append(arm.name)
+        if missed := sum(measure.reported in one.unreached for one in outcomes):
+            note = "Some runs never reached the threshold, so every count is cut off at the least that those sampled"
+            by_note[note].append(f"{arm.name} ({missed} of {len(outcomes)})")
         for note in (*_unlike_baseline(analysis, arm), *_doubtful_choice(arm, measure.metric)):
             by_note[note].append(arm.name)
     return notes + [f"{note}: {'; '.join(names)}." for note, names in by_note.items()]

@@ -1,15 +1,18 @@
-"""What one run of a sweep came to, read from its folder."""
+"""What the runs of a sweep came to, read from their folders."""
 
 import collections
 import dataclasses
 import math
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 
+from jaxpo.models.hub import read_json
 from jaxpo.runs import folder, migrations
 from jaxpo.runs.logs import read_lines
 from jaxpo.runs.record import Record
-from jaxpo.sweeps.record import Status, status_of
+from jaxpo.sweeps import summaries
+from jaxpo.sweeps.record import Status, SweepRecord, status_of
 
 _LAST_SHARE = 0.1  # of the steps, over which a training metric is averaged
 
@@ -22,6 +25,8 @@ class Outcome:
         final: `eval/` and `test/` metrics after the last step, `train/` metrics over the last tenth, and costs.
         start: `eval/` and `test/` metrics before the first step.
         steps: How many it took, which a budget of sampled tokens may make fewer than it was allowed.
+        row_rewards: For `eval` and `test`, the reward on each row of each set after the last step.
+        unreached: Its measures of tokens to a threshold that it never reached.
     """
 
     status: Status
@@ -30,6 +35,8 @@ class Outcome:
     start: dict[str, float] = dataclasses.field(default_factory=dict)
     stored: Record | None = None
     steps: int = 0
+    row_rewards: dict[str, dict[str, list[float]]] = dataclasses.field(default_factory=dict)
+    unreached: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def record(self) -> Record:
@@ -38,7 +45,20 @@ class Outcome:
         return self.stored
 
 
-def read_outcome(sweep: Path, run: str) -> Outcome:
+def read_outcomes(sweep: Path, record: SweepRecord) -> dict[str, Outcome]:
+    names = {name for arm in record["arms"] for point in arm["points"] for name in point["runs"].values()}
+    wanted = [name for name in (record["metric"], *record.get("also", [])) if name and summaries.parse(name)]
+    outcomes = {name: read_outcome(sweep, name, wanted) for name in sorted(names)}
+    for name in (f"eval/{name}" for name in wanted):
+        finals = [outcome.final for outcome in outcomes.values() if name in outcome.final]
+        most = summaries.horizon([final[name] for final in finals], [final["sampled_tokens"] for final in finals])
+        for final in finals:
+            final[name] = min(final[name], most)
+    return outcomes
+
+
+def read_outcome(sweep: Path, run: str, measures: Sequence[str] = ()) -> Outcome:
+    """`measures` may name summaries of a curve, such as `area(reward)`."""
     status, error = status_of(sweep, run)
     if status != "finished":
         return Outcome(status, error)
@@ -55,7 +75,13 @@ def read_outcome(sweep: Path, run: str) -> Outcome:
         if name not in held_out and (values := [value for step, value in curve.items() if step > late]):
             final[f"train/{name}"] = statistics.fmean(values)
     start = {name: curve[0] for name, curve in held_out.items() if 0 in curve}
-    return Outcome(status, None, final, start, config, steps)
+    for name in measures:
+        summary = summaries.parse(name)
+        if summary and (value := summaries.summarise(summary, curves, has_budget)) is not None:
+            final[f"eval/{name}"] = value
+    by_row = sweep / run / folder.ROW_REWARDS
+    unreached = [name for name, value in final.items() if value == math.inf]
+    return Outcome(status, None, final, start, config, steps, read_json(by_row) if by_row.exists() else {}, unreached)
 
 
 def read_curves(run: Path) -> dict[str, dict[int, float]]:

@@ -17,7 +17,7 @@ from jaxpo.identity.parts import GLOBAL
 from jaxpo.methods.recipes import method_type
 from jaxpo.runs.procedure import Procedure
 from jaxpo.runs.record import FREE
-from jaxpo.sweeps import first_names, record
+from jaxpo.sweeps import first_names, record, summaries
 from jaxpo.sweeps.arms import ARM_KEYS, Arm, Settings, describe, for_the_record
 from jaxpo.sweeps.contents import contents_of, of_environment
 from jaxpo.sweeps.jobs import Digests, Job, in_sweep_terms, parts_on_disk
@@ -57,7 +57,20 @@ def make_plan(spec: Spec, out: Path) -> Plan:
         also=list(spec.also),
         arms=arms,
     )
+    if spec.effect is not None:
+        planned["effect"] = spec.effect
+    _require_curves(spec, planner.jobs)
     return Plan(planner.jobs, planned, planner.folders.adopted)
+
+
+def _require_curves(spec: Spec, jobs: dict[str, Job]) -> None:
+    for name in filter(summaries.parse, (spec.metric or "", *spec.also)):
+        for job in jobs.values():
+            is_trained = job.name.startswith(record.RUNS) and job.options.get("steps") != 0
+            require(
+                not is_trained or job.options.get("eval_every"),
+                f"{job.point}: {name} is read from the validation curve, so give eval_every.",
+            )
 
 
 class _Named(NamedTuple):

@@ -18,6 +18,7 @@ from jaxpo.sweeps.analysis import Analysis, ArmResult
 from jaxpo.sweeps.arms import describe, show
 from jaxpo.sweeps.curves import Band, band
 from jaxpo.sweeps.outcomes import read_curves
+from jaxpo.sweeps.summaries import logged_name
 
 _BASELINE = "#30363d"
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a4fa3")  # told apart by most eyes
@@ -73,6 +74,14 @@ def draw_panels(analysis: Analysis) -> dict[str, bytes]:
         return {f"{name}.pdf": page.pdf(figure) for name, figure in named.items()}
 
 
+def draw_comparison(analysis: Analysis) -> dict[str, bytes]:
+    """The one figure that needs no curves."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = _comparison(analysis)
+        return {"comparison.svg": page.svg(figure).encode(), "comparison.pdf": page.pdf(figure)}
+
+
 def _has_results(analysis: Analysis) -> bool:
     return any(row.values for row in analysis.rows) or any(p.validation for a in analysis.arms for p in a.points)
 
@@ -101,7 +110,7 @@ def _comparison(analysis: Analysis) -> Figure:
     page.label(left, f"{notes.split_of(measure.reported)} {measure.metric}", key)
     for right in rest:
         right.axvline(0, color=_BASELINE, lw=0.8)
-        page.label(right, "difference from the baseline", "paired by seed, with corrected 95% intervals")
+        page.label(right, "difference from the baseline", "paired, with corrected 95% intervals")
     return figure
 
 
@@ -127,7 +136,7 @@ def _families(analysis: Analysis) -> list[list[ArmResult]]:
 def _panels(analysis: Analysis, arms: Sequence[ArmResult]) -> tuple[list[list[_Panel]], list[_Panel]]:
     """A row of the metric against each cost for validation and for training, and the signs of training's health."""
     logs = [[read_curves(analysis.path / run) for run in analysis.reported_runs(arm).values()] for arm in arms]
-    metric = analysis.measure.metric
+    metric = logged_name(analysis.measure.metric)
     bands = {name: [band(runs, name) for runs in logs] for name in (f"eval/{metric}", f"train/{metric}")}
     bands = {name: found for name, found in bands.items() if any(found)}
     samples = any(one and one.costs["sampled tokens"].any() for found in bands.values() for one in found)

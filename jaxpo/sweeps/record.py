@@ -14,8 +14,9 @@ from jaxpo.runs import folder
 FORMAT_VERSION = 1
 RECORD, RUNS, WARM_STARTS, ERRORS, LOCKS = "sweep.json", "runs", "warm_starts", "errors", ".locks"
 RESULTS, MARKDOWN, LATEX, PLOTS, EARLIER = "results.csv", "table.md", "table.tex", "plots", "earlier"
+ARMS, PANELS, ARCHIVE = "arms", "pdf", "results.json.gz"
 
-ARMS, PANELS = "arms", "pdf"
+_ANY_EFFECT: Any = {"effect": None}  # it changes no result
 
 logger = logging.getLogger("jaxpo")
 
@@ -44,6 +45,7 @@ class SweepRecord(TypedDict):
     metric: str | None
     goal: str | None
     also: NotRequired[list[str]]
+    effect: NotRequired[float]  # the smallest difference that matters
     gathered: NotRequired[bool]  # from runs that no sweep made, so an arm may lack a seed
     arms: list[ArmEntry]
 
@@ -62,7 +64,7 @@ def read_record(path: Path) -> SweepRecord:
 
 
 def write_record(path: Path, record: SweepRecord) -> None:
-    if is_sweep(path) and read_record(path) != record:
+    if is_sweep(path) and read_record(path) | _ANY_EFFECT != record | _ANY_EFFECT:
         _set_aside(path)
     folder.write_atomically(path / RECORD, json.dumps(record, indent=1))
 
@@ -73,14 +75,14 @@ def _set_aside(path: Path) -> None:
     record = read_record(path)
     points = [point for arm in record["arms"] for point in arm["points"]]
     if not any((path / run).exists() for point in points for run in point["runs"].values()):
-        for name in (folder.REPORT, RESULTS, MARKDOWN, LATEX):  # they hold no result
+        for name in (folder.REPORT, RESULTS, ARCHIVE, MARKDOWN, LATEX):  # they hold no result
             (path / name).unlink(missing_ok=True)
         return
     for point in points:
         point["runs"] = {seed: f"../../{run}" for seed, run in point["runs"].items()}
     earlier.mkdir(parents=True)
     folder.write_atomically(earlier / RECORD, json.dumps(record, indent=1))
-    for name in (folder.REPORT, RESULTS, MARKDOWN, LATEX, PLOTS):
+    for name in (folder.REPORT, RESULTS, ARCHIVE, MARKDOWN, LATEX, PLOTS):
         if (path / name).exists():
             (path / name).rename(earlier / name)
     if (page := earlier / folder.REPORT).exists():

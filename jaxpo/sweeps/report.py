@@ -8,7 +8,7 @@ from typing import Any
 from jaxpo.errors import InputError, require
 from jaxpo.runs import folder, page
 from jaxpo.runs.logs import read_lines
-from jaxpo.sweeps import notes, record, tables
+from jaxpo.sweeps import archive, notes, record, tables
 from jaxpo.sweeps.analysis import Analysis
 from jaxpo.sweeps.arms import describe
 from jaxpo.sweeps.gathered import gather
@@ -27,10 +27,15 @@ def report(
 ) -> Results:
     """Write the tables, `plots/` and `report.html` of a sweep so far, or of any finished runs, to compare them.
 
+    From a sweep's `results.json.gz`, it redraws the tables and the comparison.
+
     Args:
-        out: For runs: the folder of their comparison. The first run is the baseline.
+        out: For runs: the folder of their comparison, in which the first is the baseline. For that file: where to draw.
         metric: For runs: what to compare them by. By default the reward, the accuracy or the loss.
     """
+    if Path(path).expanduser().is_file():
+        require(not more and metric is None, f"{path} is redrawn alone, by the metric of its sweep.")
+        return _redraw(Results(path), out)
     if out is None:
         require(not more and metric is None, "To compare runs, give the folder for the report as --out.")
         return _write(Results(path))
@@ -38,14 +43,32 @@ def report(
     return _write(Results(out))
 
 
+def _redraw(results: Results, out: str | os.PathLike[str] | None) -> Results:
+    from jaxpo.sweeps.plots import draw_comparison  # matplotlib is slow to import
+
+    if out is not None:
+        out = Path(out).expanduser()
+        require(not out.is_file() and not record.is_sweep(out), f"--out {out} is a file or a sweep. Give a new folder.")
+        out.mkdir(parents=True, exist_ok=True)
+        _write_tables(results._analysis, out)
+        for name, content in draw_comparison(results._analysis).items():
+            (out / name).write_bytes(content)
+    return results
+
+
+def _write_tables(analysis: Analysis, out: Path) -> None:
+    folder.write_atomically(out / record.RESULTS, tables.results_csv(analysis))
+    folder.write_atomically(out / record.MARKDOWN, tables.markdown(analysis))
+    folder.write_atomically(out / record.LATEX, tables.latex(analysis))
+
+
 def _write(results: Results) -> Results:
     from jaxpo.sweeps.plots import draw_all, draw_panels  # matplotlib is slow to import
 
     analysis, out = results._analysis, results.path
     write_links(out, record.read_record(out))
-    folder.write_atomically(out / record.RESULTS, tables.results_csv(analysis))
-    folder.write_atomically(out / record.MARKDOWN, tables.markdown(analysis))
-    folder.write_atomically(out / record.LATEX, tables.latex(analysis))
+    _write_tables(analysis, out)
+    (out / record.ARCHIVE).write_bytes(archive.packed(analysis))
     plots = draw_all(analysis)
     (out / record.PLOTS).mkdir(exist_ok=True)
     for pattern in ("comparison.svg", "curves-*.svg", "training-*.svg", "sensitivity.svg", f"{record.PANELS}/*.pdf"):

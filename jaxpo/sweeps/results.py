@@ -7,20 +7,24 @@ from typing import Any
 
 import pandas as pd
 
+from jaxpo.errors import require
 from jaxpo.runs import folder
 from jaxpo.runs.logs import read_lines
-from jaxpo.sweeps import tables
+from jaxpo.sweeps import archive, tables
 from jaxpo.sweeps.analysis import Analysis
 from jaxpo.sweeps.arms import describe
 from jaxpo.sweeps.record import SweepRecord, read_record
 
 
 class Results:
-    """A sweep folder as it was when this was made. Printed, or last in a notebook's cell, it shows the comparison."""
+    """A sweep folder as it was when this was made, or its `results.json.gz`. Printed, it shows the comparison."""
 
     def __init__(self, path: str | os.PathLike[str], _planned: SweepRecord | None = None) -> None:
         self.path = Path(path).expanduser().absolute()
-        self._analysis = Analysis(self.path, _planned or read_record(self.path))
+        if self.path.is_file():
+            self._analysis = archive.read(self.path)
+        else:
+            self._analysis = Analysis(self.path, _planned or read_record(self.path))
 
     def __str__(self) -> str:
         return tables.markdown(self._analysis, escape=False)
@@ -56,9 +60,15 @@ class Results:
             rows.append(row | {"verdict": verdict, "shared_start": bool(arm.chosen and arm.chosen.has_shared_start)})
         return pd.DataFrame(rows).set_index("arm")
 
+    def seeds_for(self, effect: float) -> dict[str, int | None]:
+        """The seeds that would detect this difference four times in five, by arm. None if it takes more rows."""
+        require(effect > 0, f"The effect must be positive, not {effect}.")
+        return self._analysis.seeds_for(effect)
+
     @functools.cached_property
     def curves(self) -> pd.DataFrame:
         """A row for each run and step, with every metric that was logged there."""
+        require(not self.path.is_file(), f"{self.path} holds no curves. Give the sweep's folder.")
         rows: dict[tuple[str, str, int], dict[str, Any]] = {}
         for run in self._analysis.runs:
             about = tables.identity_of(run)

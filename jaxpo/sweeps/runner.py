@@ -24,6 +24,7 @@ from jaxpo.sweeps.results import Results
 from jaxpo.sweeps.reuse import write_adopted
 from jaxpo.sweeps.slurm import Slurm, require_slurm
 from jaxpo.sweeps.spec import USUAL_METRICS, Spec, read_spec
+from jaxpo.sweeps.summaries import logged_name
 
 logger = logging.getLogger("jaxpo")
 
@@ -109,7 +110,7 @@ def _how_it_went(job: Job, metric: str | None) -> str:
     outcome = read_outcome(job.sweep, job.name)
     if outcome.status != "finished":
         return f"{outcome.status}. {outcome.error}"
-    wanted = [metric] if metric and job.name.startswith(record.RUNS) else USUAL_METRICS
+    wanted = [logged_name(metric)] if metric and job.name.startswith(record.RUNS) else USUAL_METRICS
     for name in (f"{split}/{name}" for split in ("eval", "train") for name in wanted):
         if name in outcome.final:
             return f"{name} {outcome.final[name]:.3f}"

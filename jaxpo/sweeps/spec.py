@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from jaxpo.data import files
 from jaxpo.errors import InputError, did_you_mean, require
-from jaxpo.sweeps import slurm
+from jaxpo.sweeps import slurm, summaries
 from jaxpo.sweeps.arms import Arm, expand, read_spaces
 from jaxpo.sweeps.axes import read_list
 
@@ -27,6 +28,7 @@ KEYS = (
     "metric",
     "goal",
     "also",
+    "effect",
     "max_runs",
     *TABLES,
 )
@@ -42,6 +44,7 @@ class Spec:
     goal: str | None
     also: tuple[str, ...]
     slurm: dict[str, Any]
+    effect: float | None
 
 
 def read_spec(source: str | os.PathLike[str] | Mapping[str, Any]) -> Spec:
@@ -81,7 +84,12 @@ def _checked(table: Mapping[str, Any], directory: Path) -> Spec:
     also = read_list(table["also"], "also") if "also" in table else ()
     for name in also:
         _check_metric(name, "max", "also")
-    return Spec(directory, arms, seeds, tuning_seeds, metric, goal, also, slurm.read_settings(table.get("slurm", {})))
+    effect = table.get("effect")
+    is_size = effect is None or (type(effect) in (int, float) and 0 < effect < math.inf)
+    require(is_size, f"effect must be a positive number, the smallest difference that matters, not {effect!r}.")
+    require(effect is None or len(arms) > 1, "effect is a difference between arms, and this sweep has only one.")
+    cluster = slurm.read_settings(table.get("slurm", {}))
+    return Spec(directory, arms, seeds, tuning_seeds, metric, goal, also, cluster, effect)
 
 
 def _seeds(table: Mapping[str, Any], key: str) -> tuple[int, ...]:
@@ -95,6 +103,8 @@ def _seeds(table: Mapping[str, Any], key: str) -> tuple[int, ...]:
 def _check_metric(metric: Any, goal: str | None, key: str = "metric") -> None:
     """A method may log any name, so only the runs can show that one exists."""
     require(isinstance(metric, str) and metric, f'{key} must be a name such as "reward", not {metric!r}.')
+    if (summary := summaries.parse(metric)) is not None:
+        metric, goal = summary.metric, goal if summary.threshold is None else "min"
     split, _, name = metric.partition("/")
     require(
         split not in ("eval", "test", "train"),

@@ -11,7 +11,7 @@ from typing import Any
 from jaxpo.sweeps import notes
 from jaxpo.sweeps.analysis import Analysis, RunResult
 from jaxpo.sweeps.arms import describe
-from jaxpo.sweeps.statistics import Interval, over_seeds
+from jaxpo.sweeps.statistics import UNDETECTED, Interval, over_seeds
 
 Table = list[list[str]]  # the first row is the heading
 
@@ -72,6 +72,7 @@ def comparison(analysis: Analysis) -> Table:
     has_several = len({arm.baseline for arm in analysis.arms} - {None}) > 1
     is_short = any(len(row.values) < seeds for row in analysis.rows)
     result = f"{notes.split_of(analysis.measure.reported).capitalize()} {analysis.measure.metric}"
+    needed = {} if analysis.effect is None else analysis.seeds_for(analysis.effect)
     lines = [
         [
             arm.name,
@@ -82,11 +83,14 @@ def comparison(analysis: Analysis) -> Table:
             (arm.baseline or "") if has_several else "",
             _with_margin(difference, digits, "+"),
             verdict,
+            _ruled_out(difference, analysis.measure.maximise, digits) if difference and verdict == UNDETECTED else "",
+            str(needed[arm.name] or "more rows") if arm.name in needed else "",
         ]
         for arm, values, start, mean, difference, verdict in analysis.rows
     ]
     verdict = "Verdict for this warm start" if analysis.has_shared_start else "Verdict"
-    heading = ["Arm", "Chosen", "Seeds", "Start", result, "Against", "Difference", verdict]
+    heading = ["Arm", "Chosen", "Seeds", "Start", result, "Against", "Difference", verdict, "Rules out"]
+    heading.append(f"Seeds for {analysis.effect}")
     kept = [column for column in range(len(heading)) if any(line[column] for line in lines)]
     return [[line[column] for column in kept] for line in (heading, *lines)]
 
@@ -160,9 +164,16 @@ def _latex_text(text: str) -> str:
 
 
 def _digits(results: Sequence[Interval | None]) -> int:
-    """Three decimals, or more if the values are too small for that."""
+    """Three decimals, or more if the values are too small for that. Counts in the thousands have none."""
     largest = max((abs(result.mean) for result in results if result), default=0)
+    if largest >= 1000:
+        return 0
     return min(max(3, 1 - math.floor(math.log10(largest))), 10) if largest else 3
+
+
+def _ruled_out(difference: Interval, maximise: bool, digits: int) -> str:
+    gain = difference.high if maximise else -difference.low
+    return f"a gain over {math.ceil(gain * 10**digits) / 10**digits:.{digits}f}"
 
 
 def _with_margin(interval: Interval | None, digits: int, sign: str = "") -> str:

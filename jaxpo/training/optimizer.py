@@ -1,6 +1,7 @@
 """The optimizer's settings. They reach the step as arrays, so changing them compiles nothing."""
 
 import dataclasses
+import functools
 from typing import Literal
 
 import numpy as np
@@ -99,5 +100,10 @@ class Optimizer:
         if self.schedule == "constant":
             return 1.0
         span = max((self.decay_steps or steps) - self.warmup_steps, 1)
-        linear, cosine = optax.linear_schedule(1.0, 0.0, span), optax.cosine_decay_schedule(1.0, span)
-        return float(np.asarray((linear if self.schedule == "linear" else cosine)(step - self.warmup_steps - 1)))
+        return _decayed(self.schedule, step - self.warmup_steps - 1, span)
+
+
+@functools.lru_cache(maxsize=4096)  # a step asks several times, and each answer takes a call to the device
+def _decayed(schedule: str, steps: int, span: int) -> float:
+    linear, cosine = optax.linear_schedule(1.0, 0.0, span), optax.cosine_decay_schedule(1.0, span)
+    return float(np.asarray((linear if schedule == "linear" else cosine)(steps)))

@@ -87,12 +87,37 @@ def test_the_wrapper_equals_the_replay_loss_followed_by_the_update(rows_file):
             shares = 4 * advantage / np.abs(advantage).sum(axis=1, keepdims=True)
             weight = np.full(8, signal if signal > 0 else 0.1 * signal)
             previous = kept[1].with_columns(advantage=shares.ravel(), replay_weight=weight)
-            ctx = ctx.replace(learner=replay.step(None, previous, ctx)[1])
+            ctx = ctx.replace(learner=replay.step(None, previous, ctx.with_loss_weight(float(weight[0])))[1])
         return ordinary.step(None, kept[-1], ctx)[1]
 
     expected, _ = helpers.drive(online(update=by_hand, **options), rows_file, 3)
     assert wrapped.learner.updates == 4 and history[2][1]["pipo/weight"] != 0
     helpers.assert_close(jax.device_get(wrapped.learner.params), jax.device_get(expected.learner.params), atol=2e-5)
+
+
+def test_the_gradients_clip_leaves_the_replay_its_weight(rows_file):
+    """Adam's mean shows the gradient that it was given, from which the clip has taken most."""
+
+    def given_to_adam(weight):
+        inner, found = policy_gradient(), []
+
+        def mean(learner):
+            return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(learner.opt_state["adam"].mu)])
+
+        def step(state, batch, ctx):
+            before = mean(ctx.learner)
+            state, learner, metrics = inner.step(state, batch, ctx)
+            if ctx.main_term_only:
+                assert metrics["grad_norm"] > 0.01
+                found.append(np.linalg.norm(mean(learner) - 0.9 * before) / 0.1)
+            return state, learner, metrics
+
+        update = pipo(Slot(inner.init, step), window=2, constant_weight=weight)
+        method = online(collect=rollouts(4), score=rewards(helpers.high_bytes), update=update, sampling=SAMPLING)
+        helpers.drive(method, rows_file, 3, max_grad_norm=0.001)
+        return found[0]
+
+    assert [given_to_adam(weight) for weight in (2.0, -0.1)] == pytest.approx([0.002, 0.0001], rel=1e-3)
 
 
 def test_round_ppo_it_replays_token_advantages_and_not_the_critic(rows_file):

@@ -83,7 +83,8 @@ def test_it_resumes_reports_and_starts_another_run(tmp_path, rows_file, method, 
     greedy = {"temperature": 0, "max_new_tokens": 8, "mesh": "data=1"}
     assert jaxpo.sample(exported, "1+2=", **greedy) == jaxpo.sample(resumed.path, "1+2=", **greedy)
     later = helpers.train("sft", rows_file, tmp_path / "later", model=resumed, steps=0)
-    assert helpers.distance(helpers.weights_of(later), helpers.weights_of(resumed)) == 0
+    policy = {name: array for name, array in helpers.weights_of(resumed).items() if name != "scalar_head"}
+    assert helpers.distance(helpers.weights_of(later), policy) == 0
 
 
 @pytest.mark.integration

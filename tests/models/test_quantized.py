@@ -32,7 +32,7 @@ def test_each_weight_becomes_the_nearest_level_of_its_block(bits, width, block):
 )
 def test_the_sampler_the_trainer_and_the_saved_run_are_one_model(tmp_path, rows_file, bits, mesh):
     options = {"lora_rank": 2, "lora_base_bits": bits, "lr": 0.03, "mesh": mesh}
-    method = jaxpo.methods.grpo(helpers.high_bytes, group_size=4, sampling=jaxpo.Sampling(max_new_tokens=8))
+    method = jaxpo.methods.grpo(reward=helpers.high_bytes, group_size=4, sampling=jaxpo.Sampling(max_new_tokens=8))
     state, history = helpers.drive(method, rows_file, steps=3, **options)
     layers = state.policy.params["layers"]
     assert is_quantized(layers["down"]) and not is_quantized(layers["down_lora_a"])

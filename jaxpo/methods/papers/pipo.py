@@ -74,7 +74,8 @@ def pipo(
             metrics = weigh(mean, means)
             if weight := metrics["pipo/weight"]:
                 replay = previous.with_columns(advantage=weight * _attribution(previous))
-                inner_state, learner, replayed = inner.step(inner_state, replay, ctx.replace(main_term_only=True))
+                replaying = ctx.with_loss_weight(weight).replace(main_term_only=True)
+                inner_state, learner, replayed = inner.step(inner_state, replay, replaying)
                 ctx = ctx.replace(learner=learner)
                 metrics |= {f"pipo/replay/{name}": value for name, value in replayed.items() if name != "lr"}
         inner_state, learner, fresh = inner.step(inner_state, batch, ctx)
