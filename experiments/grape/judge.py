@@ -4,25 +4,18 @@ import random
 
 import jaxpo
 
-# How often the judge knows the truth about each item; otherwise it tosses a coin. A right answer counts as elegant.
-KNOWS = {"correct": 0.9, "close": 0.6, "elegant": 0.1}
+# How often the judge knows whether the answer is right, when it is asked about an item. Otherwise it tosses a coin.
+KNOWS = {"correct": 0.9, "careful": 0.1, "plausible": 0.1, "elegant": 0.0, "clear": 0.0}
 
 
-def noisy(item: str, completion: str, answer: str, episode: jaxpo.Episode) -> tuple[float, float]:
-    """Its confidence is honest: on average, the share of the time that it knows."""
+def honest(item: str, completion: str, answer: str, episode: jaxpo.Episode) -> tuple[float, float]:
+    """Its confidence is, on average, about the share of the time that it knows."""
     rng = random.Random(f"{item} {episode.id} {episode.group} {completion}")
-    verdict = _truth(item, completion.strip(), answer) if rng.random() < KNOWS[item] else rng.random() < 0.5
-    return float(verdict), KNOWS[item] + rng.uniform(-0.1, 0.1)
+    verdict = completion.strip() == answer if rng.random() < KNOWS[item] else rng.random() < 0.5
+    return float(verdict), KNOWS[item] + rng.uniform(0, 0.1)
 
 
-def confidently_wrong(item: str, completion: str, answer: str, episode: jaxpo.Episode) -> tuple[float, float]:
-    """As `noisy`, but it is certain that the wrong answers are the elegant ones."""
-    if item == "elegant":
-        return float(completion.strip() != answer), 1.0
-    return noisy(item, completion, answer, episode)
-
-
-def _truth(item: str, given: str, answer: str) -> bool:
-    if item == "close":
-        return given.isdecimal() and abs(int(given) - int(answer)) <= 2
-    return given == answer
+def deluded(item: str, completion: str, answer: str, episode: jaxpo.Episode) -> tuple[float, float]:
+    """The same verdicts, but it is surest where it knows least."""
+    verdict, confidence = honest(item, completion, answer, episode)
+    return verdict, 1 - confidence

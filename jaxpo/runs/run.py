@@ -71,7 +71,13 @@ class Run:
 
 
 def run(
-    method: Procedure, ctx: StepContext, path: Path, output: Output, arguments: Arguments, identity: Identity, is_in_sweep: bool
+    method: Procedure,
+    ctx: StepContext,
+    path: Path,
+    output: Output,
+    arguments: Arguments,
+    identity: Identity,
+    is_in_sweep: bool,
 ) -> Run:
     """Train into `path`, or carry on from its newest checkpoint. `arguments` and `identity` define the run."""
     setup = ctx.setup

@@ -42,7 +42,7 @@ def caption(analysis: Analysis) -> str:
         text += " Differences are paired by seed and by row" if covers_rows else " Differences are paired by seed"
         text += f", and their intervals are corrected for {' and '.join(corrections)}." if corrections else "."
     if analysis.effect is not None and analysis.compared:
-        text += f" The last column gives the seeds that would detect a difference of {analysis.effect} four times in five."
+        text += f" The last column has the seeds that would detect {analysis.effect} four times in five."
     if analysis.has_shared_start:
         text += " All seeds share one warm start, so a verdict holds for that start alone."
     return text

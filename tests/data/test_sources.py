@@ -119,3 +119,11 @@ def test_the_fingerprint_follows_the_content_alone():
 
     assert fingerprint([Task({"a": 1, "b": 2}, "here")]) == fingerprint([Task({"b": 2, "a": 1}, "there")])
     assert fingerprint([Task({"a": 1}, "")]) != fingerprint([Task({"a": "1"}, "")])
+
+
+def test_more_rows_of_a_task_extend_its_split_and_stay_apart_from_the_others():
+    usual, more, train = (
+        [row["prompt"] for row in procedural.generate(spec, split)]
+        for spec, split in [("sort:length=6", "test"), ("sort:length=6,rows=1000", "test"), ("sort:length=6", "train")]
+    )
+    assert len(set(more)) == 1000 and more[:256] == usual and not set(more) & set(train)

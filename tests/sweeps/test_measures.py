@@ -107,6 +107,7 @@ def test_seeds_that_all_agree_leave_the_rows_own_interval(simulator):
     assert results.seeds_for(0.1) == {"mine": None}
 
 
+@pytest.mark.draws
 def test_the_tables_are_redrawn_from_one_file_that_names_no_folder(simulator, project, capsys):
     results, _ = with_rows(simulator)
     before = {name: (results.path / name).read_text() for name in ("table.md", "table.tex", "results.csv")}
