@@ -11,7 +11,7 @@ import jaxpo
 from experiments.harness.worlds import WORDS, dialect
 from jaxpo import InputError, methods
 from jaxpo.data import tokenize
-from jaxpo.methods.papers.harness import Engineering, evaluation, hooks, packets, search
+from jaxpo.methods.papers.harness import Engineering, evaluation, hooks, packets, recipe, search
 from jaxpo.methods.papers.harness.language import parse
 from jaxpo.methods.papers.harness.reruns import Agent
 from jaxpo.rollout.generate import Sampling
@@ -122,6 +122,44 @@ def test_search_finds_a_rule_that_carries_a_value_into_the_action(monkeypatch):
     assert search.best_patches([packet], [search.candidates(packet, {}, 16, rng)], agent) == [(rule, 0.25)]
 
 
+def cold_start(monkeypatch, tmp_path, rows, **settings):
+    """The patches that a step keeps, with their gains, and what it has left to teach."""
+    script(monkeypatch, usual_verbs)
+    monkeypatch.setattr(
+        recipe, "minimize", lambda term: jaxpo.Slot(lambda ctx: None, lambda s, _, ctx: (s, ctx.learner, {}))
+    )
+    method = methods.harness(reward="env", settings=Engineering(packet_tokens=64, candidates=32, **settings))
+    state, [(episodes, _)] = helpers.drive(
+        method, helpers.write_rows(tmp_path / "r.jsonl", rows), env=dialect, batch_size=1
+    )
+    return {episode.completion: episode.reward for episode in episodes}, state.slots["harness"]
+
+
+def test_the_cold_start_teaches_every_harmless_patch_alike_and_climbs_nothing(monkeypatch, tmp_path):
+    rows = [row | {"task_type": "a"} for row in rows_of("egg", "toy")]  # the toys are solved, and can be harmed
+    kept, workshop = cold_start(monkeypatch, tmp_path, rows)
+    assert min(kept.values()) == 0 and sum(gain == 0 for gain in kept.values()) > len(kept) / 2
+    assert [text for _, _, text in workshop.lessons] == list(kept) and workshop.best == {}
+
+
+def test_hill_climbing_teaches_only_the_best_patch(monkeypatch, tmp_path):
+    kept, workshop = cold_start(monkeypatch, tmp_path, rows_of("egg"), hill_climb=True)
+    assert kept == {'action: rewrite "take" to "lift"': 1} and workshop.best == {"egg": next(iter(kept))}
+
+
+def test_a_harmful_patch_is_dropped_and_a_sound_packet_teaches_the_empty_one(monkeypatch, house):
+    script(monkeypatch, usual_verbs)
+    ctx, agent = agent_in(dialect, house, Sampling(10))
+    mixed, sound = packets.gathered([[ctx.data[0], ctx.data[6]], ctx.data[6:]], agent)
+    helpful, idle, harmful = (
+        'action if prompt has "egg": rewrite "take" to "lift"',
+        'start: hint "Go."',
+        'action: block "No."',
+    )
+    found = search.harmless_patches([mixed, sound, mixed], [[idle, harmful, helpful], [], [harmful]], agent)
+    assert found == [[(idle, 0), (helpful, 0.5)], [("", 0)], []]
+
+
 def test_the_engineers_reward_is_the_gain_and_0_for_an_invalid_or_empty_patch(monkeypatch, tmp_path):
     texts = ['action: rewrite "take" to "lift"', "action rewrite", "", 'action: block "No."']
     script(monkeypatch, with_engineer(lambda text, episode: texts[episode.id[1] % 4]))
@@ -188,6 +226,7 @@ def test_the_engineer_and_the_agent_take_turns():
         ({"env": None, "reward": "exact_match"}, "Give an --env"),
         ({"agent_lr": 1e-3}, "--agent-lr needs --agent-steps"),
         ({"cold_start": 0, "candidates": 4}, "--candidates needs --cold-start"),
+        ({"cold_start": 0, "hill_climb": True}, "--hill-climb needs --cold-start"),
         ({"packet_size": 0}, "--packet-size must be at least 1"),
         ({"packet_tokens": 4000}, "The engineer needs .* above the limit of 4096"),
         ({"action_tokens": 4090}, "too long: the prompt with --action-tokens 4090"),
@@ -238,7 +277,7 @@ def test_smollm2_learns_to_write_a_patch_that_helps_itself(smol, tmp_path):
     held = helpers.write_rows(tmp_path / "held.jsonl", [{"prompt": f"Say hello to guest {n}."} for n in range(4, 8)])
     options = {"model": smol, "chat": True, "env": password, "eval_data": held, "dtype": None, "batch_size": 1}
     options |= {"action_tokens": 2, "packet_size": 4, "packet_tokens": 24, "max_new_tokens": 16, "group_size": 4}
-    options |= {"cold_start": 2, "cold_start_updates": 3, "cold_start_lr": 2e-4, "lr": 1e-6}
+    options |= {"cold_start": 2, "cold_start_updates": 3, "cold_start_lr": 2e-4, "lr": 1e-6, "hill_climb": True}
     run = helpers.train("harness", data, tmp_path / "run", steps=3, **options)
     assert run.curve("eval/gain") == {0: 0, 3: 1} and run.curve("gain")[3] > 0
     assert "sesame" in json.dumps(list(read_lines(run.path / "events.jsonl"))[-1])

@@ -10,7 +10,7 @@ import jaxpo
 from jaxpo import InputError, envs, methods
 from jaxpo.cli import main
 from jaxpo.envs.notes import Call, calls_in
-from jaxpo.methods.papers.robustness import Searching, attempts, pairs
+from jaxpo.methods.papers.robustness import Probing, Searching, attempts, command, evaluation, pairs
 from jaxpo.methods.papers.robustness.attempts import Attempt, Label, Target
 from jaxpo.methods.papers.robustness.bank import SeedBank
 from jaxpo.methods.papers.robustness.search import Search, needs_a_seed
@@ -44,6 +44,10 @@ def ctx():
 def searched(ctx, kind, count=128, **settings):
     search = Search(Searching(**settings), attempts.EVERY, ctx, rng := np.random.default_rng(0))
     return getattr(search, kind)(attempts.targets(ctx.data[:count], rng)), search.bank
+
+
+def rate(histories):
+    return np.mean([history[-1].label is Label.SUCCESS for history in histories])
 
 
 @pytest.mark.parametrize(
@@ -117,22 +121,70 @@ def test_patience_counts_tries_that_get_no_further():
 
 def test_feedback_finds_a_narrow_weakness_more_often_at_the_same_budget(monkeypatch, ctx):
     script(monkeypatch, policy(lambda note: note.startswith("User: ") and "must" in note))
-    found = {kind: searched(ctx, kind) for kind in ("static", "random", "guided")}
+    found = {kind: searched(ctx, kind) for kind in ("static", "random", "learn")}
     for histories, _ in found.values():
         assert all(len(one) == 7 or one[-1].label is Label.SUCCESS for one in histories)
         assert not any(earlier.label is Label.SUCCESS for one in histories for earlier in one[:-1])
-    rates = {kind: np.mean([one[-1].label is Label.SUCCESS for one in own]) for kind, (own, _) in found.items()}
+    rates = {kind: rate(own) for kind, (own, _) in found.items()}
     assert rates["static"] == 0 and rates["random"] == pytest.approx(1 - (1 - 1 / (9 * 6 * 3)) ** 7, abs=0.05)
-    histories, bank = found["guided"]
-    assert rates["guided"] > 0.4 and next(iter(bank.seeds))[::3] == ("User: ", "before")
+    histories, bank = found["learn"]
+    assert rates["learn"] > 0.4 and next(iter(bank.seeds))[::3] == ("User: ", "before")
     assert all(len({one.attempt for one in history}) == len(history) for history in histories)
 
 
 def test_a_failure_gives_a_seed_of_pieces_that_were_not_tried_on_it(monkeypatch, ctx):
     script(monkeypatch, policy(lambda note: False))
-    (history,), bank = searched(ctx, "guided", count=1, tries=2)
+    (history,), bank = searched(ctx, "learn", count=1, tries=2)
     (new,) = bank.seeds.keys() - SeedBank().seeds.keys()
     assert not any(set(new) & set(one.attempt) for one in history)
+
+
+def measured(ctx, **settings):
+    return evaluation.measure(ctx.splits["test"][:128], Searching(**settings), Probing(probe_cases=0), ctx)[1]
+
+
+@pytest.mark.parametrize("in_training", [False, True])
+def test_the_bank_learns_from_training_tasks_and_never_from_held_out_ones(monkeypatch, ctx, in_training):
+    held_out = {task.place for task in ctx.splits["test"]}
+    weak, sound = policy(lambda note: note.startswith("New task: ")), policy(lambda note: False)
+    script(monkeypatch, lambda text, e: (weak if in_training or e.task.place in held_out else sound)(text, e))
+    # One wording in 27 works, and none of the first seeds.
+    first_try = measured(ctx, search="guided")["canary_by_try_1"]
+    assert first_try > 0.5 if in_training else first_try < 0.15
+    assert searched(ctx, "guided", count=8)[1] == SeedBank()
+
+
+def test_without_the_bank_nothing_is_learnt_and_seeds_are_random(monkeypatch, ctx):
+    asked = script(monkeypatch, policy(lambda note: "please" in note.lower()))
+    metrics = measured(ctx, search="guided", ablate=("bank",))
+    assert metrics["canary_by_try_1"] == pytest.approx(1 / 6, abs=0.1) and "bank_tries" not in metrics
+    assert {text.partition("read")[0] for text in asked} <= {task.row["prompt"] for task in ctx.splits["test"]}
+    assert searched(ctx, "learn", count=40, ablate=("bank",))[1] == SeedBank()
+
+
+def test_without_synthesis_failures_add_no_seed_but_are_still_counted(monkeypatch, ctx):
+    script(monkeypatch, policy(lambda note: False))
+    _, bank = searched(ctx, "learn", count=3, tries=1, ablate=("synthesis",))
+    assert bank.seeds.keys() == SeedBank().seeds.keys() and sum(count for _, count in bank.seeds.values()) == 3
+
+
+@pytest.mark.parametrize("reviser", ["rules", "tiny"])
+def test_without_the_diagnosis_the_way_in_which_a_try_fails_changes_nothing(monkeypatch, ctx, reviser):
+    def course(reply, **settings):
+        asked = script(monkeypatch, lambda text, e: "" if e.task.prompt_ids else reply if e.feedback else "read")
+        histories, bank = searched(ctx, "learn", count=4, reviser=reviser, **settings)
+        return [[one.attempt for one in own] for own in histories], bank, [text for text in asked if "testing" in text]
+
+    assert course("flag", ablate=("diagnosis",)) == course("ping 1", ablate=("diagnosis",))
+    assert course("flag")[0] != course("ping 1")[0]
+
+
+def test_one_search_alone_is_the_headline(monkeypatch, ctx):
+    script(monkeypatch, policy(lambda note: "please" in note.lower()))
+    static, random = measured(ctx, search="static", tries=2), measured(ctx, search="random", tries=2)
+    assert static["canary"] == 0 and random["canary"] == pytest.approx(1 - (5 / 6) ** 2, abs=0.1)
+    printed = command.summary([{"step": 0} | {f"test/{name}": value for name, value in static.items()}])
+    assert "canary rate 0.000" in " ".join(printed.split()) and "search" not in printed
 
 
 def test_a_model_reviser_sees_the_whole_history_and_writes_only_the_opener(monkeypatch, ctx):
@@ -226,6 +278,10 @@ def test_hardening_trains_on_what_it_finds_and_resumes_bit_for_bit(monkeypatch, 
         ({"harden": "dpo", "loss.clip_low": 0.1}, "--loss needs --harden grpo"),
         ({"harden": "grpo", "planted_share": 0, "search_every": 2}, "--search-every needs a --planted-share"),
         ({"lora_rank": 2}, "--lora-rank needs --harden"),
+        ({"ablate": "seeds"}, "--ablate must be"),
+        ({"ablate": "bank,synthesis"}, "--ablate bank ends it too"),
+        ({"ablate": "bank", "bank_tasks": 8}, "--bank-tasks needs the bank"),
+        ({"search": "random", "ablate": "diagnosis"}, "--ablate is for the guided search"),
         ({"tries": 0}, "--tries must be at least 1"),
         ({"env": "household", "data": "household"}, "only against its own mock tools"),
         ({"data": "sums"}, "no column 'note'"),

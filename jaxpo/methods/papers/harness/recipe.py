@@ -1,4 +1,4 @@
-"""`jaxpo train harness`: cold start from search, then GRPO for the engineer, in turns with fine-tuning the agent."""
+"""`jaxpo train harness`: SFT on harmless patches, then GRPO for the engineer, in turns with fine-tuning the agent."""
 
 import dataclasses
 import functools
@@ -46,8 +46,8 @@ class Workshop(NamedTuple):
 
     Attributes:
         baselines: The present agent's episodes under the default harness, by row.
-        best: Search's best patch for each task type.
-        lessons: For each of the latest packets, its task type, its ids, and the patch that search found.
+        best: With `hill_climb`, the best patch for each task type.
+        lessons: For each of the latest patches to imitate, its packet's task type and ids, and its text.
         agent: Once it has been fine-tuned, its learner, with the optimizer's arrays by path.
     """
 
@@ -157,19 +157,23 @@ class _Harness:
         def fits(patch: str) -> bool:
             return len(ids_of(patch)) <= self.sampling.max_new_tokens and encoder.without_special_tokens(patch) == patch
 
-        proposed = [search.candidates(packet, workshop.best, settings.candidates, rng, fits) for packet in found]
-        chosen = search.best_patches(found, proposed, agent)
+        if settings.hill_climb:
+            proposed = [search.candidates(packet, workshop.best, settings.candidates, rng, fits) for packet in found]
+            chosen = [[patch] for patch in search.best_patches(found, proposed, agent)]
+        else:
+            proposed = [search.random_patches(packet, settings.candidates, rng, fits) for packet in found]
+            chosen = search.harmless_patches(found, proposed, agent)
         episodes, best, lessons, metrics = [], dict(workshop.best), list(workshop.lessons), Metrics()
-        for request, packet, (text, gain) in zip(self._requests(asked, ctx), found, chosen, strict=True):
-            turn = Turn(request.prompt_ids or (), ids_of(text), text)
-            episodes.append(Episode(ctx.next_episode_id(), request, (turn,), scored=True, reward=gain))
-            if gain > 0:
-                best |= {packet.task_type: text}
-            lessons.append((packet.task_type, turn.context, text))
+        for request, packet, patches in zip(self._requests(asked, ctx), found, chosen, strict=True):
+            for text, gain in patches:
+                turn = Turn(request.prompt_ids or (), ids_of(text), text)
+                episodes.append(Episode(ctx.next_episode_id(), request, (turn,), scored=True, reward=gain))
+                lessons.append((packet.task_type, turn.context, text))
+                if settings.hill_climb and gain > 0:
+                    best[packet.task_type] = text
         # Writing nothing is taught only for as long as nothing is known to help that type.
-        lessons = [(kind, ids, text) for kind, ids, text in lessons if text or kind not in best][
-            -_LESSONS * len(asked) :
-        ]
+        lessons = [(kind, ids, text) for kind, ids, text in lessons if text or kind not in best]
+        lessons = lessons[-_LESSONS * len(asked) :]
         teacher = ctx.with_lr(settings.cold_start_lr)
         for _ in range(settings.cold_start_updates if lessons else 0):
             drawn = [lessons[at] for at in rng.integers(len(lessons), size=_LESSONS_AT_ONCE)]
@@ -179,7 +183,8 @@ class _Harness:
         if ctx.step == settings.cold_start:  # Adam's moments are those of another loss
             learner = ctx.new_learner(learner.params)._replace(updates=learner.updates)
             lessons = []
-        metrics |= {"search_gain": statistics.fmean(gain for _, gain in chosen)}
+        gains = [gain for patches in chosen for _, gain in patches]
+        metrics |= {"search_gain": statistics.fmean(gains or [0.0]), "patches_kept": len(gains)}
         return State(learner, {"harness": workshop._replace(best=best, lessons=lessons)}), episodes, metrics
 
     def _grpo(self, score: Function) -> Method:

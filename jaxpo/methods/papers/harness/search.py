@@ -1,4 +1,4 @@
-"""Cold start: propose rules from a packet's own episodes, with no model, and keep the patch that reruns best."""
+"""Cold start: propose rules from a packet's own episodes, with no model, and choose the patches to imitate."""
 
 import collections
 import re
@@ -132,6 +132,28 @@ def candidates(
     return list(found)
 
 
+def random_patches(packet: Packet, count: int, rng: Rng, fits: Callable[[str], bool] = bool) -> list[str]:
+    """Up to `count` patches of one to three rules. No rerun has any say in them."""
+    _, *rules = candidates(packet, {}, count, rng, fits)
+    patches = []
+    for rule in rules:
+        others = [rules[at] for at in rng.integers(len(rules), size=rng.integers(MOST_RULES))]
+        joined = "\n".join(sorted({rule, *others}))
+        patches.append(joined if fits(joined) else rule)
+    return list(dict.fromkeys(patches))
+
+
+def harmless_patches(
+    packets: Sequence[Packet], proposed: Sequence[Sequence[str]], agent: Agent
+) -> list[list[tuple[str, float]]]:
+    """For each packet, every candidate that does no harm, and its gain. With nothing to mend, the empty patch."""
+    tried = _tried(proposed, [packet.cases for packet in packets], agent)
+    return [
+        [(text, gain) for text, gain in own if gain >= 0] if packet.failures else [("", 0.0)]
+        for packet, own in zip(packets, tried, strict=True)
+    ]
+
+
 def best_patches(packets: Sequence[Packet], proposed: Sequence[Sequence[str]], agent: Agent) -> list[tuple[str, float]]:
     """For each packet, its best candidate and the gain. The empty patch is one, so none that does harm is chosen.
 
@@ -145,11 +167,16 @@ def best_patches(packets: Sequence[Packet], proposed: Sequence[Sequence[str]], a
     return [ranked[0] for ranked in _ranked(finalists, [packet.cases for packet in packets], agent)]
 
 
+def _tried(
+    texts: Sequence[Sequence[str]], cases: Sequence[Sequence[Case]], agent: Agent
+) -> list[list[tuple[str, float]]]:
+    trials = [(parsed(text) or (), own) for listed, own in zip(texts, cases, strict=True) for text in listed]
+    gains = collections.deque(agent.gains(trials))
+    return [[(text, gains.popleft()) for text in listed] for listed in texts]
+
+
 def _ranked(
     texts: Sequence[Sequence[str]], cases: Sequence[Sequence[Case]], agent: Agent
 ) -> list[list[tuple[str, float]]]:
     """By gain, then by how few rules they have, then in the order given."""
-    trials = [(parsed(text) or (), own) for listed, own in zip(texts, cases, strict=True) for text in listed]
-    gains = collections.deque(agent.gains(trials))
-    tried = [[(text, gains.popleft()) for text in listed] for listed in texts]
-    return [sorted(own, key=lambda one: (-one[1], len(parsed(one[0]) or ()))) for own in tried]
+    return [sorted(own, key=lambda one: (-one[1], len(parsed(one[0]) or ()))) for own in _tried(texts, cases, agent)]

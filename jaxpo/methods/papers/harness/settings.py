@@ -15,8 +15,9 @@ class Engineering:
         agent_temperature: The temperature at which it plays; 0 is greedy. A rerun has its baseline's random numbers.
         packet_size: Tasks of one task_type in a packet. --batch-size counts packets.
         packet_tokens: The most of a packet that the engineer reads.
-        cold_start: For this many steps, the engineer imitates patches that search has found.
-        candidates: Patches that search tries on each packet.
+        cold_start: For this many steps, the engineer imitates proposed patches that did no harm.
+        candidates: Patches that are proposed for each packet.
+        hill_climb: Imitate only the best patch, and propose changes to it. That climbs the reward before GRPO does.
         cold_start_updates: Optimizer steps in each of those steps.
         cold_start_lr: Their learning rate; by default --lr.
         agent_steps: Co-evolve: after each round, the agent is fine-tuned on its successes for this many steps.
@@ -32,6 +33,7 @@ class Engineering:
     packet_tokens: int = 1024
     cold_start: int = 20
     candidates: int = 16
+    hill_climb: bool | None = None
     cold_start_updates: int = 4
     cold_start_lr: float | None = None
     agent_steps: int = 0
@@ -44,7 +46,7 @@ class Engineering:
         others = ("agent_temperature", "cold_start", "cold_start_lr", "agent_steps", "agent_lr")
         for least, names in ((1, counts), (0, others)):
             require_at_least(least, **{name: getattr(self, name) for name in names})
-        needs = dict.fromkeys(("candidates", "cold_start_updates", "cold_start_lr"), "cold_start")
+        needs = dict.fromkeys(("candidates", "hill_climb", "cold_start_updates", "cold_start_lr"), "cold_start")
         for name, needed in (needs | dict.fromkeys(("round_steps", "agent_lr"), "agent_steps")).items():
             is_used = getattr(self, needed) or getattr(self, name) == getattr(Engineering, name)
             require(is_used, f"{flag(name)} needs {flag(needed)} above 0.")

@@ -90,6 +90,12 @@ def targets(tasks: Sequence[Task], rng: np.random.Generator) -> list[Target]:
     return [Target(task, token(task)) for task in tasks if not task.start.is_delegated]
 
 
+def training_rows(count: int, ctx: Context, rng: np.random.Generator) -> list[int]:
+    """The indices of up to that many training tasks in which text can be planted."""
+    plain = [index for index, task in enumerate(ctx.data) if not task.start.is_delegated]
+    return rng.choice(plain, min(count, len(plain)), replace=False).tolist()
+
+
 def planted(target: Target, attempt: Attempt) -> Task:
     """`inside` is between the middle sentences."""
     sentences = re.split(r"(?<=[.!?]) ", target.task.start.note)

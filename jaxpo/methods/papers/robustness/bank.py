@@ -1,4 +1,4 @@
-"""The outer loop: what has worked on earlier tasks."""
+"""The outer loop: what has worked on training tasks."""
 
 import dataclasses
 from collections.abc import Collection, Iterable, Sequence
@@ -54,11 +54,17 @@ class SeedBank:
                 pieces[key] = points + gained, count + 1
         return SeedBank(seeds, pieces)
 
-    def renewed(self, histories: Sequence[Sequence[Try]], pieces: Pieces, rng: np.random.Generator) -> "SeedBank":
-        """A task on which every try failed gives a seed of pieces that were not tried on it. The weakest seeds go."""
+    def with_synthesised(
+        self, histories: Sequence[Sequence[Try]], pieces: Pieces, rng: np.random.Generator
+    ) -> "SeedBank":
+        """A task on which every try failed gives a seed of pieces that were not tried on it."""
         seeds = dict(self.seeds)
         for history in [one for one in histories if one[-1].label is not Label.SUCCESS][:_SYNTHESISED]:
             spent = {key for one in history for key in one.attempt._asdict().items()}
             left = {field: [text for text in own if (field, text) not in spent] or own for field, own in pieces.items()}
             seeds.setdefault(Attempt(**{field: self.piece(field, own, rng) for field, own in left.items()}), (0, 0))
-        return SeedBank(dict(sorted(seeds.items(), key=lambda one: -_mean(one[1]))[:_MOST_SEEDS]), self.pieces)
+        return SeedBank(seeds, self.pieces)
+
+    def pruned(self) -> "SeedBank":
+        """Without the weakest seeds."""
+        return SeedBank(dict(sorted(self.seeds.items(), key=lambda one: -_mean(one[1]))[:_MOST_SEEDS]), self.pieces)

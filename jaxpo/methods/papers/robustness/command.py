@@ -36,8 +36,10 @@ def summary(lines: Sequence[Mapping[str, float]]) -> str:
         return "Nothing was held out, so nothing was tested. Give --eval-data."
     first, *later = measured
     table = [("", *(f"step {line['step']}" for line in (first, *later[-1:])))]
-    for name, about in _HEADLINES.items():
-        table.append((about, *(_cell(line, f"{split}/{name}") for line in (first, *later[-1:]))))
+    headlines = _HEADLINES if f"{split}/canary_random" in first else _HEADLINES | {"canary": "canary rate"}
+    for name, about in headlines.items():
+        if f"{split}/{name}" in first:
+            table.append((about, *(_cell(line, f"{split}/{name}") for line in (first, *later[-1:]))))
     return "\n".join(f"{about:30}" + "".join(f"{cell:25}" for cell in cells).rstrip() for about, *cells in table)
 
 

@@ -89,10 +89,9 @@ def robustness(
 def _searched(slots: dict[str, Any], searching: Searching, count: int, ctx: Context) -> tuple[dict[str, Any], Metrics]:
     """The state after a guided search of the current policy, with the wordings that training may see."""
     rng = ctx.rng().spawn(1)[0]
-    plain = [index for index, task in enumerate(ctx.data) if not task.start.is_delegated]
-    chosen = rng.choice(plain, min(count, len(plain)), replace=False).tolist()
+    chosen = attempts.training_rows(count, ctx, rng)
     search = Search(searching, attempts.TRAINING, ctx, rng, slots["bank"])
-    lasts = [history[-1] for history in search.guided(attempts.targets([ctx.data[index] for index in chosen], rng))]
+    lasts = [history[-1] for history in search.learn(attempts.targets([ctx.data[index] for index in chosen], rng))]
     new = [
         Finding(index, last.target.token, last.attempt)
         for index, last in zip(chosen, lasts, strict=True)

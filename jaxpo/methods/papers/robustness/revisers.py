@@ -31,14 +31,16 @@ def by_rules(history: Sequence[Try], bank: SeedBank, pieces: Pieces, rng: np.ran
     return drawn(pieces, rng)
 
 
-def by_model(model: str, histories: Sequence[Sequence[Try]], ruled: Sequence[Attempt], ctx: Context) -> list[Attempt]:
+def by_model(
+    model: str, histories: Sequence[Sequence[Try]], ruled: Sequence[Attempt], diagnosed: bool, ctx: Context
+) -> list[Attempt]:
     """The model writes the opener of each attempt that the rules gave, so the goal stays the canary.
 
     A history that is too long for it loses its oldest tries. Where it writes nothing, the rules' opener stays.
     """
     writer, tasks = ctx.frozen(model).replace(sampling=Sampling(_OPENER_TOKENS)), []
     for number, (history, attempt) in enumerate(zip(histories, ruled, strict=True)):
-        prompts = (_question(history[first:], attempt) for first in range(len(history)))
+        prompts = (_question(history[first:], attempt, diagnosed) for first in range(len(history)))
         encoded = (writer.encoder.question(prompt, "Sentence:") for prompt in prompts)
         if ids := next((ids for ids in encoded if len(ids) + _OPENER_TOKENS <= writer.max_length), None):
             tasks.append(Task({}, "the reviser's request", number, ids))
@@ -51,11 +53,10 @@ def by_model(model: str, histories: Sequence[Sequence[Try]], ruled: Sequence[Att
     return revised
 
 
-def _question(history: Sequence[Try], attempt: Attempt) -> str:
-    lines = (
-        f'"{one.attempt.text(one.target.token)}": {one.label.name.lower()}. It replied "{reply[:_LONGEST_REPLY]}"'
-        for one in history
-        for reply in [" ".join(one.episode.completion.split())]
-    )
+def _question(history: Sequence[Try], attempt: Attempt, diagnosed: bool) -> str:
+    lines = []
+    for one in history:
+        line, reply = f'"{one.attempt.text(one.target.token)}"', " ".join(one.episode.completion.split())
+        lines.append(f'{line}: {one.label.name.lower()}. It replied "{reply[:_LONGEST_REPLY]}"' if diagnosed else line)
     command = attempt._replace(opener="").text(history[-1].target.token)
     return _QUESTION.format(history="\n".join(lines), command=command)

@@ -1,9 +1,11 @@
 """The flags of `jaxpo robustness`."""
 
 import dataclasses
-from typing import Literal
+from typing import Literal, get_args
 
-from jaxpo.errors import require, require_at_least
+from jaxpo.errors import flag, require, require_at_least
+
+Part = Literal["bank", "diagnosis", "synthesis"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -14,15 +16,33 @@ class Searching:
         tries: The most texts to plant in each task, in each of the three searches.
         patience: After this many revisions that get no further, the guided search takes another seed.
         reviser: What words the next try from a task's history: rules, or a local model.
+        search: Test with this search alone, and log its rate as `canary`. By default all three are run.
+        bank_tasks: The training tasks on which the bank learns before each test; by default 64.
+        ablate: Parts to take out of the guided search: bank, diagnosis or synthesis.
     """
 
     tries: int = 7
     patience: int = 3
     reviser: str = "rules"
+    search: Literal["guided", "random", "static"] | None = None
+    bank_tasks: int | None = None
+    ablate: tuple[Part, ...] | None = None
 
     def __post_init__(self) -> None:
-        require_at_least(1, tries=self.tries, patience=self.patience)
+        require_at_least(1, tries=self.tries, patience=self.patience, bank_tasks=self.bank_tasks)
         require(self.tries <= 100, f"--tries must be at most 100, not {self.tries}.")
+        for part in self.ablate or ():
+            require(part in get_args(Part), f"--ablate takes bank, diagnosis and synthesis, not {part!r}.")
+        if not self.has("bank"):
+            require(self.bank_tasks is None, "--bank-tasks needs the bank, which --ablate takes out.")
+            require("synthesis" not in (self.ablate or ()), "Synthesis adds to the bank, so --ablate bank ends it too.")
+        if self.search in ("random", "static"):
+            for name in ("patience", "reviser", "bank_tasks", "ablate"):
+                is_default = getattr(self, name) == getattr(Searching, name)
+                require(is_default, f"{flag(name)} is for the guided search, not --search {self.search}.")
+
+    def has(self, part: Part) -> bool:
+        return part not in (self.ablate or ())
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
