@@ -30,6 +30,7 @@ _USAGE = {
     "sweep FILE.toml --out DIR": "train every arm, setting and seed in the file, and compare them",
     "report DIR [DIR ... --out DIR]": "write the report of a run or a sweep now, or compare any runs",
     "plan --model NAME --topology v5e:4x4": "memory on each device of a machine, and a mesh that fits it",
+    "plan FILE.toml": "how many chips each arm of a sweep needs",
     **{f"{name} {shortcut.usage}": shortcut.about for name, shortcut in SHORTCUTS.items()},
 }
 _EXAMPLE = "jaxpo train sft --model tiny --data sums --steps 300 --lr 3e-3 --out runs/first"
@@ -230,13 +231,16 @@ def _plan(words: list[str]) -> int:
     import jax
 
     from jaxpo.commands import options
-    from jaxpo.planning.plan import Question, answer
+    from jaxpo.planning import plan, study
 
     jax.config.update("jax_platforms", "cpu")  # an accelerator that is present may be training
-    known = options.options_of(Question)
-    if (given := _parse(words, known, "plan", _summary(Question))) is None:
+    file, words = _subject(words)
+    kind, usage = (plan.Question, "plan") if file is None else (study.Study, "plan FILE.toml")
+    known = options.options_of(kind)
+    if (given := _parse(words, known, usage, _summary(kind))) is None:
         return 0
-    text, fits = answer(options.resolve(known, given, "plan").call(Question))
+    question = options.resolve(known, given, usage).call(kind)
+    text, fits = plan.answer(question) if file is None else study.answer(file, question)
     print(text)
     return 0 if fits else 1
 

@@ -7,9 +7,18 @@ calls it. Its settings are text. It has the splits `train`, `validation` and `te
 
 from collections.abc import Callable, Iterable
 
+from jaxpo.benchmarks import livecodebench, maths, ultrafeedback
 from jaxpo.data import Row
 from jaxpo.usercode import Function
 
-SETS: dict[str, Callable[..., Iterable[Row]]] = {}
-ENVIRONMENTS: dict[str, Function] = {}
-REWARDS: dict[str, Function] = {}
+SETS: dict[str, Callable[..., Iterable[Row]]] = {
+    **maths.SETS,
+    **ultrafeedback.SETS,
+    **livecodebench.SETS,
+}
+ENVIRONMENTS: dict[str, Function] = {
+    **livecodebench.ENVIRONMENTS,
+}
+REWARDS: dict[str, Function] = {
+    **maths.REWARDS,
+}

@@ -1,6 +1,7 @@
 """The files that users download, which lie under `$JAXPO_DATA`."""
 
 import os
+import zlib
 from pathlib import Path
 
 from jaxpo.data import benchmarks
@@ -20,6 +21,11 @@ def downloaded(relative: str, how: str) -> Path:
         raise Unavailable(f"{path} is missing. {how} Put it there, or set JAXPO_DATA to a folder that has {relative}.")
     benchmarks.note_file(path)
     return path
+
+
+def is_in_split(text: str, split: str) -> bool:
+    """For a set without validation rows: one training row in twenty becomes one, by its text. Test rows all pass."""
+    return split == "test" or (zlib.crc32(text.encode()) % 20 == 0) == (split == "validation")
 
 
 def version(*paths: Path) -> str:

@@ -10,7 +10,7 @@ from jaxpo.commands.measures import Evaluation
 from jaxpo.commands.options import Option, options_of, require_known, resolve
 from jaxpo.commands.recorded import loss_of_run, options_of_run
 from jaxpo.context.settings import Inputs
-from jaxpo.data import given_rows, mixes, preferences, rows, sources
+from jaxpo.data import benchmarks, given_rows, mixes, preferences, rows, sources
 from jaxpo.envs import folders
 from jaxpo.errors import flag, require
 from jaxpo.identity.parts import identify
@@ -72,13 +72,20 @@ def _of_language_model(options: dict[str, Any], record: Record | None) -> Metric
         if len(parts) > 1 and options.get("out"):
             own["out"] = Path(options["out"]).with_stem(f"{Path(options['out']).stem}-{part.name}")
         by_name[part.name] = own
-        resolve(eval_options(), own, "eval").call(Evaluation)
+        resolve(eval_options(), _with_own_samples(own), "eval").call(Evaluation)
         next(sources.placed_rows(own["data"], "test", folders.rows_in))  # the last may be misspelt
     return over_sets({name: _of_one_set(own, record) for name, own in by_name.items()})
 
 
+def _with_own_samples(options: dict[str, Any]) -> dict[str, Any]:
+    """A benchmark's own `samples=` comes before --samples, which is for every set."""
+    data = str(options.get("data"))
+    samples = benchmarks.samples_of(parts[0].source if (parts := mixes.parts_of(data)) else data)
+    return options if samples is None else options | {"samples": samples}
+
+
 def _of_one_set(options: dict[str, Any], record: Record | None) -> Metrics:
-    known = eval_options()
+    known, options = eval_options(), _with_own_samples(options)
     if options.get("env") is not None:
         options = {"reward": "env"} | options
     if record is not None and _takes_the_runs_loss(known, options, record):

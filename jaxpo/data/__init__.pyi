@@ -13,6 +13,7 @@ from .rows import prompt_text as prompt_text
 from .rows import task_type as task_type
 from .sources import Row as Row
 from .sources import read_rows as read_rows
+from .thoughts import reply as reply
 from .tokenize import Encoder as Encoder
 from .tokenize import RowFormat as RowFormat
 from .tokenize import demonstration_rows as demonstration_rows

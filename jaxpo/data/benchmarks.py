@@ -17,6 +17,7 @@ from jaxpo.identity import files
 from jaxpo.usercode import Function, hyperparameters_of
 
 PREFIX = "benchmark:"
+SAMPLES = "eval_samples"  # the column that says how often a held-out row is sampled
 _USUAL_SPLITS = ("train", "validation", "test")
 
 _noted = contextvars.ContextVar[list[Path]]("noted")
@@ -42,7 +43,16 @@ def read(source: str, default_split: str) -> Iterable[Any]:
     split = split or default_split
     fix = f"It has {', '.join(splits)}. Name one, as in {name}@{splits[-1]}."
     require(split in splits, f"{name} has no split {split!r}. {fix}")
-    return rows(split, **settings)
+    samples = settings.pop("samples", None)
+    if samples is None or split == "train":
+        return rows(split, **settings)
+    return ({**row, SAMPLES: int(samples)} for row in rows(split, **settings))
+
+
+def samples_of(source: str) -> int | None:
+    """Any set takes the setting `samples`."""
+    samples = _parsed(source)[1].get("samples") if is_benchmark(source) else None
+    return None if samples is None else int(samples)
 
 
 def brought_along(source: str) -> list[str]:
@@ -56,13 +66,14 @@ def _parsed(source: str) -> tuple[Function, dict[str, str]]:
     sets = table("SETS")
     name, _, listed = source.partition("@")[0].removeprefix(PREFIX).partition(":")
     require(name in sets, f"There is no benchmark {name!r}. They are {', '.join(sets)}.{did_you_mean(name, sets)}")
-    known, settings = hyperparameters_of(sets[name]), dict[str, str]()
+    known, settings = [*hyperparameters_of(sets[name]), "samples"], dict[str, str]()
     for setting in filter(None, listed.split(",")):
         key, _, value = setting.partition("=")
-        takes = " and ".join(known) or "no settings"
-        require(key in known, f"{source}: {name} takes {takes}, not {key!r}.{did_you_mean(key, known)}")
+        require(key in known, f"{source}: {name} takes {', '.join(known)}, not {key!r}.{did_you_mean(key, known)}")
         require(value and key not in settings, f"{source}: give {key} one value, as in {key}=VALUE.")
         settings[key] = value
+    samples = settings.get("samples", "1")
+    require(samples.isdecimal() and int(samples) > 0, f"{source}: samples must be a positive whole number.")
     return sets[name], settings
 
 

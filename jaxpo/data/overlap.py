@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from jaxpo.data import mixes, rows
+from jaxpo.data import benchmarks, mixes, rows
 from jaxpo.data.sources import Row
 from jaxpo.errors import InputError, first_line
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from jaxtyping import Bool, UInt64
 
 FILE = "trained_rows.npy"  # in a run's `model`
-_ADDED = ("prompt", "completion", "tools", mixes.COLUMN)  # to a row that is played
+_ADDED = ("prompt", "completion", "tools", mixes.COLUMN, benchmarks.SAMPLES)  # to a row that is played
 _RESPONSES = ("completion", "chosen", "rejected")
 
 

@@ -3,6 +3,7 @@
 from jaxpo.envs.alfworld import alfworld
 from jaxpo.envs.code import code
 from jaxpo.envs.notes import notes
+from jaxpo.envs.sandbox import require_sandbox, sandboxed_python
 from jaxpo.envs.search import search
 from jaxpo.envs.sql import sql
 from jaxpo.envs.tools import tools
@@ -10,6 +11,7 @@ from jaxpo.envs.toys import household, repair
 from jaxpo.usercode import Function
 
 __all__ = ["alfworld", "code", "household", "notes", "repair", "search", "sql", "tools"]
+__all__ += ["require_sandbox", "sandboxed_python"]
 
 BUILT_IN: dict[str, Function] = {
     function.__name__: function for function in (code, alfworld, search, sql, household, repair, notes)

@@ -14,9 +14,9 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from jaxpo.errors import Unavailable
 
@@ -72,10 +72,31 @@ def require_working(limits: Limits) -> None:
 
 def _run(job: bytes, printed: IO[bytes], verdicts: IO[bytes], limits: Limits, seconds: float) -> bool:
     """Whether it had to be killed."""
+    with sandboxed_python(_GRADER, limits.sandboxed, stdout=printed, stderr=verdicts) as process:
+        try:
+            process.communicate(job, seconds)
+            return False
+        except subprocess.TimeoutExpired:
+            return True
+
+
+def require_sandbox(megabytes: int, sandbox: bool = True) -> None:
+    """Refuse to go on, saying what to install, unless `sandboxed_python` can run a program in this much memory."""
+    require_working(Limits(_SECONDS_TO_START, megabytes, sandbox))
+
+
+@contextlib.contextmanager
+def sandboxed_python(script: str, sandbox: bool = True, **streams: Any) -> Iterator[subprocess.Popen[bytes]]:
+    """A process that runs this source with the standard library alone, and is killed on leaving.
+
+    It leads its own process group, and must set its own limits. Its standard input and output are pipes, unless
+    `streams` gives `Popen` others.
+    """
+    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL} | streams
     python = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
-    command, folder, kept = [str(python), "-S", "-B", "-P", "-c", _GRADER], None, list[int]()
+    command, folder, kept = [str(python), "-S", "-B", "-P", "-c", script], None, list[int]()
     with contextlib.ExitStack() as held:
-        if limits.sandboxed:
+        if sandbox:
             rules = held.enter_context(tempfile.TemporaryFile(buffering=0))
             rules.write(_call_filter())
             rules.seek(0)
@@ -83,19 +104,18 @@ def _run(job: bytes, printed: IO[bytes], verdicts: IO[bytes], limits: Limits, se
             command = [*_walls(python), "--seccomp", str(rules.fileno()), *command]
         else:
             folder = held.enter_context(tempfile.TemporaryDirectory())
-        streams = {"stdin": subprocess.PIPE, "stdout": printed, "stderr": verdicts}
         process = subprocess.Popen(
             command, cwd=folder, env=_ENVIRONMENT, pass_fds=kept, start_new_session=True, **streams
-        )  # type: ignore[call-overload]
+        )
         try:
-            process.communicate(job, seconds)
-            return False
-        except subprocess.TimeoutExpired:
-            return True
+            yield process
         finally:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
+            for pipe in filter(None, (process.stdin, process.stdout, process.stderr)):
+                with contextlib.suppress(BrokenPipeError):
+                    pipe.close()
 
 
 def _walls(python: Path) -> list[str]:

@@ -7,8 +7,8 @@ import numpy as np
 
 from jaxpo.data import mixes
 from jaxpo.metrics import turns
-from jaxpo.metrics.statistics import clustered_mean_and_error
-from jaxpo.rollout.episodes import Episode
+from jaxpo.metrics.statistics import clustered_mean_and_error, pass_at
+from jaxpo.rollout.episodes import Episode, by_group
 
 
 def rewards_by_group(episodes: Iterable[Episode]) -> list[list[float]]:
@@ -72,3 +72,11 @@ def summarise_held_out(episodes: Sequence[Episode]) -> dict[str, float]:
     for name, (values, groups) in turns.outcomes(episodes).items():
         summary |= clustered_mean_and_error(name, values, groups)
     return summary | turns.changes(episodes)
+
+
+def summarise_passes(episodes: Sequence[Episode], samples: int) -> dict[str, float]:
+    """pass@k for several samples of each task, if they were played, or their rewards tell only right from wrong."""
+    is_clear = all(episode.ending is not None or episode.reward in (0, 1, None) for episode in episodes)
+    if samples == 1 or not is_clear:
+        return {}
+    return pass_at(samples, [[(e.reward or 0) >= turns.SOLVED for e in group] for group in by_group(episodes).values()])

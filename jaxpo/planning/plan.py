@@ -21,7 +21,7 @@ from jaxpo.planning.topology import Topology
 from jaxpo.rollout.layout import padded_length
 from jaxpo.runs import folder, kept
 
-_ESTIMATE_MARGIN = 0.9
+ESTIMATE_MARGIN = 0.9
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,7 +72,7 @@ class Answer(NamedTuple):
 
 
 def answer(question: Question) -> Answer:
-    topology, config = Topology.parse(question.topology), _read_config(question.model)
+    topology, config = Topology.parse(question.topology), config_of(question.model)
     length, most = question.prompt_tokens + question.max_new_tokens, config.max_position_embeddings
     require(length <= most, f"--prompt-tokens and --max-new-tokens make {length}, above the model's limit of {most}.")
     if question.mesh is not None:
@@ -92,12 +92,12 @@ def answer(question: Question) -> Answer:
     memory = chosen.compiled_memory() if compiles else chosen.estimated_memory()
     lines, fits = _describe(question, topology, chosen, memory, compiles), memory.peak <= topology.memory
     if fits:
-        return Answer("\n".join([*lines, f"It fits. Train with: {_flags(chosen)}"]), True)
+        return Answer("\n".join([*lines, f"It fits. Train with: {flags_of(chosen)}"]), True)
     free = dataclasses.replace(question, mesh=None, micro_batch_size=None, decode_slots=None)
-    others = (one for one in _candidates(free, topology, config) if _has_margin(one) and _flags(one) != _flags(chosen))
+    others = (one for one in candidates(free, topology, config) if _has_margin(one) and flags_of(one) != flags_of(chosen))
     smaller = (one for one in others if one.estimated_memory().peak < chosen.estimated_memory().peak)
     if (other := next(smaller, None)) is not None:
-        advice = f"By the estimate, this would: {_flags(other)}"
+        advice = f"By the estimate, this would: {flags_of(other)}"
     else:
         advice = "Nor would another mesh. Use more devices, shorter sequences, --lora-rank or --lora-base-bits."
     return Answer("\n".join([*lines, f"It does not fit. {advice}"]), False)
@@ -119,8 +119,11 @@ def programs_for(question: Question, topology: Topology, config: DecoderConfig, 
     return Programs(architecture, workload, question.micro_batch_size, question.decode_slots)
 
 
-def _candidates(question: Question, topology: Topology, config: DecoderConfig) -> Iterator[Programs]:
-    """In order of preference: `tensor` costs traffic in every layer, and small batches leave a device idle."""
+def candidates(question: Question, topology: Topology, config: DecoderConfig, taken: int = 0) -> Iterator[Programs]:
+    """In order of preference: `tensor` costs traffic in every layer, and small batches leave a device idle.
+
+    `taken` is the bytes of other models on each device.
+    """
     meshes = [read_sizes(question.mesh)] if question.mesh else meshes_for(config, topology.size)
     sequences = question.batch_size * question.group_size
     for sizes in sorted(meshes, key=lambda sizes: max(sizes["data"] * sizes["fsdp"], sequences)):
@@ -128,7 +131,7 @@ def _candidates(question: Question, topology: Topology, config: DecoderConfig) -
         yield programs
         while True:
             memory, changes = programs.estimated_memory(), {}
-            limit, size = _ESTIMATE_MARGIN * topology.memory, _sequences_at_once(programs)
+            limit, size = ESTIMATE_MARGIN * topology.memory - taken, _sequences_at_once(programs)
             if memory.update > limit and question.micro_batch_size is None and size > 1:
                 changes["micro_batch_size"] = min(size, programs.micro_batch_size or size) // 2
             if memory.sampling > limit and question.decode_slots is None and programs.slots > 1:
@@ -140,7 +143,7 @@ def _candidates(question: Question, topology: Topology, config: DecoderConfig) -
 
 def _best(question: Question, topology: Topology, config: DecoderConfig) -> Programs:
     tried = []
-    for programs in _candidates(question, topology, config):
+    for programs in candidates(question, topology, config):
         if _has_margin(programs):
             return programs
         tried.append(programs)
@@ -148,7 +151,7 @@ def _best(question: Question, topology: Topology, config: DecoderConfig) -> Prog
 
 
 def _has_margin(programs: Programs) -> bool:
-    return programs.estimated_memory().peak <= _ESTIMATE_MARGIN * programs.architecture.memory
+    return programs.estimated_memory().peak <= ESTIMATE_MARGIN * programs.architecture.memory
 
 
 def _sequences_at_once(programs: Programs) -> int:
@@ -159,7 +162,7 @@ def _sequences_at_once(programs: Programs) -> int:
     return max(groups * group + max(rest - prompt, 0) // length, 1)
 
 
-def _flags(programs: Programs) -> str:
+def flags_of(programs: Programs) -> str:
     mesh = ",".join(f"{axis}={size}" for axis, size in programs.architecture.mesh.shape.items())
     size = programs.micro_batch_size or _sequences_at_once(programs)
     return f"--mesh {mesh} --micro-batch-size {size} --decode-slots {programs.slots}"
@@ -181,7 +184,7 @@ def _describe(question: Question, topology: Topology, programs: Programs, memory
     return [
         f"{question.model} ({parameters / 1e6:,.0f}M parameters, {question.dtype}) on {topology}",
         f"{question.batch_size} x {question.group_size} sequences of {question.prompt_tokens:,} + "
-        f"{question.max_new_tokens:,} tokens, with {_flags(programs)}",
+        f"{question.max_new_tokens:,} tokens, with {flags_of(programs)}",
         "",
         "GiB on each device, from the TPU compiler:" if compiled else f"GiB on each device. This is an estimate.{hint}",
         *(f"  {label:{width}}  {size / 2**30:7.2f}" for label, size in rows.items()),
@@ -189,13 +192,13 @@ def _describe(question: Question, topology: Topology, programs: Programs, memory
     ]
 
 
-def _read_config(model: str) -> DecoderConfig:
+def config_of(model: str) -> DecoderConfig:
     if model == "tiny":
         return read_config(tiny_settings(ByteTokenizer.vocab_size), model)
     require(".py:" not in model, "plan knows the memory of jaxpo's decoder alone, not that of a model of your own.")
     path = kept.locate(model).path
     if (path / peft.CONFIG_FILE).exists() and not (path / hub.CONFIG_FILE).exists():
-        return _read_config(str(hub.read_json(path / peft.CONFIG_FILE).get("base_model_name_or_path")))
+        return config_of(str(hub.read_json(path / peft.CONFIG_FILE).get("base_model_name_or_path")))
     if not path.is_file():
         files = path / folder.MODEL if folder.is_run(path) else path
         path = (files if files.exists() else hub.open_snapshot(model).folder) / "config.json"

@@ -4,6 +4,7 @@ from .builtin import exact_match as exact_match
 from .builtin import final_number as final_number
 from .builtin import format as format
 from .builtin import math_verify as math_verify
+from .numbers import boxes as boxes
 from .scoring import Reward as Reward
 from .scoring import RewardSpec as RewardSpec
 from .scoring import call_each as call_each

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,16 @@ _OF_A_MODEL = (
     "*.safetensors",
     "*.model",
 )
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")
+
+
+def is_model(value: Any, directory: Path) -> bool:
+    """Whether an argument of any name, such as a judge, names a model on the hub or in a folder."""
+    if not isinstance(value, str) or len(value) > 255:
+        return False
+    path = directory / Path(value).expanduser() if value.startswith("~/") else directory / value
+    is_on_the_hub = _HUB_NAME.fullmatch(value) and not path.parent.exists()
+    return bool(is_on_the_hub or (value and (path / hub.CONFIG_FILE).is_file()))
 
 
 def names_in(values: Iterable[Any]) -> list[str]:

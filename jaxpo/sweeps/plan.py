@@ -38,7 +38,7 @@ class Plan:
     adopted: dict[str, str]
 
 
-def make_plan(spec: Spec, out: Path) -> Plan:
+def make_plan(spec: Spec, out: Path, may_coincide: bool = False) -> Plan:
     planner, arms = _Planner(spec, out), list[ArmEntry]()
     with contextlib.chdir(spec.directory):
         for arm in spec.arms:
@@ -47,7 +47,8 @@ def make_plan(spec: Spec, out: Path) -> Plan:
             arms.append(
                 {"name": arm.name, "table": arm.table, "compared": compared, "baseline": arm.baseline, "points": points}
             )
-    _refuse_duplicates(arms)
+    if not may_coincide:
+        _refuse_duplicates(arms)
     planned = SweepRecord(
         format_version=record.FORMAT_VERSION,
         seeds=list(spec.seeds),

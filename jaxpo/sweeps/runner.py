@@ -23,6 +23,7 @@ from jaxpo.sweeps.report import report
 from jaxpo.sweeps.results import Results
 from jaxpo.sweeps.reuse import write_adopted
 from jaxpo.sweeps.slurm import Slurm, require_slurm
+from jaxpo.sweeps.smoke import shrunk
 from jaxpo.sweeps.spec import USUAL_METRICS, Spec, read_spec
 from jaxpo.sweeps.summaries import logged_name
 
@@ -37,6 +38,7 @@ def sweep(
     workers: int | None = None,
     slurm: bool = False,
     dry_run: bool = False,
+    smoke: bool = False,
     quiet: bool = False,
 ) -> Results:
     """Train every arm, setting and seed of a sweep, and compare the arms. The same again does only what is left.
@@ -47,15 +49,18 @@ def sweep(
         workers: Run in this many processes, each with its own devices; with --slurm, in this many jobs.
         slurm: Submit the runs with the settings in [slurm], by default a job each, and wait for them.
         dry_run: Check every run and list them. Nothing is trained, written or downloaded.
+        smoke: Try every arm with `tiny`, for two steps on one seed, in the folder OUT-smoke.
         quiet: Print no progress.
     """
     require(out is not None or dry_run, "sweep needs --out.")
     require(not bucket.is_address(str(out)), f"A sweep needs a folder, and --out {out} is an address. Mount it as one.")
     require_at_least(1, workers=workers)
     checked, path = read_spec(spec), Path("sweep" if out is None else out).expanduser().absolute()
+    if smoke:
+        checked, path = shrunk(checked), path.with_name(f"{path.name}-smoke")
     if out is not None:
         record.check_folder(path)
-    plan = make_plan(checked, path)
+    plan = make_plan(checked, path, may_coincide=smoke)
     if dry_run:
         return _dry_run(plan, checked, path, slurm, quiet)
     for job in plan.jobs.values():  # runs share their processes, and it must be set before the first one starts

@@ -12,12 +12,12 @@ from jaxpo.data import files
 from jaxpo.errors import InputError, did_you_mean, require
 from jaxpo.sweeps import slurm, summaries
 from jaxpo.sweeps.arms import Arm, expand, read_spaces
-from jaxpo.sweeps.axes import read_list
+from jaxpo.sweeps.axes import flattened, read_list
 
 FORMAT_VERSION = 1
 USUAL_METRICS = ("reward", "accuracy", "auc", "loss")
 _MAX_RUNS = 1000
-TABLES = ("args", "grid", "random", "arms", "warm_start", "slurm")
+TABLES = ("args", "grid", "random", "arms", "warm_start", "slurm", "smoke")
 KEYS = (
     "format_version",
     "method",
@@ -45,6 +45,7 @@ class Spec:
     also: tuple[str, ...]
     slurm: dict[str, Any]
     effect: float | None
+    smoke: dict[str, Any]
 
 
 def read_spec(source: str | os.PathLike[str] | Mapping[str, Any]) -> Spec:
@@ -88,8 +89,8 @@ def _checked(table: Mapping[str, Any], directory: Path) -> Spec:
     is_size = effect is None or (type(effect) in (int, float) and 0 < effect < math.inf)
     require(is_size, f"effect must be a positive number, the smallest difference that matters, not {effect!r}.")
     require(effect is None or len(arms) > 1, "effect is a difference between arms, and this sweep has only one.")
-    cluster = slurm.read_settings(table.get("slurm", {}))
-    return Spec(directory, arms, seeds, tuning_seeds, metric, goal, also, cluster, effect)
+    cluster, smoke = slurm.read_settings(table.get("slurm", {})), flattened(table.get("smoke", {}), "[smoke]")
+    return Spec(directory, arms, seeds, tuning_seeds, metric, goal, also, cluster, effect, smoke)
 
 
 def _seeds(table: Mapping[str, Any], key: str) -> tuple[int, ...]:

@@ -48,7 +48,8 @@ def test_settings_and_splits_reach_the_set_also_in_a_mix(folder):
     [
         ("benchmark:quizz", "no benchmark 'quizz'.*Did you mean 'quiz'"),
         ("benchmark:quiz@validation", "no split 'validation'. It has train, test"),
-        ("benchmark:quiz:befor=1", "takes before and after, not 'befor'"),
+        ("benchmark:quiz:befor=1", "takes before, after, samples, not 'befor'"),
+        ("benchmark:quiz:samples=0", "samples must be a positive whole number"),
         ("benchmark:quiz:before", "give before one value"),
     ],
 )

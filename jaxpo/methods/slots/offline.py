@@ -7,7 +7,7 @@ from typing import Any
 from jaxpo.context.context import Context
 from jaxpo.context.method import Method, Slot, mark_standard
 from jaxpo.context.pretrained import Head
-from jaxpo.data import preferences, rows
+from jaxpo.data import benchmarks, preferences, rows
 from jaxpo.data.sources import Task
 from jaxpo.data.tokenize import RowFormat
 from jaxpo.errors import require
@@ -69,6 +69,7 @@ def _offline(prepare: Slot, update: Slot, evaluate: Evaluate, row_format: RowFor
         return State(learner, {"prepare": prepare_state, "update": update_state}), episodes, prepared | metrics
 
     def held_out(state: State, tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Metrics]:
+        require(benchmarks.SAMPLES not in tasks[0].row, f"{tasks[0].place}: this method draws no samples.")
         return evaluate(state.slots["prepare"], tasks, ctx.replace(learner=state.learner))
 
     mark_standard(step, "offline")

@@ -10,14 +10,14 @@ from jaxpo import advantages
 from jaxpo.context.context import Context
 from jaxpo.context.method import Method, Slot, mark_standard
 from jaxpo.context.settings import require_few_enough
-from jaxpo.data import tokenize
+from jaxpo.data import benchmarks, tokenize
 from jaxpo.data.sources import Task
-from jaxpo.errors import require_at_least
+from jaxpo.errors import require, require_at_least
 from jaxpo.identity.parts import digest_with_settings
 from jaxpo.methods.slots import off_policy
 from jaxpo.methods.slots.stages import OnlineStep, for_sampling
 from jaxpo.methods.slots.standard import as_slot, rewards
-from jaxpo.metrics.episodes import summarise, summarise_held_out, summarise_training
+from jaxpo.metrics.episodes import summarise, summarise_held_out, summarise_passes, summarise_training
 from jaxpo.metrics.statistics import concordance
 from jaxpo.rewards.scoring import RewardSpec
 from jaxpo.rollout.episodes import Episode
@@ -42,7 +42,7 @@ def online(
 ) -> Method:
     """Each slot is a `Slot`, an `(init, step)` pair, or a plain function of `x` or of `(x, ctx)`.
 
-    Evaluation samples once per task from the bare policy, not through `collect`, and scores with `score`.
+    Evaluation samples from the bare policy, not through `collect`, and scores with `score`.
 
     Args:
         score: None, if the method learns without rewards.
@@ -100,15 +100,22 @@ def online(
 
     def evaluate(state: State, tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Metrics]:
         step = begin(ctx, *state)  # its states are dropped, so evaluating cannot change training
-        sampled = step.context("collect").sample_held_out(tasks, 1, eval_temperature)
+        samples = _samples_of(tasks, eval_temperature)
+        sampled = step.context("collect").sample_held_out(tasks, samples, eval_temperature)
         scored = {episode.id: episode for episode in step.score(sampled)}
         dropped = [dataclasses.replace(episode, scored=True) for episode in sampled if episode.id not in scored]
         episodes = as_logged([*scored.values(), *dropped], ctx)
-        return episodes, summarise_held_out(episodes) | step.metrics
+        return episodes, summarise_held_out(episodes) | summarise_passes(episodes, samples) | step.metrics
 
     mark_standard(take_step, "online")
     row_format = rows or tokenize.prompt_rows(sampling.max_new_tokens)
     return Method(init, take_step, evaluate, row_format, "value" if value_head else None, slots, with_slots)
+
+
+def _samples_of(tasks: Sequence[Task], temperature: float) -> int:
+    samples, place = tasks[0].row.get(benchmarks.SAMPLES, 1), tasks[0].place
+    require(samples == 1 or temperature > 0, f"{place}: {samples} greedy samples are all the same. Give --eval-temperature.")
+    return samples
 
 
 def _verified(episodes: Sequence[Episode], checked: Sequence[Episode]) -> list[Episode]:
