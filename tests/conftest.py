@@ -11,6 +11,7 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true")
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+os.environ["JAXPO_DATA"] = "/nonexistent"  # a test that needs benchmarks names its own folder
 # Tests keep their compiled programs apart from the user's.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent.parent / ".xla_cache"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
