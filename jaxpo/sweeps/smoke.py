@@ -69,7 +69,8 @@ def _small(settings: Settings, defaults: dict[str, Any], directory: Path) -> Set
         if name not in _DROPPED:
             small[key] = "tiny" if is_swapped else value
     for key, default in defaults.items():
-        name, value = key.removeprefix(_WARM), settings.get(key, default)
+        name = key.removeprefix(_WARM)
+        value = settings.get(key, default if name == "steps" else None)  # the other defaults are small, or unused
         if name in _AT_MOST and type(value) is int and value > _AT_MOST[name]:
             small[key] = _AT_MOST[name]
         elif name == "eval_size" and value is None and _holds_out(settings, key.removesuffix(name)):

@@ -11,7 +11,9 @@ import pytest
 
 import jaxpo
 from jaxpo.cli import main
+from jaxpo.context import setup
 from jaxpo.errors import Unavailable
+from jaxpo.runs import report
 from jaxpo.sweeps.smoke import shrunk
 from jaxpo.sweeps.spec import read_spec
 from tests.sweeps import specs
@@ -76,9 +78,8 @@ def downloads(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("file", PAPERS, ids=lambda file: f"{file.parent.name}/{file.stem}")
 def test_every_arm_of_a_papers_study_runs(file, downloads, tmp_path, monkeypatch):
-    from jaxpo.context import setup
-
     monkeypatch.setenv("JAXPO_DATA", str(downloads))
+    monkeypatch.setattr(report, "_plot", lambda name, curves: "")  # a run's plots take longer than the run
     mesh_for = setup.mesh_for  # on one device, which compiles fastest
     monkeypatch.setattr(setup, "mesh_for", lambda config, text, devices: mesh_for(config, text or "data=1", devices))
     try:
