@@ -61,8 +61,11 @@ def _answer_of(row: Row, solution: str | None) -> str:
 
 
 def _row(problem: str, answer: str, solution: str | None = None) -> dict[str, str | float]:
-    row: dict[str, str | float] = {"prompt": f"{problem.strip()}\n\n{_REQUEST}\n", "answer": answer}
-    return row | {"completion": solution} if solution else row
+    return {"prompt": f"{problem.strip()}\n\n{_REQUEST}\n", "answer": answer, "completion": solution or _stated(answer)}
+
+
+def _stated(answer: str) -> str:
+    return rf"The answer is \boxed{{{answer}}}."
 
 
 def gsm8k(split: Split) -> Iterator[Row]:
@@ -75,7 +78,7 @@ def gsm8k(split: Split) -> Iterator[Row]:
         steps, _, result = row["answer"].rpartition("####")
         answer, steps = result.strip().replace(",", ""), re.sub(r"<<.*?>>", "", steps).strip()
         if is_in_split(row["question"], split):
-            yield _row(row["question"], answer, f"{steps}\nThe answer is \\boxed{{{answer}}}.")
+            yield _row(row["question"], answer, f"{steps}\n{_stated(answer)}")
 
 
 def dapo_math(split: Literal["train", "validation"]) -> Iterator[Row]:

@@ -37,7 +37,7 @@ def test_each_set_asks_its_problem_and_knows_its_answer(folder, name):
     assert row["prompt"].startswith("What is $") and "reminder" not in row["prompt"]
     right = sum(map(int, row["prompt"].split("$")[1].split("+")))
     assert [score(rf"So \boxed{{{value}}}.", row) for value in (right, right + 1)] == [1, 0]
-    assert "completion" not in row or score(row["completion"], row) == 1
+    assert score(row["completion"], row) == 1
 
 
 @pytest.mark.parametrize("name", ["math", "gsm8k", "dapo_math"])
