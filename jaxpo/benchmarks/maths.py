@@ -57,7 +57,7 @@ def _answer_of(row: Row, solution: str | None) -> str:
     if answer is None:
         found = rewards.boxes(_BARE_BOX.sub(r"\\boxed{\1}", solution or ""))
         return found[-1] if found else ""
-    return re.sub(r"(?<!\\)\$", "", str(answer)).strip()  # OlympiadBench writes two answers as $1$,$2$
+    return re.sub(r"(?<!\\)\$", "", str(answer)).strip().removesuffix(".")  # as in OlympiadBench's $1$,$2$.
 
 
 def _row(problem: str, answer: str, solution: str | None = None) -> dict[str, str | float]:

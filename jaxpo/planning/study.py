@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,12 +20,13 @@ from jaxpo.models.config import DecoderConfig
 from jaxpo.planning.plan import ESTIMATE_MARGIN, Answer, Question, candidates, config_of, flags_of, programs_for
 from jaxpo.planning.topology import Topology
 from jaxpo.rewards.scoring import split_prefix
-from jaxpo.sweeps.arms import Arm
+from jaxpo.sweeps.arms import Arm, Settings
 from jaxpo.sweeps.contents import is_model
 from jaxpo.sweeps.jobs import in_sweep_terms
 from jaxpo.sweeps.spec import read_spec
 from jaxpo.usercode import inputs_of
 
+_WARM = "warm_start."
 _COUNTS = (1, 2, 4, 8)  # a sweep's run has one host
 _NOT_FROZEN = ("model", "tokenizer", "agent", *options.DATA_OPTIONS)
 _MOST_TOKENS = 2**21  # of a step's, that are laid out. More only add micro-batches, and waves of sampling
@@ -37,7 +38,7 @@ class Study:
 
     Attributes:
         chip: The kind of GPU or TPU, such as a100, h100, h200 or v5p.
-        prompt_tokens: The length of the longest prompt, for arms that sample one turn and give no max_length.
+        prompt_tokens: The length of the longest prompt, and of a stored response, in arms with no max_length or env.
     """
 
     chip: str = "h100"
@@ -68,6 +69,7 @@ class _Need(NamedTuple):
 
     is_too_much: bool
     chips: int
+    samples: bool
     peak: float
     settings: str
 
@@ -94,23 +96,27 @@ def answer(file: str, study: Study) -> Answer:
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     memory = Topology(study.chip, (1,)).memory / 2**30
     lines += ["", f"These are estimates for one run, with {memory:.0f} GiB to use on each chip."]
-    lines.append("Put an arm's settings in its table. They rename no run.")
+    lines.append("An arm's settings are for that many chips. Adding them to the file renames no run.")
     if not fits:
         lines.append("A sweep's run has one host. Try a larger --chip, a lora_rank, or shorter sequences.")
     return Answer("\n".join(lines), fits)
 
 
-def _runs_of(arm: Arm) -> list[dict[str, Any]]:
-    """The settings of each point. A warm start has its arm's model and shorter sequences, so it needs no more."""
-    runs = []
+def _runs_of(arm: Arm) -> Iterator[Settings]:
+    """The settings of each point, and of its warm start."""
     for point in arm.points:
         given = arm.fixed | arm.compared | point
-        own = {key: value for key, value in given.items() if not key.startswith("warm_start.")}
-        runs.append(own | ({"model": given["warm_start.model"]} if "warm_start.model" in given else {}))
-    return runs
+        own = {key: value for key, value in given.items() if not key.startswith(_WARM)}
+        if warm := {key.removeprefix(_WARM): value for key, value in given.items() if key.startswith(_WARM)}:
+            warm = {"method": "sft"} | {key: value for key, value in warm.items() if key != "seed"}
+            inherited = method_type(train.as_recipe(warm["method"])).inputs_type.inherited
+            warm = {key: value for key, value in own.items() if key in (*inherited, "env")} | warm
+            own |= {"model": warm["model"]} if "model" in warm else {}
+            yield warm
+        yield own
 
 
-def _load_of(settings: dict[str, Any], study: Study, read: Callable[[str], DecoderConfig]) -> _Load | None:
+def _load_of(settings: Settings, study: Study, read: Callable[[str], DecoderConfig]) -> _Load | None:
     settings = dict(settings)
     recipe = train.as_recipe(settings.pop("method"))
     if not issubclass(method_type(recipe), Method):
@@ -120,11 +126,10 @@ def _load_of(settings: dict[str, Any], study: Study, read: Callable[[str], Decod
     samples = "group_size" in given or bool(given["env"] and "max_new_tokens" in given)
     limit = min(given["max_length"] or config.max_position_embeddings, config.max_position_embeddings)
     new, group = given.get("max_new_tokens", 1), given.get("group_size", 1)
+    is_open = not (given["env"] or given["max_length"])
     if not samples:  # at most a prompt with a pair of responses
-        new, group = limit // 2, 2
-    prompt = limit - new
-    if samples and not given["env"] and not given["max_length"]:
-        prompt = min(prompt, study.prompt_tokens)
+        new, group = min(limit // 2, study.prompt_tokens if is_open else limit), 2
+    prompt = min(limit - new, study.prompt_tokens if is_open else limit)
     require(prompt > 0, f"max_new_tokens leaves no room for a prompt within {limit} tokens.")
     batch = given["batch_size"]
     if given["env"]:  # after the first turn, a group's episodes share nothing
@@ -166,9 +171,9 @@ def _fewest(load: _Load, chip: str, read: Callable[[str], DecoderConfig]) -> _Ne
             memory = programs.estimated_memory()
             peak = (memory.peak if load.samples else memory.update) + others // count
             if peak <= ESTIMATE_MARGIN * topology.memory:
-                return _Need(False, count, peak, _as_settings(flags_of(programs), load.samples))
+                return _Need(False, count, load.samples, peak, _as_settings(flags_of(programs), load.samples))
             least = min(least, peak)
-    return _Need(True, counts[-1], least, "")
+    return _Need(True, counts[-1], load.samples, least, "")
 
 
 def _parameters(config: DecoderConfig, chip: str) -> int:

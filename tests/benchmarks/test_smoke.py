@@ -50,12 +50,13 @@ def test_plan_gives_each_arm_the_fewest_chips_that_hold_its_models(tmp_path, cap
     (tmp_path / "qwen").mkdir()
     shutil.copy(TESTS / "qwen3-8b.json", tmp_path / "qwen/config.json")
     arms = {"full": {}, "adapter": {"lora_rank": 16}, "taught": {"lora_rank": 16, "teacher": "qwen"}}
+    arms["warmed"] = {"lora_rank": 16, "warm_start": {"steps": 1}}  # which trains every weight
     table = specs.spec({"model": "qwen", "reward": "brevity", "mesh": None, "dtype": None}, arms=arms)
     file = specs.write(tmp_path / "study.toml", table)
     assert main(["plan", file]) == 0
-    rows = {line.split()[0]: line.split()[1:3] for line in capsys.readouterr().out.splitlines()[1:4]}
+    rows = {line.split()[0]: line.split()[1:3] for line in capsys.readouterr().out.splitlines()[1:5]}
     # With gradients, 8.2 billion weights take 16 bytes each, or 122 GiB, and a chip has 60 to use.
-    assert (rows["full"][0], rows["adapter"][0], rows["taught"][0]) == ("4", "1", "1")
+    assert [chips for chips, _ in rows.values()] == ["4", "1", "1", "4"]
     assert int(rows["taught"][1]) - int(rows["adapter"][1]) == pytest.approx(2 * 8.19e9 / 2**30, abs=1)
     assert main(["plan", file, "--chip", "rtx4090"]) == 1
     assert re.search(r"full +over 8 .* does not fit", capsys.readouterr().out)
