@@ -71,7 +71,9 @@ def _stated(answer: str) -> str:
 def gsm8k(split: Split) -> Iterator[Row]:
     """GSM8K (arXiv 2110.14168), with its solutions rid of the calculator's notes, and ending in a box."""
     name = f"{'test' if split == 'test' else 'train'}.jsonl"
-    path = downloaded(f"gsm8k/{name}", f"Download grade_school_math/data/{name} from github.com/openai/grade-school-math.")
+    path = downloaded(
+        f"gsm8k/{name}", f"Download grade_school_math/data/{name} from github.com/openai/grade-school-math."
+    )
     for number, row in enumerate(read_rows(path), 1):
         is_whole = "question" in row and "####" in str(row.get("answer"))
         require(is_whole, f"{path}, row {number}: it needs a question, and an answer that ends in #### NUMBER.")

@@ -94,7 +94,9 @@ def answer(question: Question) -> Answer:
     if fits:
         return Answer("\n".join([*lines, f"It fits. Train with: {flags_of(chosen)}"]), True)
     free = dataclasses.replace(question, mesh=None, micro_batch_size=None, decode_slots=None)
-    others = (one for one in candidates(free, topology, config) if _has_margin(one) and flags_of(one) != flags_of(chosen))
+    others = (
+        one for one in candidates(free, topology, config) if _has_margin(one) and flags_of(one) != flags_of(chosen)
+    )
     smaller = (one for one in others if one.estimated_memory().peak < chosen.estimated_memory().peak)
     if (other := next(smaller, None)) is not None:
         advice = f"By the estimate, this would: {flags_of(other)}"

@@ -30,7 +30,18 @@ def score(completion, row):
 
 @pytest.mark.parametrize(
     "name",
-    ["math@train", "math", "math500", "aime24", "aime25", "amc23", "minerva", "olympiadbench", "gsm8k", "dapo_math@train"],
+    [
+        "math@train",
+        "math",
+        "math500",
+        "aime24",
+        "aime25",
+        "amc23",
+        "minerva",
+        "olympiadbench",
+        "gsm8k",
+        "dapo_math@train",
+    ],
 )
 def test_each_set_asks_its_problem_and_knows_its_answer(folder, name):
     row = rows_of(name)[0]
