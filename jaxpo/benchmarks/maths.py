@@ -11,6 +11,7 @@ from jaxpo import InputError, rewards
 from jaxpo.benchmarks.files import downloaded, is_in_split
 from jaxpo.data import Row, read_rows, reply
 from jaxpo.errors import missing_extra, require
+from jaxpo.usercode import Function
 
 Split = Literal["train", "validation", "test"]
 
@@ -71,9 +72,8 @@ def _stated(answer: str) -> str:
 def gsm8k(split: Split) -> Iterator[Row]:
     """GSM8K (arXiv 2110.14168), with its solutions rid of the calculator's notes, and ending in a box."""
     name = f"{'test' if split == 'test' else 'train'}.jsonl"
-    path = downloaded(
-        f"gsm8k/{name}", f"Download grade_school_math/data/{name} from github.com/openai/grade-school-math."
-    )
+    how = f"Download grade_school_math/data/{name} from github.com/openai/grade-school-math."
+    path = downloaded(f"gsm8k/{name}", how)
     for number, row in enumerate(read_rows(path), 1):
         is_whole = "question" in row and "####" in str(row.get("answer"))
         require(is_whole, f"{path}, row {number}: it needs a question, and an answer that ends in #### NUMBER.")
@@ -155,4 +155,4 @@ SETS: dict[str, Callable[..., Iterable[Row]]] = {
     "gsm8k": gsm8k,
     "dapo_math": dapo_math,
 }
-REWARDS = {"boxed": boxed}
+REWARDS: dict[str, Function] = {"boxed": boxed}

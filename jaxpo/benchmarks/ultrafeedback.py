@@ -6,6 +6,7 @@ from typing import Literal
 from jaxpo.benchmarks.files import downloaded, is_in_split
 from jaxpo.data import Row, read_rows
 from jaxpo.errors import require
+from jaxpo.usercode import Function
 
 
 def ultrafeedback(split: Literal["train", "validation", "test"]) -> Iterator[Row]:
@@ -21,4 +22,4 @@ def ultrafeedback(split: Literal["train", "validation", "test"]) -> Iterator[Row
             yield {"prompt": row["chosen"][:-1], "chosen": row["chosen"][-1:], "rejected": row["rejected"][-1:]}
 
 
-SETS = {"ultrafeedback": ultrafeedback}
+SETS: dict[str, Function] = {"ultrafeedback": ultrafeedback}

@@ -71,9 +71,9 @@ def _small(settings: Settings, defaults: dict[str, Any], directory: Path) -> Set
     for key, default in defaults.items():
         name = key.removeprefix(_WARM)
         value = settings.get(key, default if name == "steps" else None)  # the other defaults are small, or unused
-        if (name in _AT_MOST and type(value) is int and value > _AT_MOST[name]) or (
-            name == "eval_size" and value is None and _holds_out(settings, key.removesuffix(name))
-        ):
+        is_above = name in _AT_MOST and type(value) is int and value > _AT_MOST[name]
+        is_unlimited = name == "eval_size" and value is None and _holds_out(settings, key.removesuffix(name))
+        if is_above or is_unlimited:
             small[key] = _AT_MOST[name]
         elif name == "overlong":  # `tiny` has a token for each byte, and a short context
             small[key] = "drop"

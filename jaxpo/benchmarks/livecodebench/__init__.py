@@ -2,6 +2,7 @@
 
 from jaxpo.benchmarks.livecodebench.environment import livecodebench
 from jaxpo.benchmarks.livecodebench.problems import rows
+from jaxpo.usercode import Function
 
-SETS = {"livecodebench": rows}
-ENVIRONMENTS = {"livecodebench": livecodebench}
+SETS: dict[str, Function] = {"livecodebench": rows}
+ENVIRONMENTS: dict[str, Function] = {"livecodebench": livecodebench}

@@ -66,7 +66,7 @@ def _day(setting: str, text: str) -> datetime.datetime:
 @functools.lru_cache(maxsize=len(_FILES))
 def _index(path: Path, *_version: int) -> list[tuple[datetime.datetime, Row]]:
     """Each problem's date and row. The digest lets a resume notice other tests."""
-    found, offset = [], 0
+    found, offset = list[tuple[datetime.datetime, Row]](), 0
     with path.open("rb") as lines:
         for number, line in enumerate(lines, 1):
             if not line.isspace():

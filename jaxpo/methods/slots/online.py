@@ -114,9 +114,8 @@ def online(
 
 def _samples_of(tasks: Sequence[Task], temperature: float) -> int:
     samples, place = tasks[0].row.get(benchmarks.SAMPLES, 1), tasks[0].place
-    require(
-        samples == 1 or temperature > 0, f"{place}: {samples} greedy samples are all the same. Give --eval-temperature."
-    )
+    same = f"{place}: {samples} greedy samples are all the same. Give --eval-temperature."
+    require(samples == 1 or temperature > 0, same)
     return samples
 
 
