@@ -8,6 +8,7 @@ calls it. Its settings are text. It has the splits `train`, `validation` and `te
 from collections.abc import Callable, Iterable
 
 from jaxpo.benchmarks import livecodebench, maths, ultrafeedback
+from jaxpo.benchmarks import alfworld, search_qa, webshop
 from jaxpo.data import Row
 from jaxpo.usercode import Function
 
@@ -15,10 +16,16 @@ SETS: dict[str, Callable[..., Iterable[Row]]] = {
     **maths.SETS,
     **ultrafeedback.SETS,
     **livecodebench.SETS,
+    **alfworld.SETS,
+    **search_qa.SETS,
+    **webshop.SETS,
 }
 ENVIRONMENTS: dict[str, Function] = {
     **livecodebench.ENVIRONMENTS,
+    **search_qa.ENVIRONMENTS,
+    **webshop.ENVIRONMENTS,
 }
 REWARDS: dict[str, Function] = {
     **maths.REWARDS,
+    **webshop.REWARDS,
 }
