@@ -7,8 +7,7 @@ calls it. Its settings are text. It has the splits `train`, `validation` and `te
 
 from collections.abc import Callable, Iterable
 
-from jaxpo.benchmarks import livecodebench, maths, ultrafeedback
-from jaxpo.benchmarks import alfworld, search_qa, webshop
+from jaxpo.benchmarks import alfworld, livecodebench, maths, search_qa, ultrafeedback, webshop
 from jaxpo.data import Row
 from jaxpo.usercode import Function
 

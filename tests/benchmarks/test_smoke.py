@@ -80,6 +80,7 @@ def downloads(tmp_path_factory):
 @pytest.mark.parametrize("file", PAPERS, ids=lambda file: f"{file.parent.name}/{file.stem}")
 def test_every_arm_of_a_papers_study_runs(file, downloads, tmp_path, monkeypatch):
     monkeypatch.setenv("JAXPO_DATA", str(downloads))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(downloads / "cache"))  # for the indexes
     monkeypatch.setattr(report, "_plot", lambda name, curves: "")  # a run's plots take longer than the run
     mesh_for = setup.mesh_for  # on one device, which compiles fastest
     monkeypatch.setattr(setup, "mesh_for", lambda config, text, devices: mesh_for(config, text or "data=1", devices))
