@@ -26,7 +26,8 @@ def unit(*shape, seed=0):
 
 
 def alignment64(z, anchors, side, tau):
-    positive, negative = (np.log(np.mean(np.exp(anchors[side == sign] @ z / tau))) for sign in (1, -1))
+    distance = np.linalg.norm(anchors - z, axis=-1)
+    positive, negative = (np.log(np.mean(np.exp(-distance[side == sign] / tau))) for sign in (1, -1))
     return positive - negative
 
 
@@ -68,6 +69,17 @@ def test_the_loss_matches_float64_in_value_and_finite_difference_gradient():
 
     helpers.assert_close(jax.jit(set_contrastive)(anchors, SIDE, tau=0.2), expected(anchors))
     helpers.assert_close(value_and_gradient(anchors, SIDE, 0.2)[1], slope(lambda a: expected(a).sum(), anchors))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_nothing_scores_above_the_reference_however_near_its_corruptions_are(seed):
+    reference = unit(8, seed=seed)
+    wrong = reference + 0.2 * unit(3, 8, seed=seed + 10)
+    anchors = np.array([reference, *wrong / np.linalg.norm(wrong, axis=1, keepdims=True)])
+    away = reference - anchors[1:].mean(axis=0)
+    z = np.array([reference, away / np.linalg.norm(away), *unit(500, 8, seed=seed + 20)])
+    scores = alignment(z, np.tile(anchors, (len(z), 1, 1)), np.tile([1, -1, -1, -1], (len(z), 1)))
+    assert scores.argmax() == 0
 
 
 def test_padding_and_order_change_nothing():
@@ -133,10 +145,18 @@ def test_each_stratum_fills_its_quota_on_both_sides_at_equal_lengths(tmp_path, r
     assert requests[-1][-1] == ctx.setup.encoder.prompt(ctx.data[0].row)[-1]
 
 
-def test_anchors_are_no_longer_than_a_completion_can_be(tmp_path, requests):
+@pytest.mark.parametrize("share", [1.0, 0.9])
+def test_an_anchor_that_holds_a_whole_reference_ends_as_that_does(tmp_path, requests, share):
     ctx = context(tmp_path, WORDS)
-    long, short = make_anchors(ctx.data[2:4], Strata((1.0,), 1), ctx)
-    assert (long[0], short[0]) == ((tuple(b"ijklmno!"), 1), ((*b"u!", END), 1))
+    long, short = make_anchors(ctx.data[2:4], Strata((share,), 1), ctx)
+    assert (long[0], short[0]) == ((tuple(b"ijklmnop"), 1), ((*b"u", END), 1))
+    assert short[1][0][1:] == (END,) and len(long[1][0]) == 8
+
+
+def test_each_negative_anchor_has_a_wrong_reference_of_its_own(tmp_path, requests):
+    ctx = context(tmp_path, WORDS)
+    (anchors,) = make_anchors(ctx.data[:1], Strata((1,), 8), ctx)
+    assert len({ids for ids, side in anchors if side < 0}) > 2 and not requests
 
 
 def test_a_wrong_prefix_is_never_the_right_one_or_another_answer_to_the_prompt(tmp_path, requests):
@@ -150,7 +170,7 @@ def test_a_corrupted_reference_differs_in_one_token_of_the_part_that_is_used(tmp
     ctx = context(tmp_path, WORDS)
     make_anchors(ctx.data, Strata(wrong_reference="corrupted"), ctx)
     changed = [np.not_equal(right, wrong).sum() for right, wrong in zip(requests[::2], requests[1::2], strict=True)]
-    assert changed == [1] * 4 * len(WORDS)
+    assert changed == [1] * 8 * len(WORDS)
 
 
 def test_a_reference_may_be_text_messages_or_the_end_of_a_conversation(tmp_path):
@@ -237,7 +257,6 @@ def test_anchors_are_made_once_and_only_for_rows_that_are_drawn(tmp_path, monkey
         {"control": "shuffled"},
         {"tau": 0.5},
         {"wrong_reference": "corrupted"},
-        {"control": "untrained", "projection_steps": 1000},
         {"control": "overlap", "settings": SMALL},
     ],
     ids=lambda options: str(next(iter(options.values()))),
@@ -246,6 +265,12 @@ def test_an_option_changes_the_scores(tmp_path, plain, options):
     run = train(tmp_path, "run", steps=1, **options)
     assert run.curve("reward")[1] != plain.curve("reward")[1]
     assert run.curve("completion_length")[1] == plain.curve("completion_length")[1]
+
+
+def test_the_untrained_head_is_never_fitted(tmp_path, monkeypatch):
+    monkeypatch.delattr(score, "fit")
+    run = train(tmp_path, "run", steps=1, control="untrained", projection_steps=1000)
+    assert run.curve("grad_norm")[1] > 0 and not run.curve("projection/loss")
 
 
 @pytest.mark.slow

@@ -44,6 +44,29 @@ def test_returns_by_hand(mode, returns):
     assert found == [pytest.approx(row) for row in returns]
 
 
+def test_delta_has_the_expected_gradient_of_grpo_on_the_final_share():
+    """Over every group of two episodes, for a policy with one coin at each history. What came before is a baseline."""
+    rng = np.random.default_rng(0)
+    paths = list(itertools.product((0, 1), repeat=3))
+    chance = {path[:turn]: rng.uniform(0.2, 0.8) for path in paths for turn in range(3)}
+    share = {path[: turn + 1]: rng.uniform(0, 0.9) for path in paths for turn in range(3)}
+
+    def probability(path):
+        return np.prod([chance[path[:t]] if path[t] else 1 - chance[path[:t]] for t in range(3)])
+
+    def centred(reward):
+        return reward - reward.mean()
+
+    delta, final = dict.fromkeys(chance, 0.0), dict.fromkeys(chance, 0.0)
+    for own, other in itertools.product(paths, repeat=2):
+        histories = [[share[path[: t + 1]] for t in range(3)] for path in (own, other)]
+        for t, advantage in enumerate(credit("delta", *histories, advantage=centred)[0]):
+            slope = probability(own) * probability(other) * (own[t] - chance[own[:t]])
+            delta[own[:t]] += slope * advantage
+            final[own[:t]] += slope * (share[own] - share[other]) / 2
+    assert delta == pytest.approx(final, abs=1e-7) and max(map(abs, final.values())) > 0.001
+
+
 def test_a_solved_episode_stays_in_the_baseline_of_later_turns():
     assert credit("ratio", [1], [0, 0, 0])[1] == pytest.approx([-(0.5**0.5)] * 3, abs=1e-3)
 

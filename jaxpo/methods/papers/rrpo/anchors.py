@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import math
 from collections.abc import Sequence
@@ -97,26 +98,37 @@ def make_anchors(tasks: Sequence[Task], strata: Strata, ctx: Context) -> list[An
     encoder, limit = ctx.encoder, ctx.sampling.max_new_tokens
     found = [_own(task.row, encoder, limit) if brings_anchors(task.row) else [] for task in tasks]
     requests: list[Task] = []
-    plans = []
+    places = []
     for index, task in enumerate(tasks):
-        if not brings_anchors(task.row):
-            for stratum, guide, side in _guides(task.row, strata, ctx):
-                context, prefix = _steered(task.row, guide, stratum, encoder)
+        if brings_anchors(task.row):
+            continue
+        whole = _answer_ids(task.row, _reference(task.row), encoder)[:limit]
+        for stratum, guide, side in _guides(task.row, strata, ctx):
+            context, prefix = _steered(task.row, guide, stratum, encoder)
+            # All of a reference ends as the reference does. What the policy would add to it is no part of the answer.
+            found[index].append((prefix + whole[-1:] if prefix == guide else prefix, side))
+            if stratum != 1:
                 # An id for each context, so that two that happen to be equal do not change the sampler's shape.
                 requests.append(dataclasses.replace(task, id=len(requests), prompt_ids=context))
-                plans.append((index, prefix, side))
-    for episode in ctx.sample(requests, strata.quota, model="ref", min_new_tokens=0):
-        index, prefix, side = plans[episode.group]
-        found[index].append(((prefix + episode.turns[0].ids)[:limit], side))
+                places.append((index, len(found[index]) - 1, prefix == guide))
+    episodes = ctx.sample(requests, model="ref", min_new_tokens=0) if requests else []
+    for episode in episodes:
+        index, number, is_whole = places[episode.group]
+        prefix, side = found[index][number]
+        if not is_whole:
+            found[index][number] = (prefix + episode.turns[0].ids)[:limit], side
     return found
 
 
 def _guides(row: Row, strata: Strata, ctx: Context) -> list[tuple[Any, Ids, int]]:
-    """For each stratum, the reference, and a wrong one of the same length, drawn from another prompt's."""
+    """For each pair of anchors, the reference, and a wrong one of the same length, drawn from another prompt's.
+
+    Negative anchors that shared a wrong reference would find each other, and teach the head nothing about new errors.
+    """
     encoder, limit = ctx.encoder, ctx.sampling.max_new_tokens
     right, guides = reference_ids(row, encoder, limit), []
     rng = np.random.RandomState([ctx.seed, int(identity(row)[:8], 16)])
-    for stratum in strata.strata:
+    for stratum, _ in itertools.product(strata.strata, range(strata.quota)):
         shown = len(right) if stratum == "hint" else math.ceil(stratum * len(right))
         donors = (ctx.data[index].row for index in rng.randint(len(ctx.data), size=_DONORS))
         others = (reference_ids(d, encoder, limit) for d in donors if data.prompt_of(d) != data.prompt_of(row))

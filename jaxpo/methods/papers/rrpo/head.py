@@ -32,7 +32,7 @@ class Projection:
 
     Attributes:
         encoder: The frozen model that embeds completions, named as for --model; by default the starting policy.
-        tau: The temperature of the similarities. The lower it is, the more the nearest anchor alone counts.
+        tau: The temperature of the distances. The lower it is, the more the nearest anchor alone counts.
         projection_size: The width of the head's output.
         projection_prompts: Training prompts to fit the head on. A quarter of them are held out, to stop the fit.
         projection_steps: The most AdamW steps of the fit.
@@ -40,7 +40,7 @@ class Projection:
     """
 
     encoder: str | None = None
-    tau: float = 0.1
+    tau: float = 0.3
     projection_size: int = 64
     projection_prompts: int = 256
     projection_steps: int = 1000
@@ -61,17 +61,21 @@ def project(head: Float[Array, "D K"], hidden: Float[Array, "*B D"]) -> Float[Ar
 
 @jax.jit
 def alignment(
-    z: Float[Array, "*B K"], anchors: Float[Array, "*B A K"], side: Int[Array, "*B A"], *, tau: float = 0.1
+    z: Float[Array, "*B K"], anchors: Float[Array, "*B A K"], side: Int[Array, "*B A"], *, tau: float = 0.3
 ) -> Float[Array, "*B"]:
-    """`s = m(z, P) - m(z, N)`, where `m(z, S) = log mean_{u in S} exp(z.u / tau)`; NaN if either set is empty."""
+    """`s = m(z, P) - m(z, N)`, where `m(z, S) = log mean_{u in S} exp(-|z - u| / tau)`; NaN if either set is empty.
+
+    By the triangle inequality it peaks at the positive anchors. With `z.u` in place of the distance it would peak in
+    the direction of their difference from the negative ones, where no good answer lies.
+    """
     chex.assert_shape(side, anchors.shape[:-1])
-    similarity = (z[..., None, :] * jnp.where(side[..., None] != 0, anchors, 0)).sum(-1)
-    score, defined = _contrast(similarity / tau, side)
+    distance = _distance(z[..., None, :], jnp.where(side[..., None] != 0, anchors, 0))
+    score, defined = _contrast(-distance / tau, side)
     return jnp.where(defined, score, jnp.nan)
 
 
 def set_contrastive(
-    anchors: Float[Array, "*B A K"], side: Int[Array, "*B A"], *, tau: float = 0.1
+    anchors: Float[Array, "*B A K"], side: Int[Array, "*B A"], *, tau: float = 0.3
 ) -> Float[Array, "*B"]:
     """`mean_P softplus(-s) / 2 + mean_N softplus(s) / 2` for each prompt, each anchor scored against the others.
 
@@ -79,12 +83,16 @@ def set_contrastive(
     """
     chex.assert_shape(side, anchors.shape[:-1])
     anchors = jnp.where(side[..., None] != 0, anchors, 0)
-    similarity = jnp.einsum("...ik,...jk->...ij", anchors, anchors, precision="highest")
+    distance = _distance(anchors[..., :, None, :], anchors[..., None, :, :])
     others = jnp.where(jnp.eye(side.shape[-1], dtype=bool), 0, side[..., None, :])
-    score, defined = _contrast(similarity / tau, others)
+    score, defined = _contrast(-distance / tau, others)
     loss = jnp.where(defined & (side != 0), jax.nn.softplus(-side * score), 0)
     set_size = (side[..., :, None] == side[..., None, :]).sum(-1)
     return (loss / set_size).sum(-1) / 2
+
+
+def _distance(z: Float[Array, "*B K"], u: Float[Array, "*B K"]) -> Float[Array, "*B"]:
+    return jnp.sqrt(((z - u) ** 2).sum(-1) + 1e-8)  # anchors may be equal, and the gradient must stay finite
 
 
 def _contrast(logits: Float[Array, "*B A"], side: Int[Array, "*B A"]) -> tuple[Float[Array, "*B"], Bool[Array, "*B"]]:
