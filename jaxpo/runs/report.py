@@ -204,7 +204,9 @@ def _extremes(run: Path) -> list[dict[str, Any]]:
             advantages = line.get("token_advantages") or [line.get("advantage")] * len(line["token_texts"])
             tokens = list(zip(line["token_texts"], line["token_logp"], advantages, strict=True))
             shown.append({"label": label, "line": line, "tokens": tokens})
-    return shown
+    # Advantages have no usual size, so the largest that is shown gets the strongest colour.
+    largest = max((abs(advantage or 0) for one in shown for *_, advantage in one["tokens"]), default=0)
+    return [one | {"largest": largest or 1} for one in shown]
 
 
 def _samples(run: Path) -> dict[str, Any] | None:
