@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -95,3 +96,16 @@ def test_every_arm_of_a_papers_study_runs(file, downloads, tmp_path, monkeypatch
     assert results.arms["mean"].notna().all()
     for name in json.loads((results.path / "sweep.json").read_text())["also"]:
         assert any(column.endswith(name) for column in results.runs), name
+
+
+@pytest.mark.slow
+def test_the_manuals_commands_run_with_the_tiny_model(downloads, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("JAXPO_DATA", str(downloads))
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```text\n(.*?)```", (TESTS.parent / "docs/benchmarks.md").read_text(), re.DOTALL)
+    for line in "".join(blocks).replace("\\\n", " ").splitlines():
+        line = re.sub(r"--max-new-tokens \d+", "--max-new-tokens 8", re.sub(r"Qwen/\S+", "tiny", line))
+        small = "--steps 1 --batch-size 2 --group-size 2" if line.startswith("jaxpo train") else ""
+        assert main(shlex.split(f"{line} {small} --mesh data=1")[1:]) == 0, line
+    printed = capsys.readouterr().out
+    assert '"aime/pass@16"' in printed and '"math500/reward"' in printed and '"solved"' in printed
