@@ -47,6 +47,7 @@ def test_smoke_keeps_the_arms_and_shrinks_the_rest():
         shrunk(read_spec(LARGE | {"smoke": {"epoch": 2}}))
 
 
+@pytest.mark.integration
 def test_plan_gives_each_arm_the_fewest_chips_that_hold_its_models(tmp_path, capsys):
     (tmp_path / "qwen").mkdir()
     shutil.copy(TESTS / "qwen3-8b.json", tmp_path / "qwen/config.json")
