@@ -14,7 +14,7 @@ UNOPTIMIZED = $(if $(QUICK),JAX_DISABLE_MOST_OPTIMIZATIONS=1 XLA_FLAGS=--xla_cpu
 # Packages are installed without bytecode, which is quicker, so the modules that are used must be able to write theirs.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-integration lint test-full test-real-sizes test-other-python test-tpu-compiler test-gpu-compiler test-alfworld test-robots test-accelerator wheels bench pins surface
+.PHONY: demo test test-integration lint test-full test-real-sizes test-other-python test-tpu-compiler test-gpu-compiler test-alfworld test-agentbench test-robots test-accelerator wheels bench pins surface
 
 demo: $(VENV)/.core
 	$(BIN)/jaxpo train grpo --model $(MODEL) \
@@ -43,6 +43,7 @@ test-full:
 	$(MAKE) test-gpu-compiler
 	$(MAKE) test-tpu-compiler
 	$(MAKE) test-alfworld
+	$(MAKE) test-agentbench
 	$(MAKE) test-robots
 	$(MAKE) bench
 
@@ -77,6 +78,19 @@ test-alfworld:
 test-robots:
 	$(MAKE) VENV=.venv-robots .venv-robots/.test-robots
 	.venv-robots/bin/pytest -q -m slow tests/control/test_simulators.py
+
+# With a MySQL server from conda-forge, and Debian as the OS tasks' system. It needs micromamba and mmdebstrap.
+test-agentbench: $(VENV)/.test .venv-agentbench/mysql/bin/mysqld .venv-agentbench/image.tar
+	PATH="$$PATH:$(CURDIR)/.venv-agentbench/mysql/bin" JAXPO_TEST_IMAGE=.venv-agentbench/image.tar \
+	    $(BIN)/pytest -q -m "slow or integration" tests/benchmarks -k "agentbench or dbbench or rail"
+
+.venv-agentbench/mysql/bin/mysqld:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-agentbench/mysql --channel conda-forge mysql-server=8
+
+.venv-agentbench/image.tar:
+	mkdir -p $(@D)
+	mmdebstrap --quiet --variant=minbase --include=python3,procps bookworm $(@D)/partial.tar
+	mv $(@D)/partial.tar $@
 
 # In the machine's own Python, which must have JAX for its accelerator, and PyTorch. It installs and downloads nothing.
 test-accelerator:

@@ -7,7 +7,7 @@ calls it. Its settings are text. It has the splits `train`, `validation` and `te
 
 from collections.abc import Callable, Iterable
 
-from jaxpo.benchmarks import alfworld, livecodebench, maths, search_qa, ultrafeedback, webshop
+from jaxpo.benchmarks import agentbench_os, alfworld, dbbench, livecodebench, maths, search_qa, ultrafeedback, webshop
 from jaxpo.data import Row
 from jaxpo.usercode import Function
 
@@ -18,11 +18,15 @@ SETS: dict[str, Callable[..., Iterable[Row]]] = {
     **alfworld.SETS,
     **search_qa.SETS,
     **webshop.SETS,
+    **dbbench.SETS,
+    **agentbench_os.SETS,
 }
 ENVIRONMENTS: dict[str, Function] = {
     **livecodebench.ENVIRONMENTS,
     **search_qa.ENVIRONMENTS,
     **webshop.ENVIRONMENTS,
+    **dbbench.ENVIRONMENTS,
+    **agentbench_os.ENVIRONMENTS,
 }
 REWARDS: dict[str, Function] = {
     **maths.REWARDS,

@@ -2,6 +2,7 @@
 
 from jaxpo.envs.alfworld import alfworld
 from jaxpo.envs.code import code
+from jaxpo.envs.linux import Linux, Terminal
 from jaxpo.envs.notes import notes
 from jaxpo.envs.sandbox import require_sandbox, sandboxed_python
 from jaxpo.envs.search import search
@@ -11,7 +12,7 @@ from jaxpo.envs.toys import household, repair
 from jaxpo.usercode import Function
 
 __all__ = ["alfworld", "code", "household", "notes", "repair", "search", "sql", "tools"]
-__all__ += ["require_sandbox", "sandboxed_python"]
+__all__ += ["Linux", "Terminal", "require_sandbox", "sandboxed_python"]
 
 BUILT_IN: dict[str, Function] = {
     function.__name__: function for function in (code, alfworld, search, sql, household, repair, notes)

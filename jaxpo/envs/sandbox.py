@@ -24,11 +24,40 @@ _GRADER = Path(__file__).with_name("grader.py").read_text()
 _OUTPUT_BYTES, _SCRATCH_BYTES = 2**20, 2**24
 _SECONDS_TO_START = 5
 _ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1"}
-# Each machine's audit code, and its numbers for fork, vfork, clone, clone3, unshare, shmget and msgget.
-_DENIED_CALLS = {
-    "x86_64": (0xC000003E, (57, 58, 56, 435, 272, 29, 68)),
-    "aarch64": (0xC00000B7, (220, 435, 97, 194, 186)),
+_AUDIT_CODES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
+# The number of each system call on those machines, where it exists.
+_CALLS = {
+    "add_key": (248, 217),
+    "chmod": (90, None),
+    "clone": (56, 220),
+    "clone3": (435, 435),
+    "fchmod": (91, 52),
+    "fchmodat": (268, 53),
+    "fchmodat2": (452, 452),
+    "fork": (57, None),
+    "fsetxattr": (190, 7),
+    "io_uring_setup": (425, 425),
+    "keyctl": (250, 219),
+    "lsetxattr": (189, 6),
+    "memfd_create": (319, 279),
+    "msgget": (68, 186),
+    "pidfd_getfd": (438, 438),
+    "process_vm_writev": (311, 271),
+    "ptrace": (101, 117),
+    "request_key": (249, 218),
+    "semget": (64, 190),
+    "setxattr": (188, 5),
+    "setxattrat": (463, 463),
+    "shmget": (29, 194),
+    "socket": (41, 198),
+    "unshare": (272, 97),
+    "vfork": (58, None),
 }
+# New processes and shared memory. A resource limit on processes would not bind root.
+_DENIED_CALLS = ("fork", "vfork", "clone", "clone3", "unshare", "shmget", "msgget")
+# The files in the sandbox's /dev are the machine's own, and root could change who may use them.
+_DENIED_TO_ROOT = ("chmod", "fchmod", "fchmodat", "fchmodat2", "setxattr", "lsetxattr", "fsetxattr", "setxattrat")
+_VSOCK = 40  # a virtual machine's line to its host, which a network namespace does not cut
 
 
 class Limits(NamedTuple):
@@ -59,9 +88,13 @@ def grade(program: str, checks: Sequence[bytes], limits: Limits) -> list[str]:
     return [re.sub(r" at 0x[0-9a-f]+", "", found.get(number, missing)) for number in range(1 + len(checks))]
 
 
+def is_installed() -> bool:
+    return bool(shutil.which("bwrap")) and platform.machine() in _AUDIT_CODES
+
+
 def require_working(limits: Limits) -> None:
     advice = "To run the model's programs with your own rights and files instead, pass --env.sandbox false."
-    if limits.sandboxed and not (shutil.which("bwrap") and platform.machine() in _DENIED_CALLS):
+    if limits.sandboxed and not is_installed():
         raise Unavailable(f"Programs run in a sandbox, which needs Linux and the package bubblewrap. {advice}")
     if problem := grade("import collections, math, re", [], limits._replace(seconds=_SECONDS_TO_START))[0]:
         about = "The sandbox, which needs bubblewrap 0.7 and user namespaces," if limits.sandboxed else "Python"
@@ -97,9 +130,7 @@ def sandboxed_python(script: str, sandbox: bool = True, **streams: Any) -> Itera
     command, folder, kept = [str(python), "-S", "-B", "-P", "-c", script], None, list[int]()
     with contextlib.ExitStack() as held:
         if sandbox:
-            rules = held.enter_context(tempfile.TemporaryFile(buffering=0))
-            rules.write(_call_filter())
-            rules.seek(0)
+            rules = held.enter_context(call_filter(_DENIED_CALLS + (_DENIED_TO_ROOT if os.getuid() == 0 else ())))
             kept = [rules.fileno()]
             command = [*_walls(python), "--seccomp", str(rules.fileno()), *command]
         else:
@@ -132,18 +163,22 @@ def _walls(python: Path) -> list[str]:
     ]
 
 
-def _call_filter() -> bytes:
-    """A seccomp program against new processes and shared memory. A resource limit on processes would not bind root."""
-    machine, denied = _DENIED_CALLS[platform.machine()]
+@contextlib.contextmanager
+def call_filter(denied: Sequence[str]) -> Iterator[IO[bytes]]:
+    """A file for `--seccomp`, with a program that refuses these system calls."""
+    column = list(_AUDIT_CODES).index(platform.machine())
+    numbers = {name: on_each[column] for name, on_each in _CALLS.items()}
     load, if_equal, if_at_least, finish, other_abi = 0x20, 0x15, 0x35, 0x06, 0x40000000
     allow, refuse = (finish, 0, 0, 0x7FFF0000), (finish, 0, 0, 0x50000 | errno.EPERM)
-    program = [
-        (load, 0, 0, 4),
-        (if_equal, 1, 0, machine),
-        refuse,
-        (load, 0, 0, 0),
-        (if_at_least, 0, 1, other_abi),
-        refuse,
+    program: list[tuple[int, int, int, int | None]] = [
+        *((load, 0, 0, 4), (if_equal, 1, 0, _AUDIT_CODES[platform.machine()]), refuse),
+        *((load, 0, 0, 0), (if_at_least, 0, 1, other_abi), refuse),
     ]
-    program += [step for number in denied for step in ((if_equal, 0, 1, number), refuse)]
-    return b"".join(struct.pack("HBBI", *step) for step in (*program, allow))
+    for name in denied:
+        if numbers[name] is not None:
+            program += [(if_equal, 0, 1, numbers[name]), refuse]
+    program += [(if_equal, 0, 3, numbers["socket"]), (load, 0, 0, 16), (if_equal, 0, 1, _VSOCK), refuse, allow]
+    with tempfile.TemporaryFile(buffering=0) as rules:
+        rules.write(b"".join(struct.pack("HBBI", *step) for step in program))
+        rules.seek(0)
+        yield rules

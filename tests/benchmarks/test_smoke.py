@@ -71,7 +71,7 @@ def downloads(tmp_path_factory):
     for file in sorted((TESTS / "benchmarks/fixtures").glob("[!_]*.py")):
         importlib.import_module(f"tests.benchmarks.fixtures.{file.stem}").write_fixture(folder)
     real = Path(os.environ.get("JAXPO_TEST_DATA", "/nonexistent")).absolute()
-    for name in ("gsm8k", "olympiadbench", "agentbench"):
+    for name in ("gsm8k", "olympiadbench"):
         if (real / name).is_dir():
             shutil.rmtree(folder / name, ignore_errors=True)
             (folder / name).symlink_to(real / name)

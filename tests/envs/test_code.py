@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shutil
 import socket
@@ -172,3 +173,8 @@ def test_mbpps_reference_solutions_pass(code, name):
     states = [patient.reset(row)[0] for row in rows]
     results = step_all(patient, [(state, patient.expert(state)) for state in states])
     assert {row["task_id"]: told.text for row, (_, told) in zip(rows, results, strict=True) if not told.done} == {}
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root owns the device files that the sandbox shows")
+def test_roots_programs_cannot_change_permissions(code):
+    assert "PermissionError" in attempt(code, "import os; open('own', 'w'); os.chmod('own', 0)").text
