@@ -72,7 +72,8 @@ test-gpu-compiler:
 test-alfworld:
 	$(MAKE) VENV=.venv-alfworld .venv-alfworld/.test-alfworld
 	.venv-alfworld/bin/pytest -q -m slow tests/envs/test_alfworld.py \
-	    "tests/benchmarks/test_smoke.py::test_every_arm_of_a_papers_study_runs[pats/paper]"
+	    "tests/benchmarks/test_smoke.py::test_every_arm_of_a_papers_study_runs[pats/paper]" \
+	    "tests/benchmarks/test_smoke.py::test_every_arm_of_a_papers_study_runs[harness/paper]"
 
 # So have Meta-World and robosuite, which bring MuJoCo and OpenCV.
 test-robots:
