@@ -163,7 +163,7 @@ def as_named(setting: Any, value: Any) -> Any:
 
 def is_in_names(setting: Any, value: Any) -> bool:
     """A setting that release 0.1 lacked is part of a run's name only if it is set, so that stored runs keep theirs."""
-    of_papers = ("hill_climb", "search", "bank_tasks", "ablate")
+    of_papers = ("hill_climb", "search", "bank_tasks", "ablate", "near_percentile")
     return value is not None or setting not in ("top_k", "top_p", "min_p", "stop", "source_names", *of_papers)
 
 

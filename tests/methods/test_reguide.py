@@ -11,14 +11,17 @@ import numpy as np
 import pytest
 
 import jaxpo
-from jaxpo import InputError
+from jaxpo import InputError, codec
 from jaxpo.cli import main
 from jaxpo.commands import train
 from jaxpo.context.pretrained import Precedent
 from jaxpo.control import learning
-from jaxpo.control.trajectories import Trajectories, joined
+from jaxpo.control.stored import Interface, Policy
+from jaxpo.control.trajectories import Scale, Trajectories, joined
+from jaxpo.devices.mesh import make_mesh
 from jaxpo.methods import Guidance
 from jaxpo.methods.papers.reguide import dynamics, phases, steering
+from jaxpo.models.diffusion import PolicyNetwork, PolicyShape
 from jaxpo.runs import checkpoint
 from tests import cluster, helpers, robots
 
@@ -64,6 +67,7 @@ def test_the_band_is_percentiles_of_distances_to_other_episodes(gate):
     low, high = np.percentile(distances, [settings.band_low, settings.band_high])
     expected = {"both": (low, high), "lower": (low, np.inf), "upper": (-np.inf, high), "none": (-np.inf, np.inf)}
     np.testing.assert_allclose((found.low[1], found.high[1]), expected[gate], atol=1e-4)
+    assert found.near[1] == pytest.approx(np.percentile(distances, 70), abs=1e-4)
     assert sorted(found.targets[1, :45].tolist()) == sorted(states[phase == 1].tolist())
 
 
@@ -73,6 +77,39 @@ def test_a_phase_advances_after_two_chunks_in_a_row():
         phase, streak = steering.advanced(phase, streak, np.array([is_nearer]))
         seen.append(int(phase[0]))
     assert seen == [0, 0, 0, 1, 1, 2]
+
+
+def steered_between(here, following, near, notes=(0, 1, 0)):
+    """A chunk's notes and actions, where any chunk leads to these squared distances from two phases' one target."""
+    network = PolicyNetwork(PolicyShape(4, 2, 2, 4, 8, 1), "float32", make_mesh({}))
+    scales = (Scale(np.zeros(size, np.float32), np.ones(size, np.float32)) for size in (4, 2))
+    still = jax.tree.map(lambda like: np.zeros(like.shape, np.float32), network.abstract_params())
+    policy = Policy(network, Interface(network.shape, *scales, ()), still, execute=4, denoising_steps=4)
+    weights = dynamics.DynamicsNetwork.beside(policy).abstract_params()
+    weights = jax.tree.map(lambda like: np.full(like.shape, 1e-2, np.float32), weights)  # it hardly moves
+    model = dynamics.Dynamics(jaxpo.Learner(weights, None), np.zeros(64, np.float32), np.ones((), np.float32))
+    targets = np.zeros((2, 1, 64), np.float32)
+    targets[:, 0, 0] = np.sqrt([here, following])
+    bands = np.float32([[1, 1], [20, 20]])
+    found = phases.Phases(targets, *bands, None if near is None else np.float32([99, near]))
+    actor = steering.guided(policy, model, found, Guidance(strength=1e3, guided_steps=2), jax.random.key(0))
+    actions, notes = actor.act(
+        np.zeros((1, 2, 4), np.float32), np.zeros((1, 2), np.uint32), np.int32([notes])
+    )
+    return notes[0].tolist(), actions
+
+
+def test_guidance_is_off_while_the_next_phase_is_near_and_an_episode_advances_only_then():
+    (near, unguided), (far, guided) = steered_between(9, 4, near=5), steered_between(9, 4, near=3)
+    assert (near, far) == ([1, 0, 0], [0, 0, 1]) and (guided != unguided).any()
+    np.testing.assert_array_equal(unguided, steered_between(25, 25, near=3)[1])  # which is outside the band
+    assert steered_between(2, 4, near=5)[0] == [0, 0, 0]  # near, but not yet the nearer
+    assert [steered_between(9, 4, near, notes=(1, 0, 0))[0][2] for near in (5, 3)] == [0, 1]  # in the last phase
+
+
+def test_the_phases_in_a_checkpoint_of_the_first_release_guide_as_they_did():
+    stored = {"type": "record", "class": "jaxpo:Phases", "fields": {"targets": 0, "low": 1, "high": 2}}
+    assert codec.decode(stored, None).near is None and steered_between(9, 4, near=None)[0] == [1, 0, 1]
 
 
 def stages_of(**options):
@@ -106,6 +143,8 @@ def whole_batch(predicted_noise, noise):
         ({"keep": 500}, "--keep 500 is above the 128 episodes"),
         ({"warmup_steps": 2}, "--warmup-steps 2 would fill the stage clone"),
         ({"model": "earlier", "rounds": "none", "clone_steps": None}, "--batch-size has no use"),
+        ({"near_percentile": 101}, "--near-percentile must be from 0 to 100"),
+        ({"guidance": "lpb", "near_percentile": 50}, "--near-percentile has no use with --guidance lpb"),
         ({"band_low": 95}, "--band-low < --band-high"),
         ({"guided_steps": 5}, "--guided-steps 5 is above --denoising-steps"),
         ({"rounds": "none", "steps": 3}, r"--steps is 3, but the stages take 2 in all \(clone 2\)"),

@@ -16,15 +16,20 @@ if TYPE_CHECKING:
     from jaxtyping import Float, Int
 
 _COMPONENTS, _CLUSTERS_PER_PHASE = 8, 5
+_NEAR_PERCENTILE = 70.0
 _FAR = 1e4  # where unused targets stand, beyond the reach of the soft minimum
 
 
 class Phases(NamedTuple):
-    """The targets of each phase in order, and the band of distances in which it guides."""
+    """The targets of each phase in order, the band of distances in which it guides, and the distance that is near.
+
+    `near` is None for LPB, which has no next phase, and in a checkpoint of release 0.1, whose round ends as it began.
+    """
 
     targets: Float[np.ndarray, "P M Z"]
     low: Float[np.ndarray, " P"]
     high: Float[np.ndarray, " P"]
+    near: Float[np.ndarray, " P"] | None = None
 
 
 def discover(
@@ -55,6 +60,7 @@ def summarise(
 ) -> Phases:
     """Up to `size` of each phase's states as its targets, and its band."""
     targets, bands = np.full((phase.max() + 1, size, latents.shape[1]), _FAR, np.float32), []
+    near_percentile = _NEAR_PERCENTILE if settings.near_percentile is None else settings.near_percentile
     for number in range(len(targets)):
         own = np.flatnonzero(phase == number)
         chosen = rng.permutation(own)[:size]
@@ -64,10 +70,10 @@ def summarise(
         squared = scipy.spatial.distance.cdist(latents[own], latents[chosen], "sqeuclidean")
         scores = np.where(is_other | ~is_other.any(1)[:, None], -squared / settings.softness, -np.inf)
         distances = -settings.softness * scipy.special.logsumexp(scores, axis=1)
-        bands.append(np.percentile(distances, [settings.band_low, settings.band_high]))
-    low, high = np.array(bands, np.float32).T
+        bands.append(np.percentile(distances, [settings.band_low, settings.band_high, near_percentile]))
+    low, high, near = np.array(bands, np.float32).T
     low[:], high[:] = low if settings.has_lower_gate else -np.inf, high if settings.has_upper_gate else np.inf
-    return Phases(targets, low, high)
+    return Phases(targets, low, high, near if settings.guidance == "phase" else None)
 
 
 def _components(values: Float[np.ndarray, "S Z"]) -> Float[np.ndarray, "S C"]:

@@ -63,6 +63,8 @@ class Guidance:
         targets: Target states for each phase. LPB has one set, as large as all of them.
         strength: The size of a guidance step, eta.
         softness: The temperature of the minimum over targets, tau.
+        near_percentile: A phase is near within this percentile of its own states' distances; by default 70. While the
+            next phase is near, guidance is off, and only then can an episode enter that phase.
         margin: By how much the next phase must be nearer, for two chunks in a row, to become the current one.
         guided_steps: How many of the last denoising steps are guided; by default a fifth.
     """
@@ -75,6 +77,7 @@ class Guidance:
     targets: int = 50
     strength: float = 10.0
     softness: float = 0.1
+    near_percentile: float | None = None
     margin: float = 0.0
     guided_steps: int | None = None
 
@@ -83,10 +86,12 @@ class Guidance:
         require_at_least(0, strength=self.strength, margin=self.margin)
         require(self.softness > 0, f"--softness must be positive, not {self.softness}.")
         require(0 <= self.band_low < self.band_high <= 100, "The band needs 0 <= --band-low < --band-high <= 100.")
+        near = self.near_percentile
+        require(near is None or 0 <= near <= 100, f"--near-percentile must be from 0 to 100, not {near}.")
         if self.guidance == "none":
             _refuse_changed(self, vars(self).keys() - {"guidance"}, "--guidance none")
         if self.guidance == "lpb":
-            _refuse_changed(self, ["gate", "band_high", "margin"], "--guidance lpb")
+            _refuse_changed(self, ["gate", "band_high", "near_percentile", "margin"], "--guidance lpb")
         if not self.has_lower_gate:
             _refuse_changed(self, ["band_low"], f"--gate {self.gate}")
         if not self.has_upper_gate:

@@ -15,7 +15,7 @@ from jaxpo.control.rollouts import Actor
 from jaxpo.control.stored import Policy
 from jaxpo.devices import hosts
 from jaxpo.devices.mesh import put_on_mesh
-from jaxpo.models.diffusion import PolicyNetwork, denoise
+from jaxpo.models.diffusion import PolicyNetwork, denoise, implied_action
 
 from .dynamics import Dynamics, DynamicsNetwork
 from .phases import Phases
@@ -69,14 +69,23 @@ def _sample(
     policy, phase = network.bind(weights[0]), notes[:, PHASE]
     encoding = policy.encode(observations)
     latent = (encoding - scalars["centre"]) / scalars["unit"]
+    # As in the authors' code, the last phase follows itself, so it is guided only beyond its own `near`.
+    following = jnp.minimum(phase + 1, len(phases.targets) - 1)
 
     def distance(chunks: Array, phase: Array = phase) -> Array:
         return soft_distance(dynamics.predict(weights[1], latent, chunks), phases.targets[phase], scalars["softness"])
 
-    band = {"low": phases.low[phase], "high": phases.high[phase]}
-    guide = functools.partial(rule, distance=distance, strength=scalars["strength"], **band)
+    def guide(noisy: Array, noise: Array, signal: Array) -> tuple[Array, Array]:
+        band = {"low": phases.low[phase], "high": phases.high[phase]}
+        steered, acts = rule(noisy, noise, signal, distance, strength=scalars["strength"], **band)
+        if phases.near is not None:  # or it would pull an episode back to the phase that it is leaving
+            acts &= distance(implied_action(noisy, noise, signal), following) > phases.near[following]
+        return jnp.where(acts[:, None, None], steered, noise), acts
+
     predict_noise = functools.partial(policy.predict_noise, encoding)
     chunks, fired = denoise(predict_noise, network.draws(key, ids, steps), guide, guided_steps)
-    following = jnp.minimum(phase + 1, len(phases.targets) - 1)
-    is_nearer = (following > phase) & (distance(chunks, following) + scalars["margin"] < distance(chunks))
+    to_next = distance(chunks, following)
+    is_nearer = (following > phase) & (to_next + scalars["margin"] < distance(chunks))
+    if phases.near is not None:
+        is_nearer &= to_next < phases.near[following]
     return chunks, jnp.stack([*advanced(phase, notes[:, STREAK], is_nearer), fired], axis=1)
