@@ -54,6 +54,31 @@ class Still:
         return self.reset(seed=0)[0], 0.0, False, False, {"success": False}
 
 
+class Filmed:
+    """A hand must end on the side where the front camera shows a square. The other shows the time and the hand."""
+
+    action_space = types.SimpleNamespace(low=-np.ones(1), high=np.ones(1))
+    spec = types.SimpleNamespace(max_episode_steps=4)
+
+    def reset(self, *, seed):
+        self.goal, self.hand, self.time = np.random.default_rng(seed).choice([-0.5, 0.5]), 0.0, 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.hand, self.time = self.hand + float(action[0]), self.time + 1
+        return self.observe(), 0.0, False, False, {"success": self.time == 4 and self.hand * self.goal > 0}
+
+    def observe(self):
+        front, left = np.zeros((20, 20, 3), np.uint8), 3 if self.goal < 0 else 12
+        front[7:12, left : left + 5] = 255
+        side = np.full((20, 20, 3), [self.time, np.clip(50 * self.hand + 125, 0, 250), 0], np.uint8)
+        return {"hand": np.array([self.hand]), "front": front, "side": side}
+
+
+def filmed():
+    return Filmed()
+
+
 def train(out, **options):
     given = {name: value for name, value in (SMALL | options).items() if value is not None}
     return jaxpo.train("reguide", out=out, **given)

@@ -57,8 +57,8 @@ class ControlContext(StepContext):
         policy, key = self.policy(params), self.sampling_key
         return Actor(lambda observations, ids, notes: (policy.act(observations, key, ids), notes), policy.history)
 
-    def play(self, actor: Actor, seeds: Sequence[int]) -> Rollouts:
-        return rollouts.play(self.setup.world, actor, seeds, self.setup.inputs.parallel_envs)
+    def play(self, actor: Actor, seeds: Sequence[int], retain: rollouts.Retain | None = None) -> Rollouts:
+        return rollouts.play(self.setup.world, actor, seeds, self.setup.inputs.parallel_envs, retain)
 
     def draw(
         self,

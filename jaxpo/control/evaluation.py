@@ -9,6 +9,7 @@ from jaxpo.control import simulators
 from jaxpo.control.context import ControlContext, summarise
 from jaxpo.control.settings import ControlInputs, ControlTraining
 from jaxpo.control.setup import ControlSetup
+from jaxpo.data import benchmarks
 from jaxpo.errors import require_at_least
 from jaxpo.runs import trust
 from jaxpo.runs.record import Record
@@ -37,7 +38,7 @@ def options_of_run(run: Path, record: Record, given: Mapping[str, Any]) -> dict[
     inherited = {field.name for field in dataclasses.fields(ControlInputs)} - {*FIXED, "mesh"}
     options = {name: value for name, value in record["arguments"].items() if name.partition(".")[0] in inherited}
     options |= {"model": str(run.resolve()), "horizon": record["horizon"]}
-    if not simulators.has_expert(options["data"]):
+    if not (simulators.has_expert(options["data"]) or benchmarks.is_benchmark(options["data"])):
         options["data"] = str(Path(record["directory"]) / Path(options["data"]).expanduser())
     if "env" in given:
         return {name: value for name, value in options.items() if not name.startswith("env.")}

@@ -12,19 +12,20 @@ import numpy as np
 
 from jaxpo.context.nonfinite import require_finite
 from jaxpo.control.context import ControlContext
-from jaxpo.control.trajectories import Trajectories
+from jaxpo.control.trajectories import Trajectories, joined
 from jaxpo.devices import meter
 from jaxpo.devices.mesh import batch_shards, put_on_mesh
 from jaxpo.errors import InputError, did_you_mean, require
 from jaxpo.models import diffusion
-from jaxpo.models.diffusion import PolicyNetwork
+from jaxpo.models.diffusion import Observations, PolicyNetwork
 from jaxpo.models.residual import Params
+from jaxpo.models.vision import Cameras
 from jaxpo.runs.procedure import Metrics
 from jaxpo.training.step import Learner, LossFunction, train_step
 from jaxpo.usercode import Function, describe_failure, inputs_of, name_of, split_hyperparameters, unwrap
 
 if TYPE_CHECKING:
-    from jaxtyping import Array
+    from jaxtyping import Array, Float, Int, UInt8
 
 LOSS_INPUTS = ("predicted_noise", "noise", "predicted_action", "action", "signal")
 _AVERAGE_WARM_UP = 0.75  # Diffusion Policy's power
@@ -34,7 +35,7 @@ _AVERAGE_WARM_UP = 0.75  # Diffusion Policy's power
 def update(
     learner: Learner,
     loss_function: LossFunction,
-    examples: Mapping[str, np.ndarray],
+    examples: Mapping[str, np.ndarray | _Crops],
     ctx: ControlContext,
     hyperparameters: Any = None,
     lr: float | None = None,
@@ -48,10 +49,19 @@ def update(
     rows = min(training.micro_batch_size or size, -(-size // shards)) * shards
     order = np.arange(-(-size // rows) * rows).reshape(-1, rows)
     weight, history = ((order < size) / size).astype(np.float32), []
-    for first in range(0, size * training.updates_per_step, size):
-        batch = {name: values[first + order % size] for name, values in examples.items()} | {"weight": weight}
-        placed = put_on_mesh(batch, mesh, None, "batch")
-        learner, metrics = train_step(learner, loss_function, placed, hyperparameters, optimizer.optimizer, settings)
+    firsts, ready = list(range(0, size * training.updates_per_step, size)), []
+
+    def read_next() -> None:
+        if firsts:
+            chosen = firsts.pop(0) + order % size
+            batch = {name: values[chosen] for name, values in examples.items()} | {"weight": weight}
+            ready.append(put_on_mesh(batch, mesh, None, "batch"))
+
+    read_next()
+    while ready:
+        learner, metrics = train_step(
+            learner, loss_function, ready.pop(), hyperparameters, optimizer.optimizer, settings, on_dispatch=read_next
+        )
         require_finite(learner, ctx.step, ctx.step == ctx.setup.steps)
         after_each(learner)
         history.append(metrics)
@@ -69,17 +79,19 @@ def clone(
     lr: float | None = None,
 ) -> tuple[Learner, Params, Metrics]:
     """Train on chunks from each source, which makes up its share of every batch. Returns the new average too."""
-    training, rng = ctx.setup.training, ctx.rng()
-    ends = np.round(np.cumsum([share for _, share in sources]) * training.batch_size).astype(int)
-    parts = [
-        _chunks(episodes, (training.updates_per_step, count), rng, ctx)
-        for (episodes, _), count in zip(sources, np.diff(ends, prepend=0), strict=True)
-    ]
-    observations, action = (np.concatenate(arrays, axis=1) for arrays in zip(*parts, strict=True))
-    observations, action = (array.reshape(-1, *array.shape[2:]) for array in (observations, action))
-    noise = rng.standard_normal(action.shape, np.float32)
-    level = rng.integers(diffusion.NOISE_LEVELS, size=len(action), dtype=np.int32)
-    examples = {"observations": observations, "action": action, "noise": noise, "level": level}
+    training, interface, rng = ctx.setup.training, ctx.setup.interface, ctx.rng()
+    shape, episodes = interface.shape, joined(*(own for own, _ in sources))
+    states = _drawn_states(sources, training.updates_per_step, training.batch_size, rng)
+    action = interface.actions.into(episodes.chunks(states, shape.chunk))
+    examples: dict[str, np.ndarray | _Crops] = {
+        "observations": interface.seen(episodes.histories(states, shape.history)),
+        "action": action,
+        "noise": rng.standard_normal(action.shape, np.float32),
+        "level": rng.integers(diffusion.NOISE_LEVELS, size=len(action), dtype=np.int32),
+    }
+    if shape.cameras is not None:
+        corners = rng.random((len(states), shape.history, shape.cameras.count, 2))
+        examples["images"] = _Crops(episodes, states, corners, shape.cameras)
 
     def follow(learner: Learner) -> None:
         nonlocal average
@@ -91,13 +103,30 @@ def clone(
     return learner, average, metrics
 
 
-def _chunks(
-    episodes: Trajectories, shape: tuple[int, int], rng: np.random.Generator, ctx: ControlContext
-) -> tuple[np.ndarray, np.ndarray]:
-    interface, states = ctx.setup.interface, rng.choice(np.flatnonzero(episodes.left), shape[0] * shape[1])
-    observations = interface.seen(episodes.histories(states, interface.shape.history))
-    actions = interface.actions.into(episodes.chunks(states, interface.shape.chunk))
-    return observations.reshape(*shape, *observations.shape[1:]), actions.reshape(*shape, *actions.shape[1:])
+def _drawn_states(
+    sources: Sequence[tuple[Trajectories, float]], batches: int, size: int, rng: np.random.Generator
+) -> Int[np.ndarray, " N"]:
+    """Batch after batch, numbered as in the sources end to end."""
+    ends = np.round(np.cumsum([share for _, share in sources]) * size).astype(int)
+    first, parts = 0, []
+    for (episodes, _), count in zip(sources, np.diff(ends, prepend=0), strict=True):
+        parts.append(first + rng.choice(np.flatnonzero(episodes.left), (batches, count)))
+        first += len(episodes.actions)
+    return np.concatenate(parts, axis=1).ravel()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Crops:
+    """The examples' images, read a batch at a time. A whole step's would take gigabytes."""
+
+    episodes: Trajectories
+    states: Int[np.ndarray, " N"]
+    corners: Float[np.ndarray, "N W C 2"]
+    cameras: Cameras
+
+    def __getitem__(self, rows: Int[np.ndarray, "*B"]) -> UInt8[np.ndarray, "*B W C Y X 3"]:
+        images = self.episodes.image_histories(self.states[rows.ravel()], self.corners.shape[1])
+        return self.cameras.cropped(images.reshape(*rows.shape, *images.shape[1:]), self.corners[rows])
 
 
 @jax.jit
@@ -116,7 +145,8 @@ class Cloning:
     def __call__(self, params: Params, batch: dict[str, Array], settings: dict[str, Array]) -> tuple[Array, dict]:
         policy, signal = self.network.bind(params), jnp.asarray(diffusion.signals())[batch["level"], None, None]
         noisy = diffusion.noised(batch["action"], batch["noise"], signal)
-        predicted = policy.predict_noise(policy.encode(batch["observations"]), noisy, batch["level"])
+        observations = Observations(batch["observations"], batch.get("images"))
+        predicted = policy.predict_noise(policy.encode(observations), noisy, batch["level"])
         implied = diffusion.implied_action(noisy, predicted, signal)
         offered = batch | {"predicted_noise": predicted, "predicted_action": implied, "signal": signal}
         found = self.loss(*(offered[name] for name in inputs_of(self.loss)), **settings, **dict(self.constants))
@@ -143,6 +173,8 @@ def check_loss(loss: Function, ctx: ControlContext) -> None:
     chunks = np.zeros((3, shape.chunk, shape.action_size), np.float32)
     batch: dict[str, Any] = {"observations": np.zeros((3, shape.history, shape.observation_size), np.float32)}
     batch |= {"action": chunks, "noise": chunks, "level": np.zeros(3, np.int32), "weight": np.ones(3, np.float32)}
+    if shape.cameras is not None:
+        batch["images"] = np.zeros((3, shape.history, shape.cameras.count, *shape.cameras.crop, 3), np.uint8)
     try:
         jax.eval_shape(cloning, ctx.setup.network.abstract_params(), batch, floats)
     except InputError:

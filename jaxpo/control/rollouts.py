@@ -13,6 +13,7 @@ from jaxpo.control.trajectories import Trajectories, joined
 from jaxpo.control.worlds import Segment, World
 from jaxpo.devices import hosts, meter
 from jaxpo.errors import require
+from jaxpo.models.diffusion import Observations
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
@@ -22,33 +23,51 @@ FIRST_SEED = {"demonstrations": 0, "eval": 1_000_000, "test": 2_000_000, "train"
 
 
 class Actor(NamedTuple):
-    """`act(observations [N W O], ids [N 2], notes [N K]) -> (actions [N T A], notes)`.
+    """`act(observations [N W], ids [N 2], notes [N K]) -> (actions [N T A], notes)`.
 
     An id is the episode's seed and its time. Notes start as K zeros, and are what it remembers of an episode.
     """
 
-    act: Callable[[np.ndarray, np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+    act: Callable[[Observations, np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
     history: int
     notes: int = 0
 
 
 class Rollouts(NamedTuple):
-    """`notes` holds, for each state, the actor's notes after it chose that state's action."""
+    """Episodes that were played.
+
+    Attributes:
+        trajectories: Without their images.
+        notes: For each state, the actor's notes after it chose that state's action.
+        retained: What `retain` made of them.
+    """
 
     trajectories: Trajectories
     notes: Int[np.ndarray, "S K"]
+    retained: Trajectories | None
+
+
+# From an episode that has just ended, with its images, to what is kept of it. All of them would not fit in memory.
+Retain = Callable[[Trajectories], Trajectories]
 
 
 @dataclasses.dataclass
 class _Episode:
     seed: int
-    observations: list[Float[np.ndarray, " O"]] = dataclasses.field(default_factory=list)
+    observations: list[Observations] = dataclasses.field(default_factory=list)
     actions: list[Float[np.ndarray, " A"]] = dataclasses.field(default_factory=list)
     notes: list[Int[np.ndarray, " K"]] = dataclasses.field(default_factory=list)
     success: bool = False
+    retained: Trajectories | None = None
+
+    def end(self, retain: Retain | None) -> None:
+        if retain is not None:
+            numbers, images = _stacked(self.observations)
+            self.retained = retain(Trajectories.of_one(numbers, self.actions, self.success, images))
+        self.observations = [Observations(one.numbers) for one in self.observations]
 
 
-def play(world: World, actor: Actor, seeds: Sequence[int], parallel: int) -> Rollouts:
+def play(world: World, actor: Actor, seeds: Sequence[int], parallel: int, retain: Retain | None = None) -> Rollouts:
     """An episode for each seed. When one ends the next takes its place, and each host steps its share of the places."""
     episodes = [_Episode(seed) for seed in seeds]
     waiting, places = episodes[::-1], range(parallel)
@@ -77,9 +96,18 @@ def play(world: World, actor: Actor, seeds: Sequence[int], parallel: int) -> Rol
             episode.notes += [notes[place]] * taken
             episode.success = segment.success
             if segment.ended or len(episode.actions) == world.horizon:
-                del playing[place]
-    trajectories = joined(*(Trajectories.of_one(e.observations, e.actions, e.success) for e in episodes))
-    return Rollouts(trajectories, np.array([note for e in episodes for note in (*e.notes, e.notes[-1])], np.int32))
+                playing.pop(place).end(retain)
+    retained = [e.retained for e in episodes if e.retained is not None]
+    return Rollouts(
+        joined(*(Trajectories.of_one(_stacked(e.observations).numbers, e.actions, e.success) for e in episodes)),
+        np.array([note for e in episodes for note in (*e.notes, e.notes[-1])], np.int32),
+        joined(*retained) if retained else None,
+    )
+
+
+def _stacked(parts: Sequence[Observations]) -> Observations:
+    images = None if parts[0].images is None else np.array([part.images for part in parts])
+    return Observations(np.array([part.numbers for part in parts]), images)
 
 
 @meter.phase("sample")
@@ -87,11 +115,11 @@ def _choose(actor: Actor, playing: dict[int, _Episode], parallel: int) -> tuple[
     """Empty places repeat a full one, so that the batch keeps its shape."""
     rows = [playing.get(place) or next(iter(playing.values())) for place in range(parallel)]
     observations = [
-        [e.observations[max(len(e.actions) - back, 0)] for back in range(actor.history)[::-1]] for e in rows
+        _stacked([e.observations[max(len(e.actions) - back, 0)] for back in range(actor.history)[::-1]]) for e in rows
     ]
     ids = np.array([(e.seed, len(e.actions)) for e in rows], np.uint32)
     notes = np.array([e.notes[-1] if e.notes else np.zeros(actor.notes) for e in rows], np.int32)
-    chunks, notes = actor.act(np.array(observations), ids, notes)
+    chunks, notes = actor.act(_stacked(observations), ids, notes)
     require(np.isfinite(chunks).all(), "The policy gave actions that are not finite. Lower --lr or --strength.")
     return chunks, notes
 
@@ -103,11 +131,11 @@ def record(world: World, count: int) -> Trajectories:
     for seed in range(tries := 4 * count + 10):
         observations, actions, segment = [world.reset(0, seed)], list[np.ndarray](), Segment([], False, False)
         while not segment.ended and len(actions) < world.horizon:
-            actions.append(np.clip(expert(observations[-1]), *world.bounds).astype(np.float32))
+            actions.append(np.clip(expert(observations[-1].numbers), *world.bounds).astype(np.float32))
             segment = world.act(0, actions[-1][None])
             observations += segment.observations
         if segment.success:
-            found.append(Trajectories.of_one(observations, actions, True))
+            found.append(Trajectories.of_one(_stacked(observations).numbers, actions, True))
         if len(found) == count:
             break
     about = f"The expert of {world.name} succeeded {len(found)} times in {tries} tries of {world.horizon} actions"

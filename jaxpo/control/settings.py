@@ -17,11 +17,14 @@ class ControlInputs:
 
     Attributes:
         model: A new policy that is tiny, small or large, or an earlier run's folder.
-        data: An HDF5 file in Robomimic's layout, as FILE or FILE@MASK, or the expert of reach or metaworld:TASK.
+        data: An HDF5 file in Robomimic's layout, as FILE or FILE@MASK; one of its own, as in
+            benchmark:robomimic:task=can; or the expert of reach, track or metaworld:TASK.
         demonstrations: How many to use. By default all of a file's, 10 of an expert's, or the earlier run's.
-        env: reach, metaworld:TASK, a Gymnasium id, or file.py:function that makes one. By default that of --data.
-        observation_keys: The parts of a file's observations to use, in order. By default all but images.
-        horizon: The most actions in an episode. By default the environment's: 200 in Meta-World, 400 in robosuite.
+        env: reach, track, metaworld:TASK, a Gymnasium id, or file.py:function that makes one. By default --data's.
+        observation_keys: The parts of a file's observations to use, in order, which may include images. By default
+            the benchmark's, or else all but images.
+        horizon: The most actions in an episode. By default the benchmark's, or else the environment's: 200 in
+            Meta-World, 400 in robosuite.
         history: Observations that a new policy sees; by default 2.
         chunk: Actions that a new policy predicts at once; by default 16.
         execute: How many of them are taken before it predicts again; by default 8, or the earlier run's.

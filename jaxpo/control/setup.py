@@ -21,6 +21,7 @@ from jaxpo.devices import compiler
 from jaxpo.devices.mesh import make_mesh, parse_mesh
 from jaxpo.errors import did_you_mean, flag, require
 from jaxpo.models.diffusion import SIZES, PolicyNetwork, PolicyShape
+from jaxpo.models.vision import RESNETS, Cameras
 from jaxpo.runs import folder
 from jaxpo.runs.record import Facts
 from jaxpo.runs.workload import EVALUATION, Workload
@@ -67,23 +68,24 @@ class ControlSetup(Workload):
         self.network = PolicyNetwork(self.interface.shape, self.dtype, self.mesh)
 
     def _world(self) -> World:
-        inputs, file = self.inputs, DemonstrationFile(self.inputs.data)
-        keys = inputs.observation_keys or (self.start.interface.keys if self.start else ())
+        inputs = self.inputs
         if simulators.has_expert(inputs.data):
             require(not inputs.observation_keys, f"--observation-keys is for a file, and --data is {inputs.data}.")
             return World(simulators.open_simulator(inputs.env or inputs.data), limit=inputs.horizon)
-        if inputs.env is None:
-            simulator = simulators.from_robomimic(file.env_args, inputs.data)
-        else:
-            simulator = simulators.open_simulator(inputs.env)
-        world = World(simulator, keys, inputs.horizon)
+        file = DemonstrationFile.named(inputs.data)
+        keys = file.keys
+        if self.start is not None and (not keys or self.start.record["arguments"]["data"] == inputs.data):
+            keys = self.start.interface.keys
+        keys = inputs.observation_keys or keys
+        simulator = file.simulator(keys) if inputs.env is None else simulators.open_simulator(inputs.env)
+        world = World(simulator, keys, inputs.horizon or file.horizon)
         return world if keys else dataclasses.replace(world, keys=file.usual_keys(world))
 
     @functools.cached_property
     def demonstrations(self) -> Trajectories:
         inputs, world = self.inputs, self.world
         if not simulators.has_expert(inputs.data):
-            return DemonstrationFile(inputs.data).read(world, inputs.demonstrations)
+            return DemonstrationFile.named(inputs.data).read(world, inputs.demonstrations)
         own = World(simulators.open_simulator(inputs.data), limit=inputs.horizon)
         ours, theirs = ((one.parts, len(one.bounds[0])) for one in (own, world))
         about = f"The expert of {own.name} has observations and actions of sizes {ours}"
@@ -116,7 +118,10 @@ class ControlSetup(Workload):
         sizes = self.demonstrations.observations.shape[1], self.demonstrations.actions.shape[1]
         lengths = {name: getattr(self.inputs, name) or usual for name, usual in _USUAL.items()}
         width, depth = SIZES[self.inputs.model]
-        shape = PolicyShape(*sizes, **lengths, width=width, depth=depth)
+        cameras = None
+        if images := list(self.world.cameras.values()):
+            cameras = Cameras(len(images), images[0][0], images[0][1], *RESNETS[self.inputs.model])
+        shape = PolicyShape(*sizes, **lengths, width=width, depth=depth, cameras=cameras)
         return Interface(shape, *scales_for(self.demonstrations, *self.world.bounds), self.world.keys)
 
     def _checked(self, stored: Interface) -> Interface:
@@ -124,13 +129,18 @@ class ControlSetup(Workload):
         for name in _USUAL:
             given, own = getattr(self.inputs, name), getattr(shape, name)
             require(given in (None, own), f"{about} has {flag(name)} {own}, not {given}.")
-        ours = shape.observation_size, shape.action_size
-        theirs = len(self.world.reset(0, 0)), len(self.world.bounds[0])
+        has_same_keys = not (stored.keys and self.world.keys) or stored.keys == self.world.keys
+        require(has_same_keys, f"{about} has --observation-keys {','.join(stored.keys)}.")
+        numbers, images = self.world.example
+        ours, theirs = (shape.observation_size, shape.action_size), (len(numbers), len(self.world.bounds[0]))
         require(
             ours == theirs, f"{about} has observations and actions of sizes {ours}, but {self.world.name} has {theirs}."
         )
-        has_same_keys = not (stored.keys and self.world.keys) or stored.keys == self.world.keys
-        require(has_same_keys, f"{about} has --observation-keys {','.join(stored.keys)}.")
+        wanted = None if shape.cameras is None else (shape.cameras.count, shape.cameras.height, shape.cameras.width)
+        found = None if images is None else images.shape[:3]
+        require(
+            wanted == found, f"{about} has the cameras, height and width {wanted}, but {self.world.name} has {found}."
+        )
         return stored
 
     @property

@@ -1,5 +1,6 @@
 """What `--env` names: a Gymnasium environment, or something with its `reset`, `step` and `action_space`."""
 
+import atexit
 import dataclasses
 import functools
 import importlib
@@ -7,17 +8,18 @@ import json
 import logging
 import types
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxpo.control import reach
+from jaxpo.control import reach, track
 from jaxpo.errors import InputError, Unavailable, did_you_mean, first_line, missing_extra, require
 from jaxpo.usercode import Function, name_of
 
 METAWORLD = "metaworld:"
 _ROBOMIMIC_KEYS = ("eef_pos", "eef_quat", "gripper_qpos")  # of each robot, beside `object`
+_IMAGE = "_image"  # after a camera's name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Simulator:
 
 
 def has_expert(name: str) -> bool:
-    return name == "reach" or name.startswith(METAWORLD)
+    return name in ("reach", "track") or name.startswith(METAWORLD)
 
 
 def open_simulator(env: str | Function) -> Simulator:
@@ -54,6 +56,8 @@ def open_simulator(env: str | Function) -> Simulator:
 def _named(name: str) -> Simulator:
     if name == "reach":
         return Simulator(name, reach.Reach, reach.HORIZON, reach.expert, {"x": 0, "y": 1})
+    if name == "track":
+        return Simulator(name, track.Track, track.HORIZON, track.expert, {"x": 0, "y": 1})
     if name.startswith(METAWORLD):
         return _metaworld(name.removeprefix(METAWORLD))
     gymnasium = imported("gymnasium", f"--env {name}", "control")
@@ -62,7 +66,7 @@ def _named(name: str) -> Simulator:
         try:
             return gymnasium.make(name)
         except (gymnasium.error.Error, ImportError) as error:
-            kinds = "reach, metaworld:TASK, a Gymnasium id or file.py:function"
+            kinds = "reach, track, metaworld:TASK, a Gymnasium id or file.py:function"
             raise InputError(f"--env {name}: {first_line(error)} Give {kinds}.") from error
 
     return Simulator(name, make)
@@ -105,8 +109,8 @@ class _MetaWorld:
         return self._env.reset()
 
 
-def from_robomimic(env_args: Mapping[str, Any], source: str) -> Simulator:
-    """The environment that a file says it was recorded in."""
+def from_robomimic(env_args: Mapping[str, Any], source: str, keys: Sequence[str] = ()) -> Simulator:
+    """The environment that a file says it was recorded in. It renders only the cameras among `keys`."""
     name, kind, settings = env_args.get("env_name"), env_args.get("type"), env_args.get("env_kwargs", {})
     is_known = isinstance(name, str) and isinstance(settings, dict) and kind in (1, 2)
     require(is_known, f"{source} does not name a robosuite or Gymnasium environment in its env_args. Give --env.")
@@ -115,7 +119,12 @@ def from_robomimic(env_args: Mapping[str, Any], source: str) -> Simulator:
         is_plain = ":" not in str(name) and not settings
         require(is_plain, f"{source} names the environment {name} with a module or settings. Give --env.")
         return _named(name)
-    return _robosuite(name, json.dumps(settings, sort_keys=True))
+    cameras = [key.removesuffix(_IMAGE) for key in keys if key.endswith(_IMAGE)]
+    shown: dict[str, Any] = {"has_renderer": False}
+    shown |= {"has_offscreen_renderer": bool(cameras), "use_camera_obs": bool(cameras)}
+    if cameras:
+        shown |= {"camera_names": cameras, "camera_depths": False, "render_gpu_device_id": -1}
+    return _robosuite(name, json.dumps(settings | shown, sort_keys=True))
 
 
 @functools.lru_cache(maxsize=2)
@@ -123,8 +132,8 @@ def _robosuite(name: str, settings: str) -> Simulator:
     logging.getLogger("robosuite_logs").disabled = True  # a line or more at every reset
     robosuite = imported("robosuite", f"The robosuite task {name}", "robosuite")
     require(name in robosuite.ALL_ENVIRONMENTS, f"robosuite has no task {name!r}.")
-    headless = {"has_renderer": False, "has_offscreen_renderer": False, "use_camera_obs": False}
-    chosen = json.loads(settings) | headless | {"use_object_obs": True, "ignore_done": True}
+    _release_renderers()
+    chosen = json.loads(settings) | {"use_object_obs": True, "ignore_done": True}
     if "type" in (controller := chosen.get("controller_configs") or {}) and "body_parts" not in controller:
         # Recorded before robosuite 1.5, with one controller for the whole robot.
         factory = importlib.import_module("robosuite.controllers.composite.composite_controller_factory")
@@ -140,8 +149,13 @@ class _Robosuite:
     def __init__(self, env: Any) -> None:
         self._env = env
         self.action_space = types.SimpleNamespace(low=env.action_spec[0], high=env.action_spec[1])
+        _renderers[self] = env.sim._render_context_offscreen
+        atexit.register(_release_renderers)  # only now, so that it runs before robosuite closes the display
 
     def reset(self, *, seed: int) -> Any:
+        if self._env.hard_reset:
+            self.release_renderer()
+        self._draw_here()
         # It draws from NumPy's global generator, or in later releases from its own, which its parts share.
         before = np.random.get_state()
         np.random.seed(seed)
@@ -150,11 +164,37 @@ class _Robosuite:
             return self._renamed(self._env.reset()), {}
         finally:
             np.random.set_state(before)
+            _renderers[self] = self._env.sim._render_context_offscreen
 
     def step(self, action: np.ndarray) -> Any:
+        self._draw_here()
         observation, reward, _, _ = self._env.step(action)
         return self._renamed(observation), reward, False, False, {"success": self._env._check_success()}
 
+    def _draw_here(self) -> None:
+        if (renderer := _renderers.get(self)) is not None:
+            renderer.gl_ctx.make_current()
+
+    def release_renderer(self) -> None:
+        """The next reset makes a new one."""
+        self._draw_here()
+        if (renderer := _renderers.pop(self, None)) is not None:
+            renderer.con.free()
+            renderer.gl_ctx.free()
+            self._env.sim._render_context_offscreen = None
+
     @staticmethod
     def _renamed(observation: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return {"object" if key == "object-state" else key: value for key, value in observation.items()}
+        """OpenGL's images start at the bottom, and Robomimic's at the top."""
+        found = {key: value[::-1] if key.endswith(_IMAGE) else value for key, value in observation.items()}
+        return {"object" if key == "object-state" else key: value for key, value in found.items()}
+
+
+# robosuite draws in whichever OpenGL context is current, and a renderer that is garbage collected deletes its textures
+# there too. With several environments that spoils the others' images, so each renderer is held here until it is freed.
+_renderers: dict[_Robosuite, Any] = {}
+
+
+def _release_renderers() -> None:
+    for env in list(_renderers):
+        env.release_renderer()

@@ -17,16 +17,17 @@ from jaxpo.control.trajectories import Scale, Trajectories
 from jaxpo.devices import hosts
 from jaxpo.devices.mesh import make_mesh, put_on_mesh
 from jaxpo.errors import require
-from jaxpo.models.diffusion import PolicyNetwork, PolicyShape, sample_chunks
+from jaxpo.models.diffusion import Observations, PolicyNetwork, PolicyShape, sample_chunks
 from jaxpo.models.hub import read_json
 from jaxpo.models.residual import Params
+from jaxpo.models.vision import Cameras
 from jaxpo.runs import checkpoint, folder
 from jaxpo.runs.record import Record, run_identity
 
 if TYPE_CHECKING:
-    from jaxtyping import Float, Int
+    from jaxtyping import Float, Int, UInt8
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which added cameras
 DIFFUSION_POLICY = "diffusion policy"
 POLICY = "policy.json"
 AVERAGE, KEPT = "average", "kept"
@@ -71,9 +72,9 @@ class StoredPolicy:
             version <= FORMAT_VERSION, f"The policy of {name} has format version {version}. Upgrade jaxpo to read it."
         )
         scales = (Scale(*np.array(stored[part], np.float32)) for part in ("observations", "actions"))
-        return StoredPolicy(
-            run, saved[-1], Interface(PolicyShape(**stored["shape"]), next(scales), next(scales), tuple(stored["keys"]))
-        )
+        cameras = stored["shape"].pop("cameras", None)
+        shape = PolicyShape(**stored["shape"], cameras=None if cameras is None else Cameras(**cameras))
+        return StoredPolicy(run, saved[-1], Interface(shape, next(scales), next(scales), tuple(stored["keys"])))
 
     @functools.cached_property
     def record(self) -> Record:
@@ -110,20 +111,35 @@ class Policy:
     def observation_keys(self) -> tuple[str, ...]:
         return self.interface.keys
 
-    def __call__(self, observations: Float[Any, "N W O"], key: jax.Array) -> Float[np.ndarray, "N T A"]:
+    def __call__(
+        self, observations: Float[Any, "N W O"], key: jax.Array, images: UInt8[Any, "N W C Y X 3"] | None = None
+    ) -> Float[np.ndarray, "N T A"]:
         """The next actions in N environments, from the latest `history` observations of each, oldest first."""
-        observations = np.asarray(observations, np.float32)
-        wanted = self.history, self.interface.shape.observation_size
+        observations, shape = np.asarray(observations, np.float32), self.interface.shape
+        wanted = self.history, shape.observation_size
         about = f"The observations must have the shape (N, {wanted[0]}, {wanted[1]})"
         require(observations.shape[1:] == wanted, f"{about}, not {observations.shape}.")
-        return self.act(observations, key, np.arange(2 * len(observations), dtype=np.uint32).reshape(-1, 2))
+        if (cameras := shape.cameras) is None:
+            require(images is None, "This policy has no cameras, so it takes no images.")
+        else:
+            size = len(observations), self.history, cameras.count, cameras.height, cameras.width, 3
+            images = np.asarray(images)
+            require(images.shape == size and images.dtype == np.uint8, f"Give images as uint8 of the shape {size}.")
+        ids = np.arange(2 * len(observations), dtype=np.uint32).reshape(-1, 2)
+        return self.act(Observations(observations, images), key, ids)
 
-    def act(self, observations: np.ndarray, key: jax.Array, ids: Int[np.ndarray, "N 2"]) -> Float[np.ndarray, "N T A"]:
+    def act(
+        self, observations: Observations, key: jax.Array, ids: Int[np.ndarray, "N 2"]
+    ) -> Float[np.ndarray, "N T A"]:
         seen, placed_ids = self.placed(observations, ids)
         return self.executed(sample_chunks(self.network, self.denoising_steps, self.params, seen, key, placed_ids))
 
-    def placed(self, observations: Float[np.ndarray, "N W O"], *others: np.ndarray) -> tuple[jax.Array, ...]:
-        return put_on_mesh((self.interface.seen(observations), *others), self.network.mesh, "batch")
+    def placed(self, observations: Observations, *others: np.ndarray) -> tuple[Any, ...]:
+        """As the network takes them: scaled, cropped at the centre, and on the mesh."""
+        (numbers, images), cameras = observations, self.interface.shape.cameras
+        if cameras is not None and images is not None:
+            images = cameras.cropped(images)
+        return put_on_mesh((Observations(self.interface.seen(numbers), images), *others), self.network.mesh, "batch")
 
     def executed(self, chunks: Float[jax.Array, "N H A"]) -> Float[np.ndarray, "N T A"]:
         return self.interface.actions.out_of(np.clip(hosts.fetch(chunks)[:, : self.execute], -1, 1))
@@ -134,7 +150,10 @@ def holds_policy(path: Path) -> bool:
 
 
 def load_policy(run: str | os.PathLike[str]) -> Policy:
-    """A run's newest policy, without guidance: `policy(observations [N, history, O], key)` gives actions."""
+    """A run's newest policy, without guidance: `policy(observations [N, history, O], key)` gives actions.
+
+    A policy with cameras also takes `images [N, history, cameras, height, width, 3]`.
+    """
     stored = StoredPolicy.open(run)
     network = PolicyNetwork(stored.interface.shape, stored.record["arguments"]["dtype"], make_mesh({}))
     return Policy(network, stored.interface, stored.weights(network), **stored.record["sampler"])

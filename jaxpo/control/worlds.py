@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxpo.control.simulators import Simulator
 from jaxpo.errors import InputError, did_you_mean, require
+from jaxpo.models.diffusion import Observations
 from jaxpo.usercode import describe_failure
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ _SUCCESS_KEYS = ("success", "is_success")
 class Segment(NamedTuple):
     """The observation after each action that was taken, and how the episode stands then."""
 
-    observations: list[np.ndarray]
+    observations: list[Observations]
     success: bool
     ended: bool
 
@@ -33,7 +34,8 @@ class World:
     """Numbered copies of one environment. An episode ends at its first success.
 
     Attributes:
-        keys: The parts of an observation that is a dict, in the order in which they are joined.
+        keys: The parts of an observation that is a dict, in the order in which they are joined. Those with three
+            axes are cameras.
         limit: What `--horizon` gave.
     """
 
@@ -63,11 +65,33 @@ class World:
     @functools.cached_property
     def parts(self) -> dict[str, int] | int:
         """The size of each part of an observation that is a dict, or else of the whole."""
+        if isinstance(self._example, Mapping):
+            return {key: np.size(value) for key, value in self._example.items()}
+        return np.size(self._example)
+
+    @functools.cached_property
+    def cameras(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each camera's images."""
+        if not isinstance(self._example, Mapping):
+            return {}
+        images = {key: np.asarray(self._example[key]) for key in self.keys if np.ndim(self._example.get(key, 0)) == 3}
+        for key, image in images.items():
+            about = f"The image {key} of {self.name} must be uint8 of shape (height, width, 3)"
+            require(image.dtype == np.uint8 and image.shape[2] == 3, f"{about}, not {image.dtype} of {image.shape}.")
+        shapes = {key: image.shape for key, image in images.items()}
+        require(len(set(shapes.values())) <= 1, f"The images of {self.name} must all have one size, and are {shapes}.")
+        has_numbers = not shapes or len(shapes) < len(self.keys)
+        require(has_numbers, "--observation-keys needs a part that is no image, such as the hand's position.")
+        return shapes
+
+    @property
+    def example(self) -> Observations:
+        return self._observed(self._example)
+
+    @functools.cached_property
+    def _example(self) -> Any:
         with self._blamed("reset"):
-            observation, _ = self._env(0).reset(seed=0)
-            if isinstance(observation, Mapping):
-                return {key: np.size(value) for key, value in observation.items()}
-            return np.size(observation)
+            return self._env(0).reset(seed=0)[0]
 
     def check(self) -> None:
         """Some environments give their success signal only as an episode ends, so this plays up to a whole one."""
@@ -82,9 +106,9 @@ class World:
                 break
         raise InputError(f"The environment {self.name} gives no success signal: put success or is_success in its info.")
 
-    def reset(self, copy: int, seed: int) -> Float[np.ndarray, " O"]:
+    def reset(self, copy: int, seed: int) -> Observations:
         with self._blamed("reset"):
-            return self._flat(self._env(copy).reset(seed=seed)[0])
+            return self._observed(self._env(copy).reset(seed=seed)[0])
 
     def act(self, copy: int, actions: Float[np.ndarray, "T A"]) -> Segment:
         observations = []
@@ -95,20 +119,24 @@ class World:
                 return Segment(observations, success, True)
         return Segment(observations, False, False)
 
-    def _step(self, copy: int, action: np.ndarray) -> tuple[np.ndarray, bool, Mapping[str, Any]]:
+    def _step(self, copy: int, action: np.ndarray) -> tuple[Observations, bool, Mapping[str, Any]]:
         with self._blamed("step"):
             observation, _, terminated, truncated, info = self._env(copy).step(action.copy())
-            return self._flat(observation), bool(terminated or truncated), info or {}
+            return self._observed(observation), bool(terminated or truncated), info or {}
 
-    def _flat(self, observation: Any) -> Float[np.ndarray, " O"]:
+    def _observed(self, observation: Any) -> Observations:
+        images = None
         if isinstance(observation, Mapping):
             for key in self.keys:
                 if key not in observation:
                     raise InputError(f"{self.name} does not observe {key!r}.{did_you_mean(key, observation)}")
-            observation = np.concatenate([np.ravel(observation[key]) for key in self.keys])
-        flat = np.array(observation, np.float32).ravel()
-        require(np.isfinite(flat).all(), f"The environment {self.name} gave an observation that is not finite.")
-        return flat
+            if self.cameras:
+                images = np.stack([observation[key] for key in self.cameras])
+            observation = np.concatenate([np.ravel(observation[key]) for key in self.keys if key not in self.cameras])
+        numbers = np.array(observation, np.float32).ravel()
+        if not np.isfinite(numbers).all():
+            raise InputError(f"The environment {self.name} gave an observation that is not finite.")
+        return Observations(numbers, images)
 
     def _env(self, copy: int) -> Any:
         if copy not in self.simulator.pool:

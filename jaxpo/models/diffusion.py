@@ -1,6 +1,7 @@
 """A diffusion policy over chunks of actions (arXiv 2303.04137), and DDPM's sampler.
 
 Axes: N chunks of H actions of A numbers, from W observations of O numbers, through latents of Z; K denoising steps.
+An observation may also have images from C cameras, of Y by X pixels.
 `signal` is the share of a noisy chunk's variance that is the action's, which the papers write as alpha bar.
 """
 
@@ -9,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +19,10 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxpo.models.residual import Network, Residual
+from jaxpo.models.vision import KEYPOINT_FEATURES, CameraEncoder, Cameras
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike, Bool, Float, Int
+    from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt8
 
 NOISE_LEVELS = 100
 LATENT_SIZE = 64
@@ -75,6 +77,13 @@ def denoise(
     return carry
 
 
+class Observations(NamedTuple):
+    """One or many. The numbers are all that is no image, end to end."""
+
+    numbers: Float[Any, "*N O"]
+    images: UInt8[Any, "*N C Y X 3"] | None = None
+
+
 @dataclasses.dataclass(frozen=True)
 class PolicyShape:
     observation_size: int
@@ -83,23 +92,50 @@ class PolicyShape:
     chunk: int
     width: int
     depth: int
+    cameras: Cameras | None = None
+
+    @property
+    def latent_size(self) -> int:
+        if self.cameras is None:
+            return LATENT_SIZE
+        return self.cameras.count * self.cameras.features + self.observation_size
 
 
 class DiffusionPolicy(nnx.Module):
     def __init__(self, shape: PolicyShape, dtype: str, rngs: nnx.Rngs) -> None:
         flat = shape.chunk * shape.action_size
-        self.encoder = Residual(shape.history * shape.observation_size, LATENT_SIZE, shape.width, 1, dtype, rngs)
-        self.denoiser = Residual(flat + LATENT_SIZE + 2 * _FREQUENCIES, flat, shape.width, shape.depth, dtype, rngs)
+        if shape.cameras is None:
+            self.encoder = Residual(shape.history * shape.observation_size, LATENT_SIZE, shape.width, 1, dtype, rngs)
+            encoded = LATENT_SIZE
+        else:
+            self.cameras = nnx.List([CameraEncoder(shape.cameras, dtype, rngs) for _ in range(shape.cameras.count)])
+            encoded = shape.history * (shape.cameras.count * KEYPOINT_FEATURES + shape.observation_size)
+        self.denoiser = Residual(flat + encoded + 2 * _FREQUENCIES, flat, shape.width, shape.depth, dtype, rngs)
 
-    def encode(self, observations: Float[Array, "N W O"]) -> Float[Array, "N Z"]:
-        return self.encoder(observations.reshape(len(observations), -1))
+    def encode(self, observations: Observations) -> Float[Array, "N E"]:
+        """What the denoiser is told of the W observations."""
+        numbers, images = observations
+        parts = [numbers.reshape(len(numbers), -1)]
+        if images is None:
+            return self.encoder(parts[0])
+        frames = images.reshape(-1, *images.shape[2:])
+        parts += [camera(frames[:, number]).reshape(len(numbers), -1) for number, camera in enumerate(self.cameras)]
+        return jnp.concatenate(parts, axis=1)
+
+    def latent(self, observations: Observations) -> Float[Array, "N Z"]:
+        """The state that guidance works on. With cameras, it is of the latest observation alone."""
+        numbers, images = observations
+        if images is None:
+            return self.encode(observations)
+        views = [camera.pooled(images[:, -1, number]) for number, camera in enumerate(self.cameras)]
+        return jnp.concatenate([*views, numbers[:, -1]], axis=1)
 
     def predict_noise(
-        self, latent: Float[Array, "N Z"], noisy: Float[Array, "N H A"], level: Int[Array, " #N"]
+        self, encoding: Float[Array, "N E"], noisy: Float[Array, "N H A"], level: Int[Array, " #N"]
     ) -> Float[Array, "N H A"]:
         level = jnp.broadcast_to(level, len(noisy))
         angles = level[:, None] * np.geomspace(1, 1 / NOISE_LEVELS, _FREQUENCIES, dtype=np.float32)
-        inputs = jnp.concatenate([noisy.reshape(len(noisy), -1), latent, jnp.sin(angles), jnp.cos(angles)], axis=1)
+        inputs = jnp.concatenate([noisy.reshape(len(noisy), -1), encoding, jnp.sin(angles), jnp.cos(angles)], axis=1)
         signal = jnp.asarray(signals())[level, None, None]
         # At high noise the answer is nearly the input. Adding that in spares the network from learning to copy it.
         return jnp.sqrt(1 - signal) * noisy + jnp.sqrt(signal) * self.denoiser(inputs).reshape(noisy.shape)
@@ -126,7 +162,7 @@ class PolicyNetwork(Network):
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def sample_chunks(
-    network: PolicyNetwork, steps: int, params: dict, observations: Float[Array, "N W O"], key: Array, ids: Array
+    network: PolicyNetwork, steps: int, params: dict, observations: Observations, key: Array, ids: Array
 ) -> Float[Array, "N H A"]:
     policy = network.bind(params)
     return denoise(
@@ -135,5 +171,5 @@ def sample_chunks(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def encode(network: PolicyNetwork, params: dict, observations: Float[Array, "N W O"]) -> Float[Array, "N Z"]:
-    return network.bind(params).encode(observations)
+def latents(network: PolicyNetwork, params: dict, observations: Observations) -> Float[Array, "N Z"]:
+    return network.bind(params).latent(observations)

@@ -21,6 +21,7 @@ class Journal:
         dependencies: Digests of texts that a resume must find unchanged.
         measures: For a held-out metric, a digest of what computes it, so that a sweep compares only like with like.
         headlines: The method's own metrics that the progress line and the report lead with.
+        row_rewards: Each held-out task's, from an evaluation that returns no episodes.
         set_up_metrics: Of long work in `init`.
         calls_rewards: Whether any slot has a use for `--reward-threads`.
         recording: Of the latest samples, until an update takes it.
@@ -34,6 +35,7 @@ class Journal:
     dependencies: dict[str, str] = dataclasses.field(default_factory=dict)
     measures: dict[str, str] = dataclasses.field(default_factory=dict)
     headlines: list[str] = dataclasses.field(default_factory=list)
+    row_rewards: list[float] = dataclasses.field(default_factory=list)
     set_up_metrics: dict[str, float] | None = None
     calls_rewards: bool = False
     recording: Recording | None = None

@@ -152,7 +152,8 @@ class Loop:
                 episodes, by_name[name] = self.method.evaluate(now.state, own, ctx)
                 lines += map(samples.sample_line, episodes[: _LOGGED_HELD_OUT_EPISODES // len(sets)])
                 events += ctx.journal.events
-                row_rewards.setdefault(role, {})[name] = [sum(own) / len(own) for own in rewards_by_group(episodes)]
+                of_episodes = [sum(own) / len(own) for own in rewards_by_group(episodes)]
+                row_rewards.setdefault(role, {})[name] = of_episodes or ctx.journal.row_rewards
             found = by_name[""] if "" in by_name else over_sets(by_name)
             metrics = {f"{role}/{name}": value for name, value in found.items()}
             with SAVING:

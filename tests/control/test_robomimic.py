@@ -76,6 +76,12 @@ def test_actions_outside_the_bounds_are_clipped_with_a_warning(tmp_path, caplog)
     assert opened(file).demonstrations.actions[0].tolist() == [0, 1] and "25.0% of the actions" in caplog.text
 
 
+def test_a_horizon_below_the_demonstrations_length_gets_a_warning(tmp_path, caplog):
+    file = robots.write_file(tmp_path / "d.hdf5", [episode()])
+    assert opened(file) and not caplog.text
+    assert opened(file, horizon=2) and "usually takes 3 actions, but an episode ends after 2" in caplog.text
+
+
 def test_a_sweep_notices_an_edit_of_a_file_that_it_takes_part_of(tmp_path):
     files = [robots.write_file(tmp_path / f"{number}.hdf5", [episode(number)]) for number in range(2)]
     assert content_of(files[0]) == content_of(f"{files[0]}@train") != content_of(f"{files[1]}@train")

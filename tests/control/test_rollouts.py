@@ -31,12 +31,13 @@ class Counter:
 @pytest.mark.parametrize("parallel", [1, 3, 8])
 def test_episodes_end_at_success_or_the_horizon_whatever_plays_beside_them(parallel):
     def act(observations, ids, notes):
+        observations = observations.numbers
         assert observations.shape == (parallel, 2, 2) and (observations[:, 1] == ids).all()
         assert (observations[:, 0, 1] == np.maximum(ids[:, 1].astype(int) - 1, 0)).all()
         return np.ones((parallel, 3, 1)), notes + 1
 
     seeds, world = [4, 20, 1, 7, 6], World(open_simulator(Counter), limit=7)
-    played, notes = rollouts.play(world, Actor(act, history=2, notes=1), seeds, parallel)
+    played, notes, _ = rollouts.play(world, Actor(act, history=2, notes=1), seeds, parallel)
     assert played.success.tolist() == [True, False, True, True, True] and (played.sizes - 1).tolist() == [4, 7, 1, 7, 6]
     assert played.observations.tolist() == [[seed, time] for seed in seeds for time in range(min(seed, 7) + 1)]
     assert notes[:7, 0].tolist() == [1, 1, 1, 2, 2, 1, 1] and len(notes) == len(played.actions)
@@ -59,9 +60,18 @@ def test_scales_span_the_data_and_do_not_magnify_a_number_that_hardly_moved():
 
 def test_the_reaching_expert_always_succeeds_and_passes_on_both_sides():
     recorded = rollouts.record(world := World(open_simulator("reach")), 200)
-    assert recorded.observations[recorded.time == 0].tolist() == [world.reset(0, seed).tolist() for seed in range(200)]
+    assert recorded.observations[recorded.time == 0].tolist() == [
+        world.reset(0, n).numbers.tolist() for n in range(200)
+    ]
     beside = recorded.observations[np.abs(recorded.observations[:, 1]) < 0.05, 0]
     assert np.abs(beside).min() > 0.2 and 0.3 < (beside > 0).mean() < 0.7
+
+
+def test_the_tracks_expert_succeeds_where_its_actions_replayed_in_another_wind_often_fail():
+    recorded = rollouts.record(world := World(open_simulator("track")), 50)
+    assert recorded.observations[recorded.time == 0].tolist() == [world.reset(0, n).numbers.tolist() for n in range(50)]
+    replayed = [(world.reset(0, seed), world.act(0, recorded.take([0]).actions))[1].success for seed in range(50)]
+    assert replayed[0] and 0.1 < np.mean(replayed) < 0.7
 
 
 def changed(**members):

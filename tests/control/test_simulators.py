@@ -25,7 +25,7 @@ LIFT = {"type": 1, "env_name": "Lift", "env_kwargs": SETTINGS}
 def assert_resets_leave_nothing(world):
     actions = np.random.default_rng(0).uniform(*world.bounds, (20, len(world.bounds[0])))
     first, other, again, copy = (
-        np.array([world.reset(place, seed), *world.act(place, actions).observations])
+        np.array([one.numbers for one in (world.reset(place, seed), *world.act(place, actions).observations)])
         for place, seed in ((0, 5), (0, 6), (0, 5), (1, 5))
     )
     assert (first == again).all() and (first == copy).all() and (first[0] != other[0]).any()
@@ -85,7 +85,7 @@ def test_a_file_recorded_from_robosuites_lift_trains(tmp_path):
 
     # The file's actions, played again through the adapter, lift the cube.
     world = World(simulator, policy.observation_keys)
-    start = world.reset(0, 1)
+    start = world.reset(0, 1).numbers
     np.testing.assert_allclose(start[:10], episodes[1]["obs/object"][0], atol=1e-6)
     assert world.act(0, episodes[1]["actions"]).success
     assert_resets_leave_nothing(world)

@@ -16,12 +16,13 @@ from jaxpo.cli import main
 from jaxpo.commands import train
 from jaxpo.context.pretrained import Precedent
 from jaxpo.control import learning
+from jaxpo.control.rollouts import Rollouts
 from jaxpo.control.stored import Interface, Policy
 from jaxpo.control.trajectories import Scale, Trajectories, joined
 from jaxpo.devices.mesh import make_mesh
 from jaxpo.methods import Guidance
 from jaxpo.methods.papers.reguide import dynamics, phases, steering
-from jaxpo.models.diffusion import PolicyNetwork, PolicyShape
+from jaxpo.models.diffusion import Observations, PolicyNetwork, PolicyShape
 from jaxpo.runs import checkpoint
 from tests import cluster, helpers, robots
 
@@ -79,7 +80,7 @@ def test_a_phase_advances_after_two_chunks_in_a_row():
     assert seen == [0, 0, 0, 1, 1, 2]
 
 
-def steered_between(here, following, near, notes=(0, 1, 0)):
+def steered_between(here, following, near, notes=(0, 1, 0, 0)):
     """A chunk's notes and actions, where any chunk leads to these squared distances from two phases' one target."""
     network = PolicyNetwork(PolicyShape(4, 2, 2, 4, 8, 1), "float32", make_mesh({}))
     scales = (Scale(np.zeros(size, np.float32), np.ones(size, np.float32)) for size in (4, 2))
@@ -91,25 +92,34 @@ def steered_between(here, following, near, notes=(0, 1, 0)):
     targets = np.zeros((2, 1, 64), np.float32)
     targets[:, 0, 0] = np.sqrt([here, following])
     bands = np.float32([[1, 1], [20, 20]])
-    found = phases.Phases(targets, *bands, None if near is None else np.float32([99, near]))
+    found = phases.Phases(targets, *bands, None if near is None else np.float32([8, near]))
     actor = steering.guided(policy, model, found, Guidance(strength=1e3, guided_steps=2), jax.random.key(0))
     actions, notes = actor.act(
-        np.zeros((1, 2, 4), np.float32), np.zeros((1, 2), np.uint32), np.int32([notes])
+        Observations(np.zeros((1, 2, 4), np.float32)), np.zeros((1, 2), np.uint32), np.int32([notes])
     )
     return notes[0].tolist(), actions
 
 
 def test_guidance_is_off_while_the_next_phase_is_near_and_an_episode_advances_only_then():
     (near, unguided), (far, guided) = steered_between(9, 4, near=5), steered_between(9, 4, near=3)
-    assert (near, far) == ([1, 0, 0], [0, 0, 1]) and (guided != unguided).any()
+    assert (near, far) == ([1, 0, 0, 0], [0, 0, 1, 0]) and (guided != unguided).any()
     np.testing.assert_array_equal(unguided, steered_between(25, 25, near=3)[1])  # which is outside the band
-    assert steered_between(2, 4, near=5)[0] == [0, 0, 0]  # near, but not yet the nearer
-    assert [steered_between(9, 4, near, notes=(1, 0, 0))[0][2] for near in (5, 3)] == [0, 1]  # in the last phase
+    assert steered_between(2, 4, near=5)[0] == [0, 0, 0, 0]  # near, but not yet the nearer
+    assert [steered_between(9, 4, near, notes=(1, 0, 0, 0))[0][2] for near in (5, 3)] == [0, 1]  # in the last phase
+
+
+def test_recovered_is_the_share_of_guided_chunks_that_leave_the_state_near_its_phase():
+    cases = [(7, 1), (9, 1), (7, 0)]
+    assert [steered_between(here, 25, 3, (0, 0, guided, 0))[0][3] for here, guided in cases] == [1, 0, 0]
+    episode = Trajectories.of_one(np.zeros((8, 1)), np.zeros((7, 1)), False)
+    notes = np.repeat([[0, 0, 1, 0], [0, 0, 0, 1], [0, 0, 1, 0], [0, 0, 1, 0]], 2, axis=0)
+    found = steering.summarise(Rollouts(episode, notes, None), phases.Phases(*np.zeros(4)), execute=2)
+    assert found == {"guided": 0.75, "recovered": 1 / 3}
 
 
 def test_the_phases_in_a_checkpoint_of_the_first_release_guide_as_they_did():
     stored = {"type": "record", "class": "jaxpo:Phases", "fields": {"targets": 0, "low": 1, "high": 2}}
-    assert codec.decode(stored, None).near is None and steered_between(9, 4, near=None)[0] == [1, 0, 1]
+    assert codec.decode(stored, None).near is None and steered_between(9, 4, near=None)[0] == [1, 0, 1, 0]
 
 
 def stages_of(**options):
@@ -183,6 +193,8 @@ def test_a_run_goes_through_its_stages_and_reports_them(unbroken):
     assert list(unbroken.curve("eval/reward")) == [0, 2, 11, 20] and list(unbroken.curve("phases")) == [7, 16]
     kept, counts = robots.slots(unbroken)["kept"], unbroken.curve("kept")
     assert kept.success.all() and len(kept) == counts[9] + counts[18] and 0 < counts[9] <= 4
+    by_episode = json.loads((unbroken.path / "row_rewards.json").read_text())["eval"][""]
+    assert len(by_episode) == 4 and np.mean(by_episode) == unbroken.curve("eval/reward")[20]
     page = unbroken.report.read_text()
     assert "4 demonstrations of reach" in page and "<td>19 to 20</td>" in page
     assert all(
@@ -303,13 +315,13 @@ def test_guidance_lowers_the_distance_that_a_learnt_model_predicts_and_only_insi
     method, inputs, training, *_ = train.request("reguide", options)
     ctx, state = method.context(inputs, training, Precedent(), True), robots.slots(run)
     policy, model, key = ctx.policy(state["average"]), state["dynamics"], jax.random.key(0)
-    starts = np.array([[ctx.setup.world.reset(0, seed)] * 2 for seed in range(100, 356)])
+    starts = Observations(np.array([[ctx.setup.world.reset(0, seed).numbers] * 2 for seed in range(100, 356)]))
     ids, network = np.arange(512, dtype=np.uint32).reshape(-1, 2), dynamics.DynamicsNetwork.beside(policy)
     latent = (policy.network.bind(policy.params).encode(policy.placed(starts)[0]) - model.centre) / model.unit
 
     def sampled(strength):
         actor = steering.guided(policy, model, state["phases"], Guidance(strength=strength), key)
-        actions, notes = actor.act(starts, ids, np.zeros((256, 3), np.int32))
+        actions, notes = actor.act(starts, ids, np.zeros((256, 4), np.int32))
         predicted = network.predict(model.learner.params, latent, actions)
         return actions, jaxpo.control.soft_distance(predicted, state["phases"].targets[0], 0.1), notes[:, 2] > 0
 

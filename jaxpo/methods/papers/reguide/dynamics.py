@@ -17,14 +17,14 @@ from jaxpo.control.stored import Policy
 from jaxpo.control.trajectories import Trajectories
 from jaxpo.devices import hosts
 from jaxpo.models import diffusion
-from jaxpo.models.diffusion import LATENT_SIZE
+from jaxpo.models.diffusion import Observations
 from jaxpo.models.residual import Network, Params, Residual
 from jaxpo.training.step import init_learner, unpacked
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int
 
-_ENCODED_AT_ONCE = 1024
+_STATES_AT_ONCE, _IMAGES_AT_ONCE = 1024, 32
 
 
 class Dynamics(NamedTuple):
@@ -39,23 +39,27 @@ class Dynamics(NamedTuple):
 class DynamicsNetwork(Network):
     execute: int
     action_size: int
+    latent_size: int
     width: int
+    depth: int
     dtype: str
     mesh: Mesh
 
     @staticmethod
     def beside(policy: Policy) -> DynamicsNetwork:
         shape, network = policy.network.shape, policy.network
-        return DynamicsNetwork(policy.execute, shape.action_size, shape.width, network.dtype, network.mesh)
+        sizes = shape.action_size, shape.latent_size, shape.width, 1 if shape.cameras is None else shape.depth
+        return DynamicsNetwork(policy.execute, *sizes, network.dtype, network.mesh)
 
     def build(self, rngs: nnx.Rngs) -> Residual:
-        return Residual(LATENT_SIZE + self.execute * self.action_size, LATENT_SIZE, self.width, 1, self.dtype, rngs)
+        inputs = self.latent_size + self.execute * self.action_size
+        return Residual(inputs, self.latent_size, self.width, self.depth, self.dtype, rngs)
 
     def predict(
         self, params: Params, latent: Float[Array, "N Z"], chunks: Float[Array, "N H A"]
     ) -> Float[Array, "N Z"]:
         # A whole move has length 1 and an input number about that size, so both sides are rescaled.
-        size = np.float32(np.sqrt(LATENT_SIZE))
+        size = np.float32(np.sqrt(self.latent_size))
         inputs = jnp.concatenate([latent * size / 2, chunks[:, : self.execute].reshape(len(latent), -1)], axis=1)
         return latent + self.bind(params)(inputs) / size
 
@@ -65,13 +69,27 @@ class DynamicsNetwork(Network):
         return batch["weight"] @ (2 * jnp.sqrt(1 + (error**2).sum(axis=1)) - 2), {}
 
 
+def without_images(episodes: Trajectories, policy: Policy) -> Trajectories:
+    """Where there are images, each observation becomes its latent state, which is far smaller."""
+    if not episodes.images:
+        return episodes
+    return dataclasses.replace(episodes, observations=_latents(episodes, policy), images=())
+
+
 def encoded(episodes: Trajectories, policy: Policy) -> Float[np.ndarray, "S Z"]:
-    count = len(episodes.observations)
-    states = np.arange(-(-count // _ENCODED_AT_ONCE) * _ENCODED_AT_ONCE) % count
-    parts = episodes.histories(states, policy.history).reshape(
-        -1, _ENCODED_AT_ONCE, policy.history, episodes.observations.shape[1]
-    )
-    found = [hosts.fetch(diffusion.encode(policy.network, policy.params, *policy.placed(part))) for part in parts]
+    if policy.network.shape.cameras is None:
+        return _latents(episodes, policy)
+    return without_images(episodes, policy).observations
+
+
+def _latents(episodes: Trajectories, policy: Policy) -> Float[np.ndarray, "S Z"]:
+    count, at_once = len(episodes.observations), _IMAGES_AT_ONCE if episodes.images else _STATES_AT_ONCE
+    found = []
+    for first in range(0, count, at_once):
+        states = np.arange(first, first + at_once) % count
+        images = episodes.image_histories(states, 1) if episodes.images else None
+        placed = policy.placed(Observations(episodes.histories(states, policy.history), images))
+        found.append(hosts.fetch(diffusion.latents(policy.network, policy.params, *placed)))
     return np.concatenate(found)[:count]
 
 

@@ -14,7 +14,7 @@ from jaxpo import Learner, Metrics, State
 from jaxpo.control import learning
 from jaxpo.control.context import ControlContext, summarise
 from jaxpo.control.method import ControlMethod
-from jaxpo.control.rollouts import Rollouts
+from jaxpo.control.rollouts import Retain, Rollouts
 from jaxpo.control.stored import AVERAGE, KEPT
 from jaxpo.control.trajectories import Trajectories, joined
 from jaxpo.devices import hosts
@@ -54,7 +54,7 @@ class _Progress(NamedTuple):
         average: Of the learner's weights. It is what acts.
         kept: The successes of the rounds that have ended.
         found: Those of this round.
-        explored: This round's unguided episodes.
+        explored: This round's unguided episodes. If they had images, their observations are latent states.
     """
 
     learner: Learner
@@ -100,11 +100,13 @@ class _ReGuide:
         now, is_guided = _Progress(state.learner, **state.slots), ctx.step > 0 and ctx.stage.name == "guide"
         played, metrics = self._play(now if is_guided else now._replace(phases=None), seeds, ctx)
         _draw("Held-out episodes", played, ctx)
+        ctx.journal.row_rewards = played.trajectories.success.astype(float).tolist()
         return [], metrics
 
     def explore(self, now: _Progress, seeds: Sequence[int], ctx: ControlContext) -> tuple[_Progress, Metrics]:
-        played, metrics = self._play(now, seeds, ctx)
-        return now._replace(explored=joined(now.explored, played.trajectories)), _of_training(metrics)
+        retain = functools.partial(dynamics.without_images, policy=ctx.policy(now.average))
+        played, metrics = self._play(now, seeds, ctx, retain)
+        return now._replace(explored=joined(now.explored, played.retained)), _of_training(metrics)
 
     def learn_dynamics(self, now: _Progress, _: Sequence[int], ctx: ControlContext) -> tuple[_Progress, Metrics]:
         assert now.explored is not None
@@ -113,9 +115,9 @@ class _ReGuide:
 
     def find_phases(self, now: _Progress, _: Sequence[int], ctx: ControlContext) -> tuple[_Progress, Metrics]:
         assert now.explored is not None and now.dynamics is not None
-        shown, settings = ctx.setup.demonstrations, self.guidance
-        good = joined(shown, now.kept, now.explored.successes())
-        latents = (dynamics.encoded(good, ctx.policy(now.average)) - now.dynamics.centre) / now.dynamics.unit
+        shown, settings, policy = ctx.setup.demonstrations, self.guidance, ctx.policy(now.average)
+        good = joined(dynamics.without_images(joined(shown, now.kept), policy), now.explored.successes())
+        latents = (dynamics.encoded(good, policy) - now.dynamics.centre) / now.dynamics.unit
         if settings.guidance == "lpb":
             phase, size = np.zeros(len(latents), int), settings.phases * settings.targets
         else:
@@ -128,10 +130,10 @@ class _ReGuide:
     def collect(self, now: _Progress, seeds: Sequence[int], ctx: ControlContext) -> tuple[_Progress, Metrics]:
         wanted, metrics = self.rounds.keep or len(ctx.setup.demonstrations), Metrics()
         if len(now.found or ()) < wanted:
-            played, metrics = self._play(now, seeds, ctx)
+            played, metrics = self._play(now, seeds, ctx, Trajectories.successes)
             if ctx.stage_step == 1:
                 _draw(f"Round {ctx.stage.round}: collected episodes", played, ctx)
-            now = now._replace(found=joined(now.found, played.trajectories).successes(wanted) or None)
+            now = now._replace(found=joined(now.found, played.retained).successes(wanted) or None)
         count = len(now.found or ())
         if ctx.stage_step == ctx.stage.steps:
             now = now._replace(dynamics=None, phases=None)
@@ -155,14 +157,17 @@ class _ReGuide:
             now = now._replace(kept=joined(now.kept, now.found), found=None)
         return now._replace(learner=learner, average=average), metrics
 
-    def _play(self, now: _Progress, seeds: Sequence[int], ctx: ControlContext) -> tuple[Rollouts, Metrics]:
+    def _play(
+        self, now: _Progress, seeds: Sequence[int], ctx: ControlContext, retain: Retain | None = None
+    ) -> tuple[Rollouts, Metrics]:
         """With guidance, if there are phases."""
         if now.phases is None or now.dynamics is None:
-            played = ctx.play(ctx.unguided(now.average), seeds)
+            played = ctx.play(ctx.unguided(now.average), seeds, retain)
             return played, summarise(played.trajectories)
-        actor = steering.guided(ctx.policy(now.average), now.dynamics, now.phases, self.guidance, ctx.sampling_key)
-        played = ctx.play(actor, seeds)
-        return played, summarise(played.trajectories) | {"guided": float(played.notes[:, steering.GUIDED].mean())}
+        policy = ctx.policy(now.average)
+        actor = steering.guided(policy, now.dynamics, now.phases, self.guidance, ctx.sampling_key)
+        played = ctx.play(actor, seeds, retain)
+        return played, summarise(played.trajectories) | steering.summarise(played, now.phases, policy.execute)
 
 
 def _new_weights(number: int, ctx: ControlContext) -> Params:

@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpo import Metrics
 from jaxpo.control.guidance import barrier_guidance, phase_guidance, soft_distance
-from jaxpo.control.rollouts import Actor
+from jaxpo.control.rollouts import Actor, Rollouts
 from jaxpo.control.stored import Policy
 from jaxpo.devices import hosts
 from jaxpo.devices.mesh import put_on_mesh
-from jaxpo.models.diffusion import PolicyNetwork, denoise, implied_action
+from jaxpo.models.diffusion import Observations, PolicyNetwork, denoise, implied_action
 
 from .dynamics import Dynamics, DynamicsNetwork
 from .phases import Phases
@@ -24,7 +25,8 @@ from .settings import Guidance
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
 
-PHASE, STREAK, GUIDED = range(3)  # the columns of an episode's notes
+# The columns of an episode's notes. RECOVERED: the chunk before was guided, and has left the state near its phase.
+PHASE, STREAK, GUIDED, RECOVERED = range(4)
 _CHUNKS_TO_ADVANCE = 2
 
 
@@ -35,11 +37,20 @@ def guided(policy: Policy, dynamics: Dynamics, phases: Phases, settings: Guidanc
     fixed = put_on_mesh((phases, scalars | {"centre": dynamics.centre, "unit": dynamics.unit}), policy.network.mesh)
     networks, weights = (policy.network, DynamicsNetwork.beside(policy)), (policy.params, dynamics.learner.params)
 
-    def act(observations: np.ndarray, ids: np.ndarray, notes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def act(observations: Observations, ids: np.ndarray, notes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         chunks, notes = _sample(*networks, rule, *steps, weights, *fixed, key, *policy.placed(observations, ids, notes))
         return policy.executed(chunks), hosts.fetch(notes)
 
-    return Actor(act, policy.history, notes=3)
+    return Actor(act, policy.history, notes=4)
+
+
+def summarise(played: Rollouts, phases: Phases, execute: int) -> Metrics:
+    """How often guidance acted, and how often the state was then near its phase in fact, not just in prediction."""
+    episodes, metrics = played.trajectories, {"guided": float(played.notes[:, GUIDED].mean())}
+    chunks = played.notes[(episodes.time % execute == 0) & (episodes.left > 0)]
+    if phases.near is not None and chunks[:, GUIDED].any():
+        metrics["recovered"] = float(chunks[:, RECOVERED].sum() / chunks[:, GUIDED].sum())
+    return metrics
 
 
 def advanced(
@@ -62,13 +73,12 @@ def _sample(
     phases: Phases,
     scalars: dict[str, Array],
     key: Array,
-    observations: Float[Array, "N W O"],
+    observations: Observations,
     ids: Int[Array, "N 2"],
-    notes: Int[Array, "N 3"],
-) -> tuple[Float[Array, "N H A"], Int[Array, "N 3"]]:
+    notes: Int[Array, "N 4"],
+) -> tuple[Float[Array, "N H A"], Int[Array, "N 4"]]:
     policy, phase = network.bind(weights[0]), notes[:, PHASE]
-    encoding = policy.encode(observations)
-    latent = (encoding - scalars["centre"]) / scalars["unit"]
+    latent = (policy.latent(observations) - scalars["centre"]) / scalars["unit"]
     # As in the authors' code, the last phase follows itself, so it is guided only beyond its own `near`.
     following = jnp.minimum(phase + 1, len(phases.targets) - 1)
 
@@ -82,10 +92,13 @@ def _sample(
             acts &= distance(implied_action(noisy, noise, signal), following) > phases.near[following]
         return jnp.where(acts[:, None, None], steered, noise), acts
 
-    predict_noise = functools.partial(policy.predict_noise, encoding)
+    predict_noise = functools.partial(policy.predict_noise, policy.encode(observations))
     chunks, fired = denoise(predict_noise, network.draws(key, ids, steps), guide, guided_steps)
     to_next = distance(chunks, following)
     is_nearer = (following > phase) & (to_next + scalars["margin"] < distance(chunks))
+    is_back = jnp.zeros_like(fired)
     if phases.near is not None:
         is_nearer &= to_next < phases.near[following]
-    return chunks, jnp.stack([*advanced(phase, notes[:, STREAK], is_nearer), fired], axis=1)
+        is_back = soft_distance(latent, phases.targets[phase], scalars["softness"]) < phases.near[phase]
+    recovered = is_back & (notes[:, GUIDED] > 0)
+    return chunks, jnp.stack([*advanced(phase, notes[:, STREAK], is_nearer), fired, recovered], axis=1)
