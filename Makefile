@@ -75,10 +75,11 @@ test-alfworld:
 	    "tests/benchmarks/test_smoke.py::test_every_arm_of_a_papers_study_runs[pats/paper]" \
 	    "tests/benchmarks/test_smoke.py::test_every_arm_of_a_papers_study_runs[harness/paper]"
 
-# So have Meta-World and robosuite, which bring MuJoCo and OpenCV.
+# So have Meta-World and robosuite, which bring MuJoCo and OpenCV. Rendering needs Debian's libosmesa6.
 test-robots:
 	$(MAKE) VENV=.venv-robots .venv-robots/.test-robots
-	.venv-robots/bin/pytest -q -m slow tests/control/test_simulators.py
+	MUJOCO_GL=$${MUJOCO_GL:-osmesa} .venv-robots/bin/pytest -q -m slow tests/control/test_simulators.py \
+	    tests/benchmarks/test_robomimic.py "tests/benchmarks/test_smoke.py::test_every_arm_of_a_papers_study_runs[reguide/paper]"
 
 # With a MySQL server from conda-forge, and Debian as the OS tasks' system. It needs micromamba and mmdebstrap.
 test-agentbench: $(VENV)/.test .venv-agentbench/mysql/bin/mysqld .venv-agentbench/image.tar

@@ -7,7 +7,17 @@ calls it. Its settings are text. It has the splits `train`, `validation` and `te
 
 from collections.abc import Callable, Iterable
 
-from jaxpo.benchmarks import agentbench_os, alfworld, dbbench, livecodebench, maths, robomimic, search_qa, ultrafeedback, webshop
+from jaxpo.benchmarks import (
+    agentbench_os,
+    alfworld,
+    dbbench,
+    livecodebench,
+    maths,
+    robomimic,
+    search_qa,
+    ultrafeedback,
+    webshop,
+)
 from jaxpo.data import Row
 from jaxpo.usercode import Function
 

@@ -69,7 +69,8 @@ def test_a_chunk_depends_on_neither_its_neighbours_nor_the_mesh():
     def sample(rows, **mesh):
         network = PolicyNetwork(shape, "float32", make_mesh(mesh))
         params = network.random_params(jax.random.key(1))
-        return np.asarray(diffusion.sample_chunks(network, 5, params, observations[rows], jax.random.key(2), ids[rows]))
+        seen = diffusion.Observations(observations[rows])
+        return np.asarray(diffusion.sample_chunks(network, 5, params, seen, jax.random.key(2), ids[rows]))
 
     alone = sample([0, 1, 2, 3])
     np.testing.assert_allclose(sample([3, 1, 1, 0]), alone[[3, 1, 1, 0]], atol=1e-4)
