@@ -65,7 +65,9 @@ def make_plan(spec: Spec, out: Path, may_coincide: bool = False) -> Plan:
 
 
 def _require_curves(spec: Spec, jobs: dict[str, Job]) -> None:
-    for name in filter(summaries.parse, (spec.metric or "", *spec.also)):
+    for name in (spec.metric or "", *spec.also):
+        if (summary := summaries.parse(name)) is None or summary.is_of_training:
+            continue
         for job in jobs.values():
             is_trained = job.name.startswith(record.RUNS) and job.options.get("steps") != 0
             require(

@@ -106,6 +106,8 @@ def _check_metric(metric: Any, goal: str | None, key: str = "metric") -> None:
     require(isinstance(metric, str) and metric, f'{key} must be a name such as "reward", not {metric!r}.')
     if (summary := summaries.parse(metric)) is not None:
         metric, goal = summary.metric, goal if summary.threshold is None else "min"
+        if key == "also":
+            metric = metric.removeprefix("train/")
     split, _, name = metric.partition("/")
     require(
         split not in ("eval", "test", "train"),

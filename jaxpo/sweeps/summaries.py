@@ -23,6 +23,10 @@ class Summary(NamedTuple):
     threshold: float | None = None
     rises: bool = True
 
+    @property
+    def is_of_training(self) -> bool:
+        return self.metric.startswith("train/")
+
 
 def parse(name: str) -> Summary | None:
     """None for a metric that runs log themselves."""
@@ -45,7 +49,8 @@ def logged_name(name: str) -> str:
 
 def summarise(summary: Summary, curves: Curves, by_tokens: bool) -> float | None:
     """The curve's mean height over steps or over sampled tokens; or the tokens, and infinity if they never sufficed."""
-    curve, sampled = curves.get(f"eval/{summary.metric}"), curves.get("sampled_tokens", {})
+    name = summary.metric.removeprefix("train/") if summary.is_of_training else f"eval/{summary.metric}"
+    curve, sampled = curves.get(name), curves.get("sampled_tokens", {})
     if not curve:
         return None
     steps = sorted(curve)

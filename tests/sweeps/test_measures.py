@@ -43,6 +43,14 @@ def test_the_area_tells_apart_arms_that_end_alike(simulator):
     assert results.arms.verdict.mine == "better" and "mean height of the curve of validation reward" in str(results)
 
 
+def test_the_area_of_a_training_metric_needs_no_evaluations(simulator):
+    results = sweep(spec({"steps": 4}, arms=TWO, seeds=SEEDS, also=["area(train/tied)"]))
+    lines = [{"step": n, "step_seconds": 1, "tied": tied} for n, tied in enumerate([1, 1, 0, 0], 1)]
+    for run in results.runs.run:
+        helpers.write_rows(results.path / run / folder.METRICS, lines)
+    assert set(jaxpo.Results(results.path).runs["eval/area(train/tied)"]) == {2.5 / 4}
+
+
 def test_fewer_tokens_to_a_threshold_are_better(simulator):
     curves = {"base": [0, 0.1, 0.2, 0.8], "mine": [0, 0.6, 0.8, 0.8]}
     table = spec(CURVED, arms=TWO, seeds=SEEDS, metric="tokens_to(reward >= 0.5)", also=["area(reward)"])
@@ -63,6 +71,7 @@ def test_an_arm_that_stops_early_short_of_the_threshold_is_not_quicker(simulator
     [
         ({"metric": "area(reward)"}, "give eval_every"),
         ({"also": ["tokens_to(reward >= 1)"]}, "give eval_every"),
+        ({"metric": "area(train/reward)"}, "Give the metric as 'reward'"),
         ({"metric": "tokens_to(reward)"}, "cannot be read"),
         ({"metric": "area(rewrd)"}, "no metric 'rewrd'"),
         ({"metric": "area(solved)"}, "whether more solved is better"),
