@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import numpy as np
 import pytest
@@ -148,6 +149,12 @@ def test_the_rules_learn_from_groups_that_all_fail(group, hints):
     assert set(refined([], "expand", [played(*episode) for episode in group])) == hints
 
 
+def test_the_rules_add_no_hint_that_would_only_displace_one_as_good():
+    held, group = ["Avoid: a", "Avoid: b", "Avoid: c"], [played("p", 0)] * 2
+    assert set(refined(held, "expand", group)) == set(held)
+    assert set(refined(held[1:], "expand", group)) == {*held[1:], "Avoid: p"}
+
+
 def test_a_card_that_was_stored_without_dead_ends_opens():
     card = make_card(7, "a", [played("gp", 0)] * 2, 1)
     structure, arrays = codec.encode(card)
@@ -263,6 +270,8 @@ def test_sft_shows_hints_that_hold_for_the_episode():
     hints = [(line, {turn.text for turn in e.turns}) for e in episodes for line in e.preface.splitlines()]
     assert {line[7:] in own for line, own in hints if line.startswith("- Try: ")} == {True}
     assert {line[9:] in own for line, own in hints if line.startswith("- Avoid: ")} == {False}
+    for episode in episodes:  # a warning about another thing than the task's would never apply
+        assert set(re.findall(r"Avoid: (?:take|put) (\w+)", episode.preface)) <= {episode.task.row["task_type"]}
 
 
 @pytest.mark.integration

@@ -1,11 +1,12 @@
 """The SFT that comes before PATS, in which the policy learns to read hints."""
 
+import collections
 import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 
-from jaxpo import Context, Episode, Method, Metrics, State, Task
+from jaxpo import Context, Episode, Method, Metrics, State, Task, data
 from jaxpo.errors import require
 from jaxpo.methods import demonstrations, sft
 
@@ -29,10 +30,13 @@ def pats_sft(*, hinted: float = 0.5) -> Method:
 
     def step(state: State, tasks: Sequence[Task], ctx: Context) -> tuple[State, list[Episode], Metrics]:
         rng, episodes = ctx.rng(), demonstrations(tasks, ctx)
-        taken, prefaces = sorted({action for episode in episodes for action in actions(episode)}), {}
+        # A warning teaches nothing unless its action is a likely one, so it comes from tasks of the same type.
+        taken, prefaces = collections.defaultdict[str, set[str]](set), {}
+        for episode in episodes:
+            taken[data.task_type(episode.task)].update(actions(episode))
         for episode in episodes:
             if rng.random() < hinted:
-                preface = render(hindsight(actions(episode), taken, rng))
+                preface = render(hindsight(actions(episode), sorted(taken[data.task_type(episode.task)]), rng))
                 length = len(episode.turns[-1].context + episode.turns[-1].ids) - len(episode.turns[0].context)
                 if length + len(ctx.prompt_ids(episode.task, preface)) <= ctx.max_length:
                     prefaces[episode.group] = preface

@@ -57,11 +57,12 @@ def by_rules(request: Request) -> list[Edit]:
     """
     budget, held = BUDGETS[request.mode], {hint.text for hint in request.hints}
     new = [Edit("add", None, *hint, cards) for hint, cards in _supported(request).items() if hint[1] not in held]
-    new = sorted((edit for edit in new if len(edit.cards) >= LEAST_SUPPORT), key=lambda edit: -len(edit.cards))
     refuted = _refuted(request.cards)
+    sound = [hint for hint in request.hints if hint.text not in refuted]
+    new = sorted((edit for edit in new if _earns_a_place(edit, sound)), key=lambda edit: -len(edit.cards))
     unwanted = [hint for hint in reversed(request.hints) if hint.text in refuted]
     if request.mode in SHRINKING:
-        unwanted += [hint for hint in reversed(request.hints) if hint.text not in refuted]
+        unwanted += reversed(sound)
         return [Edit("delete", hint.id) for hint in unwanted[: budget["delete"]]]
     edits = [Edit("delete", hint.id) for hint in unwanted[: budget["delete"]]]
     # A false hint keeps success low, and so its type in the mode that deletes nothing. It can still be overwritten.
@@ -82,6 +83,12 @@ def _supported(request: Request) -> dict[tuple[str, str], list[int]]:
         for hint in seen:
             found[hint].append(card.id)
     return found
+
+
+def _earns_a_place(edit: Edit, hints: Sequence[Hint]) -> bool:
+    """A hint that outranks none of those that are shown would only fill the bank."""
+    ahead = sum(hint.kind == edit.kind and hint.support >= len(edit.cards) for hint in hints)
+    return len(edit.cards) >= LEAST_SUPPORT and ahead < SHOWN[edit.kind]
 
 
 def _refuted(cards: Sequence[Card]) -> set[str]:
