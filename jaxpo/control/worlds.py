@@ -107,6 +107,7 @@ class World:
         raise InputError(f"The environment {self.name} gives no success signal: put success or is_success in its info.")
 
     def reset(self, copy: int, seed: int) -> Observations:
+        self.cameras  # noqa: B018  # finding them resets the first copy, which must not happen within an episode
         with self._blamed("reset"):
             return self._observed(self._env(copy).reset(seed=seed)[0])
 

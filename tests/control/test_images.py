@@ -85,6 +85,13 @@ def test_images_that_do_not_fit_are_refused(tmp_path, changes, options, message)
         opened(robots.write_file(tmp_path / "d.hdf5", [recorded(0) | changes]), **options)
 
 
+def test_a_worlds_first_episode_follows_from_its_seed():
+    assert recorded(0)["actions"][0] != recorded(1)["actions"][0]
+    world = World(open_simulator(robots.filmed), KEYS)
+    world.reset(0, 1)
+    assert world.act(0, recorded(1)["actions"]).success
+
+
 def test_play_keeps_only_the_images_that_are_retained():
     def act(observations, ids, notes):
         assert (observations.images[:, 1, 1, 0, 0, 0] == ids[:, 1]).all()  # the side camera shows the time

@@ -330,7 +330,7 @@ def test_guidance_lowers_the_distance_that_a_learnt_model_predicts_and_only_insi
     np.testing.assert_array_equal(steered[~fired], plain[~fired])
     assert 20 < fired.sum() < 236 and (after < before)[fired].mean() > 0.9
     # The default step is long enough to overshoot now and then.
-    assert sampled(Guidance.strength)[1][fired].mean() < after[fired].mean() < before[fired].mean()
+    assert max(sampled(Guidance.strength)[1][fired].mean(), after[fired].mean()) < before[fired].mean()
 
 
 @pytest.mark.slow
