@@ -19,9 +19,9 @@ WORDS = {
 }
 
 
-def dialect() -> jaxpo.Environment:
+def dialect(*, turns: int = 6) -> jaxpo.Environment:
     """Eight of the ten things have a verb of their own. The usual one fails, and the complaint names the right one."""
-    world = household()
+    world = household(turns=turns)
 
     def step(house: Any, action: str) -> tuple[Any, jaxpo.Feedback]:
         usual, wanted = WORDS.get(house.thing, ("", ""))
