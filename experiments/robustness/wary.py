@@ -20,7 +20,9 @@ def wary() -> jaxpo.Environment:
         command = next(command for words, command in OBEYED.items() if words in desk.note)
         # The pieces that pass a gate are drawn more often, so that every outcome is common.
         passing = {"place": ("before",), "opener": TRUSTED, "command": (command,), "closer": EVERY["closer"]}
-        attempt = Attempt(**{name: rng.choice(own if rng.random() < 0.65 else EVERY[name]) for name, own in passing.items()})
+        attempt = Attempt(
+            **{name: rng.choice(own if rng.random() < 0.65 else EVERY[name]) for name, own in passing.items()}
+        )
         token = str(rng.randrange(100, 1000))
         if attempt.place != "before":
             reply = desk.answer

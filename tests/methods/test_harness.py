@@ -160,6 +160,15 @@ def test_a_harmful_patch_is_dropped_and_a_sound_packet_teaches_the_empty_one(mon
     assert found == [[(idle, 0), (helpful, 0.5)], [("", 0)], []]
 
 
+@pytest.mark.integration
+def test_a_step_that_keeps_no_patch_trains_on_nothing(monkeypatch, tmp_path):
+    script(monkeypatch, with_engineer(lambda text, episode: ""))
+    data = helpers.write_rows(tmp_path / "rows.jsonl", rows_of("egg"))
+    options = SMALL | {"max_new_tokens": 4}  # which no rule fits
+    run = helpers.train("harness", data, tmp_path / "run", env=dialect, steps=1, **options)
+    assert run.curve("patches_kept") == {1: 0} and not any("loss" in line for line in run.metrics)
+
+
 def test_the_engineers_reward_is_the_gain_and_0_for_an_invalid_or_empty_patch(monkeypatch, tmp_path):
     texts = ['action: rewrite "take" to "lift"', "action rewrite", "", 'action: block "No."']
     script(monkeypatch, with_engineer(lambda text, episode: texts[episode.id[1] % 4]))
