@@ -18,7 +18,7 @@ NAMES = {
     "0cd034ec": lambda: methods.dapo(**REWARD),
     "811388cc": lambda: methods.ppo(**REWARD),
     "e62903dc": lambda: methods.rft(**REWARD),
-    "fee78344": lambda: methods.rrpo(**REWARD),
+    "fee78344": lambda: methods.rrpo(**REWARD, projection=methods.Projection(tau=0.1)),  # its default then
     "3b741e78": methods.sft,
     "0f4dde6e": methods.dpo,
     "15a3b9f4": methods.kto,
