@@ -34,19 +34,17 @@ def test_the_sampler_the_trainer_and_the_saved_run_are_one_model(tmp_path, rows_
     options = {"lora_rank": 2, "lora_base_bits": bits, "lr": 0.03, "mesh": mesh}
     method = jaxpo.methods.grpo(reward=helpers.high_bytes, group_size=4, sampling=jaxpo.Sampling(max_new_tokens=8))
     state, history = helpers.drive(method, rows_file, steps=3, **options)
-    layers = state.policy.params["layers"]
+    ctx = helpers.setup(method, rows_file, **options).replace(learner=state.learner)
+    layers = ctx.models["policy"].params["layers"]
     assert is_quantized(layers["down"]) and not is_quantized(layers["down_lora_a"])
     # The third step's episodes were sampled from the weights after the second.
     for steps in (1, 2):
         run = helpers.train(method, rows_file, tmp_path / "run", steps=steps, **options)
-    episodes = history[-1][0]
+    batch = jaxpo.to_batch(history[-1][0])
     for name in (run.path, jaxpo.export(run, out=tmp_path / "exported"), "tiny"):
-        sft = jaxpo.methods.sft()
-        found = helpers.logp(sft.init(helpers.setup(sft, rows_file, model=name)).policy, jaxpo.to_batch(episodes))
-        gaps = [
-            np.abs(own[: len(e.turns[0].ids)] - e.turns[0].logp).max() for own, e in zip(found, episodes, strict=True)
-        ]
-        assert (max(gaps) < 1e-4) == (name != "tiny")
+        found = helpers.setup(jaxpo.methods.sft(), rows_file, model=name).inspect(batch, model="ref")
+        gap = np.abs(found - batch.columns["sampler_logp"])[batch.mask].max()
+        assert (gap < 1e-4) == (name != "tiny")
 
 
 def test_bits_need_an_adapter(tmp_path, rows_file):

@@ -10,6 +10,7 @@ from scipy import stats
 
 import jaxpo
 from jaxpo.cli import main
+from jaxpo.rewards import expressions
 from jaxpo.sweeps.spec import read_spec
 from tests.sweeps.specs import spec, write
 
@@ -219,6 +220,7 @@ def test_a_dry_run_lists_every_run_and_writes_nothing(project, capsys, no_loadin
 def test_a_dry_run_only_warns_of_what_this_machine_lacks(args, hidden, expected, monkeypatch, caplog, no_network):
     if hidden:
         monkeypatch.setitem(sys.modules, hidden, None)
+        expressions.reference.cache_clear()
     planned = jaxpo.sweep(spec(args | {"model": "some/hub-model"}), dry_run=True, quiet=True)
     assert planned.runs.status.tolist() == ["pending"] * 2
     assert [expected in message for message in caplog.messages] == [True]
