@@ -11,6 +11,7 @@ import pytest
 import jaxpo
 from jaxpo.cli import main
 from jaxpo.context import setup
+from jaxpo.methods.papers.rrpo import score
 from jaxpo.models.config import mesh_for
 from jaxpo.runs import folder
 from tests import helpers
@@ -87,6 +88,7 @@ def test_a_pages_snippets_run(page, sized, tmp_path, monkeypatch):
         monkeypatch.setattr(
             setup, "mesh_for", lambda config, text, devices: mesh_for(config, text or "data=1", devices)
         )
+        monkeypatch.setattr(score, "require_better_than_chance", lambda metrics: None)  # three steps fit no head
     for kind, code in snippets(page):
         if "gsm8k/" in code:
             (tmp_path / "gsm8k").symlink_to(helpers.public_data("gsm8k"))

@@ -132,3 +132,9 @@ def test_columns_chat_and_system_adapt_a_row():
 
 def test_a_conversation_is_sampled_from_without_its_final_answer():
     assert BYTES.prompt({"messages": [say("user", "a"), say("assistant", "b")]}) == (USER, 97, END, ASSISTANT)
+
+
+def test_an_id_that_the_model_has_and_the_tokenizer_lacks_is_spelt_as_nothing(spiece):
+    for tokenizer in (ByteTokenizer(), load_tokenizer(spiece)):
+        ids = tokenizer.encode("one two", start=False)
+        assert tokenizer.spell([*ids, tokenizer.vocab_size + 3]).strip() == "one two"

@@ -206,7 +206,7 @@ def test_a_run_goes_through_its_stages_and_reports_them(unbroken):
     "stops", [pytest.param((5, 8, 10), marks=integration), pytest.param(range(20), marks=pytest.mark.slow)], ids=str
 )
 def test_it_resumes_inside_any_stage(tmp_path, unbroken, stops, monkeypatch):
-    monkeypatch.setattr("jaxpo.runs.run.write_report", lambda path, reader: None)
+    monkeypatch.setattr("jaxpo.runs.run.write_report", lambda path, reader, is_brief: None)
     for steps in (*stops, None):
         resumed = robots.train(tmp_path / "run", rounds="ft,fs", steps=steps, **robots.ROUND)
     robots.assert_same_run(resumed, unbroken)
