@@ -65,8 +65,8 @@ def _without_seed(run: Record) -> list[Any]:
 
 def _labels(runs: Sequence[Path], records: Sequence[Record]) -> list[str]:
     """By the settings in which the arms differ, if those are few and tell them apart."""
-    settings = list(map(_settings, records))
-    shared = [name for name in settings[0] if all(name in own for own in settings)]
+    settings = [run["arguments"] for run in records]
+    shared = [name for name in settings[0] if name not in (*FREE, "seed") and all(name in own for own in settings)]
     differing = [name for name in shared if any(own[name] != settings[0][name] for own in settings)]
     labels = [describe({name: for_the_record(own[name]) for name in differing}) for own in settings]
     if 0 < len(differing) <= _MOST_IN_A_NAME and len(set(labels)) == len(labels):

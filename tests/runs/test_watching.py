@@ -104,3 +104,6 @@ def test_any_runs_are_compared_with_their_seeds_together(rows_file, held_file, t
     assert (tmp_path / "both/arms/lr=0.001/seed1").resolve() == runs[1e-3, 1].path
     assert cli.main(["report", *(str(run.path) for run in runs.values())]) == 2
     assert "--out" in capsys.readouterr().err
+    other = helpers.train("sft", rows_file, tmp_path / "other", lr=1e-4, steps=2, eval_data=held_file, eval_size=2)
+    labels = jaxpo.report(runs[1e-3, 0], other, out=tmp_path / "two").arms.index
+    assert "eval_size=2" in labels[1] and "lr=0.0001" in labels[1]  # also what only one of them sets
