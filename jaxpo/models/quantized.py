@@ -43,11 +43,8 @@ class Quantized:
 
 
 def _level(codes: Array) -> Array:
-    """By halving, since a compiler fuses that with what comes next more readily than a look-up."""
-    levels: list[Any] = list(LEVELS)
-    for bit in (1, 2, 4, 8):
-        levels = [jnp.where(codes & bit > 0, high, low) for low, high in zip(levels[::2], levels[1::2], strict=True)]
-    return levels[0]
+    """A look-up. Selecting among the levels would have XLA keep each one, at a matrix's size, across the layers."""
+    return jnp.asarray(LEVELS).at[codes].get(mode="promise_in_bounds")
 
 
 @functools.partial(jax.jit, static_argnames="bits")

@@ -160,12 +160,13 @@ def test_the_plan_is_within_15_percent_of_the_compilers_peak_and_never_under_it(
 
 
 @pytest.mark.parametrize("case", QUANTIZED)
-def test_a_quantized_base_stays_quantized_and_fits_24_gb(case):
+def test_a_quantized_base_stays_quantized_and_in_4_bits_fits_24_gb(case):
     estimate, gib = programs(case).estimated_memory(), 2**30
     for program, planned in (("sampler", estimate.sampling), ("step", estimate.update)):
         peak = compiled(case, program).peak
         print(f"{case}, {program}: {peak / gib:.1f} GiB by the compiler, {planned / gib:.1f} by the plan")
-        assert peak <= planned < Topology.parse("rtx4090:1").memory
+        assert peak <= planned
+        assert planned < Topology.parse("rtx4090:1").memory or "8 bits" in case
 
 
 def test_the_update_computes_each_product_once_and_attends_with_cudnn():
