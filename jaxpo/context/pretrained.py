@@ -105,7 +105,7 @@ def open_pretrained(
     else:
         files, locate = _locate(name)
         with_tokenizer = files
-        if _is_adapter(files):
+        if peft.is_adapter(files):
             files, settings, locate = _with_adapter(name, files)
             with_tokenizer = with_tokenizer if (with_tokenizer / "tokenizer_config.json").exists() else files
         else:
@@ -146,21 +146,18 @@ def _own_model(name: str, vocab_size: int, seed: int) -> tuple[dict[str, Any], D
     build, (file, _, function) = load_function(name, {}, "model"), name.rpartition(":")
     config, named = own.config_of(build, vocab_size), f"{Path(file).expanduser().resolve()}:{function}"
     trust.remember({"model": named})
+    code = own.code_digest(build)
     settings = {
         "model_type": own.MODEL_TYPE,
         "function": named,
-        "code": own.code_digest(build),
+        "code": code,
         "vocab_size": vocab_size,
     }
 
     def read(architecture: Architecture) -> Params:
         return {key: Pieces(iter([weight])) for key, weight in own.starting_params(build, vocab_size, seed).items()}
 
-    return settings, config, Weights(own.code_digest(build), read)
-
-
-def _is_adapter(files: Path) -> bool:
-    return (files / peft.CONFIG_FILE).exists() and not (files / hub.CONFIG_FILE).exists()
+    return settings, config, Weights(code, read)
 
 
 def _with_adapter(name: str, adapter: Path) -> tuple[Path, dict[str, Any], Callable[[], Weights]]:
@@ -300,7 +297,7 @@ def _base_of(run: Path, record: Record) -> Weights:
     about = f"The run {run} holds an adapter for the model {address}"
     require(Path(address).is_dir() or not Path(address).is_absolute(), f"{about}, which is no longer there.")
     files, locate = _locate(address if Path(address).is_absolute() else f"{address}@{fingerprint}")
-    base = _with_adapter(address, files)[2]() if _is_adapter(files) else locate()
+    base = _with_adapter(address, files)[2]() if peft.is_adapter(files) else locate()
     require(base.fingerprint == fingerprint, f"{about}, which has changed since.")
     return base
 

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from jaxpo.errors import InputError, require
+from jaxpo.models import hub
 from jaxpo.models.config import DecoderConfig
 from jaxpo.models.layouts import layout_of, usual_name
 from jaxpo.models.lora import Lora, factor_names
@@ -34,6 +35,10 @@ class Change(NamedTuple):
     def applied(self, tensor: np.ndarray) -> np.ndarray:
         tensor = tensor if self.whole is None else self.whole
         return tensor if self.left is None else np.asarray(tensor, np.float32) + self.left @ self.right
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / CONFIG_FILE).exists() and not (folder / hub.CONFIG_FILE).exists()
 
 
 def check_settings(folder: Path, settings: Mapping[str, Any]) -> None:

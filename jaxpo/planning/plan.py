@@ -199,7 +199,7 @@ def config_of(model: str) -> DecoderConfig:
         return read_config(tiny_settings(ByteTokenizer.vocab_size), model)
     require(".py:" not in model, "plan knows the memory of jaxpo's decoder alone, not that of a model of your own.")
     path = kept.locate(model).path
-    if (path / peft.CONFIG_FILE).exists() and not (path / hub.CONFIG_FILE).exists():
+    if peft.is_adapter(path):
         return config_of(str(hub.read_json(path / peft.CONFIG_FILE).get("base_model_name_or_path")))
     if not path.is_file():
         files = path / folder.MODEL if folder.is_run(path) else path

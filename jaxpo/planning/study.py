@@ -20,13 +20,12 @@ from jaxpo.models.config import DecoderConfig
 from jaxpo.planning.plan import ESTIMATE_MARGIN, Answer, Question, candidates, config_of, flags_of, programs_for
 from jaxpo.planning.topology import Topology
 from jaxpo.rewards.scoring import split_prefix
-from jaxpo.sweeps.arms import Arm, Settings
+from jaxpo.sweeps.arms import Arm, Settings, split_warm_start
 from jaxpo.sweeps.contents import is_model
 from jaxpo.sweeps.jobs import in_sweep_terms
 from jaxpo.sweeps.spec import read_spec
 from jaxpo.usercode import inputs_of
 
-_WARM = "warm_start."
 _COUNTS = (1, 2, 4, 8)  # a sweep's run has one host
 _NOT_FROZEN = ("model", "tokenizer", "agent", *options.DATA_OPTIONS)
 _MOST_TOKENS = 2**21  # of a step's, that are laid out. More only add micro-batches, and waves of sampling
@@ -105,9 +104,8 @@ def answer(file: str, study: Study) -> Answer:
 def _runs_of(arm: Arm) -> Iterator[Settings]:
     """The settings of each point, and of its warm start."""
     for point in arm.points:
-        given = arm.fixed | arm.compared | point
-        own = {key: value for key, value in given.items() if not key.startswith(_WARM)}
-        if warm := {key.removeprefix(_WARM): value for key, value in given.items() if key.startswith(_WARM)}:
+        own, warm = split_warm_start(arm.fixed | arm.compared | point)
+        if warm:
             warm = {"method": "sft"} | {key: value for key, value in warm.items() if key != "seed"}
             inherited = method_type(train.as_recipe(warm["method"])).inputs_type.inherited
             warm = {key: value for key, value in own.items() if key in (*inherited, "env")} | warm

@@ -14,6 +14,7 @@ ARM_KEYS = ("method", "baseline", "without", "compare", "args", "grid", "random"
 _RESERVED = {"seed": "List them in `seeds`.", "out": "The sweep names each run's folder."}
 
 Settings = dict[str, Any]
+WARM = "warm_start."  # before the keys of a warm start, among an arm's own
 
 
 @dataclasses.dataclass(frozen=True)
@@ -203,3 +204,9 @@ def _draws(space: Space) -> list[Settings]:
     numbers, seed = range(space.draws["points"] if space.random else 1), space.draws.get("seed", 0)
     drawn = ({key: how.draw(seed, key, number) for key, how in space.random.items()} for number in numbers)
     return list({repr(point): point for point in drawn}.values())
+
+
+def split_warm_start(settings: Settings) -> tuple[Settings, Settings]:
+    """A run's own settings, and those of its warm start."""
+    own = {key: value for key, value in settings.items() if not key.startswith(WARM)}
+    return own, {key.removeprefix(WARM): value for key, value in settings.items() if key.startswith(WARM)}

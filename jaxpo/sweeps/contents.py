@@ -13,7 +13,7 @@ from jaxpo.envs import folders
 from jaxpo.errors import Unavailable
 from jaxpo.identity import files
 from jaxpo.methods.recipes import RECIPES
-from jaxpo.models import hub
+from jaxpo.models import hub, peft
 from jaxpo.rewards.scoring import split_prefix
 from jaxpo.rollout.environment import build
 from jaxpo.runs import checkpoint, folder, kept
@@ -23,7 +23,7 @@ from jaxpo.usercode import Function, unwrap
 _NEVER_PATHS = {"", "tiny", *RECIPES, *(name for functions in BUILT_IN.values() for name in functions)}
 _OF_A_MODEL = (
     hub.CONFIG_FILE,
-    "adapter_config.json",
+    peft.CONFIG_FILE,
     "generation_config.json",
     *hub.TOKENIZER_FILES,
     "*.safetensors",

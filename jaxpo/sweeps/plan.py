@@ -18,7 +18,7 @@ from jaxpo.methods.recipes import method_type
 from jaxpo.runs.procedure import Procedure
 from jaxpo.runs.record import FREE
 from jaxpo.sweeps import first_names, record, summaries
-from jaxpo.sweeps.arms import ARM_KEYS, Arm, Settings, describe, for_the_record
+from jaxpo.sweeps.arms import ARM_KEYS, Arm, Settings, describe, for_the_record, split_warm_start
 from jaxpo.sweeps.contents import contents_of, of_environment
 from jaxpo.sweeps.jobs import Digests, Job, in_sweep_terms, parts_on_disk
 from jaxpo.sweeps.record import ArmEntry, PointEntry, SweepRecord
@@ -26,7 +26,7 @@ from jaxpo.sweeps.reuse import Folders
 from jaxpo.sweeps.spec import KEYS, TABLES, Spec
 from jaxpo.usercode import Function
 
-_WARM, _EACH = "warm_start.", "each"
+_EACH = "each"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,9 +92,7 @@ class _Planner:
     def point(self, arm: Arm, settings: Settings) -> PointEntry:
         """Add the point's jobs, and give its entry in the record."""
         label = arm.name + (f" at {describe(settings)}" if settings else "")
-        given = arm.fixed | arm.compared | settings
-        options = {key: value for key, value in given.items() if not key.startswith(_WARM)}
-        warm = {key.removeprefix(_WARM): value for key, value in given.items() if key.startswith(_WARM)}
+        options, warm = split_warm_start(arm.fixed | arm.compared | settings)
         is_for_each = warm.get("seed") == _EACH
         if is_for_each:
             del warm["seed"]

@@ -1,11 +1,12 @@
 """A sweep's plots: the comparison, learning curves, and sensitivity to each setting."""
 
 import collections
+import contextlib
 import itertools
 import math
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,8 +47,7 @@ def draw_all(analysis: Analysis) -> dict[str, str]:
     """Each figure of the report by its file's name, which starts with its kind."""
     if not _has_results(analysis):
         return {}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, in its own fonts
+    with _any_glyphs():
         figures: dict[str, Figure | None] = {"comparison": _comparison(analysis)}
         for number, arms in enumerate(_families(analysis), 1):
             learning, training = _panels(analysis, arms)
@@ -61,8 +61,7 @@ def draw_panels(analysis: Analysis) -> dict[str, bytes]:
     """Every plot alone, with its own legend, as a PDF."""
     if not _has_results(analysis):
         return {}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+    with _any_glyphs():
         figures: dict[str, Figure | None] = {"comparison": _comparison(analysis)}
         for number, arms in enumerate(_families(analysis), 1):
             learning, training = _panels(analysis, arms)
@@ -76,10 +75,16 @@ def draw_panels(analysis: Analysis) -> dict[str, bytes]:
 
 def draw_comparison(analysis: Analysis) -> dict[str, bytes]:
     """The one figure that needs no curves."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+    with _any_glyphs():
         figure = _comparison(analysis)
         return {"comparison.svg": page.svg(figure).encode(), "comparison.pdf": page.pdf(figure)}
+
+
+@contextlib.contextmanager
+def _any_glyphs() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, in its own fonts
+        yield
 
 
 def _has_results(analysis: Analysis) -> bool:

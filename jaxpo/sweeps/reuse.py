@@ -1,7 +1,6 @@
 """Which of a sweep folder's runs a point may take as its own, and what a new run takes over from the others."""
 
 import contextlib
-import functools
 import hashlib
 import itertools
 import json
@@ -81,13 +80,8 @@ def peers_of(sweep: Path, name: str) -> list[Record]:
 
 def _records_in(sweep: Path) -> Iterator[tuple[Path, Record]]:
     for run in sorted(run for kind in (record.RUNS, record.WARM_STARTS) for run in (sweep / kind).glob("*")):
-        if (run / folder.CONFIG).exists() and (own := _record_at(run, (run / folder.CONFIG).read_bytes())):
-            yield run, own.copy()
-
-
-@functools.lru_cache(maxsize=4096)  # each run of a sweep looks at all the others
-def _record_at(run: Path, _content: bytes) -> Record | None:
-    return folder.read_record(run) if folder.is_run(run) else None
+        if folder.is_run(run):
+            yield run, folder.read_record(run)
 
 
 def _digest_with_named_files(identity: Identity) -> str:

@@ -9,11 +9,10 @@ from jaxpo.commands import train
 from jaxpo.commands.options import DATA_OPTIONS
 from jaxpo.data import sources
 from jaxpo.errors import did_you_mean, require
-from jaxpo.sweeps.arms import Arm, Settings
+from jaxpo.sweeps.arms import WARM, Arm, Settings, split_warm_start
 from jaxpo.sweeps.contents import is_model
 from jaxpo.sweeps.spec import Spec
 
-_WARM = "warm_start."
 _AT_MOST = {"steps": 2, "batch_size": 2, "group_size": 2, "minibatches": 2, "max_new_tokens": 16, "eval_size": 2}
 # These describe the real model or the real machine, or would report to a service.
 _DROPPED = (
@@ -43,16 +42,12 @@ def _with_settings(arm: Arm, settings: Settings) -> Arm:
     return dataclasses.replace(arm, table=arm.name, compared={}, fixed=settings, points=({},))
 
 
-def _of_warm_start(settings: Settings) -> Settings:
-    return {key.removeprefix(_WARM): value for key, value in settings.items() if key.startswith(_WARM)}
-
-
 def _options_of(settings: Settings) -> dict[str, Any]:
     """The default of each option of an arm, and of its warm start."""
     known = train.train_options(train.as_recipe(settings["method"]), settings)
-    if warm := _of_warm_start(settings):
+    if warm := split_warm_start(settings)[1]:
         of_warm = train.train_options(train.as_recipe(warm.get("method", "sft")), warm)
-        known |= {_WARM + name: option for name, option in of_warm.items()}
+        known |= {WARM + name: option for name, option in of_warm.items()}
     return {name: option.default for name, option in known.items()}
 
 
@@ -64,12 +59,12 @@ def _is_among(key: str, known: Collection[str]) -> bool:
 def _small(settings: Settings, defaults: dict[str, Any], directory: Path) -> Settings:
     small = {}
     for key, value in settings.items():
-        name = key.removeprefix(_WARM)
+        name = key.removeprefix(WARM)
         is_swapped = name == "model" or (name not in (*DATA_OPTIONS, "reward") and is_model(value, directory))
         if name not in _DROPPED:
             small[key] = "tiny" if is_swapped else value
     for key, default in defaults.items():
-        name = key.removeprefix(_WARM)
+        name = key.removeprefix(WARM)
         value = settings.get(key, default if name == "steps" else None)  # the other defaults are small, or unused
         is_above = name in _AT_MOST and type(value) is int and value > _AT_MOST[name]
         is_unlimited = name == "eval_size" and value is None and _holds_out(settings, key.removesuffix(name))
