@@ -26,11 +26,11 @@ from jaxpo.devices import compiler, halves, hosts, platform
 from jaxpo.devices.mesh import parse_mesh
 from jaxpo.errors import require
 from jaxpo.identity import files
-from jaxpo.models import attention
+from jaxpo.models import attention, hub
 from jaxpo.models.attention import trial
 from jaxpo.models.config import mesh_for
 from jaxpo.models.decoder import Architecture, Model, Params, join_params, split_params
-from jaxpo.models.weights import weight_files, write_weights
+from jaxpo.models.weights import write_weights
 from jaxpo.rollout.environment import Environment, build
 from jaxpo.rollout.episodes import Episode
 from jaxpo.rollout.play import Position
@@ -234,7 +234,7 @@ class Setup(Workload):
             found["the agent"] = self._player.pretrained.weights.fingerprint
         for name, weights in ({"--model": self.pretrained.weights} | others).items():
             if weights.folder is not None:  # its fingerprint only samples the files
-                found[f"the weights of {name}"] = "".join(map(files.digest, weight_files(weights.folder)))
+                found[f"the weights of {name}"] = "".join(map(files.digest, hub.weight_files(weights.folder)))
         return found
 
     def defaults(self) -> dict[str, Any]:

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxpo.errors import InputError, first_line, require
-from jaxpo.models.weights import INDEX_FILE, SINGLE_FILE, indexed_files, weight_files
 
 CONFIG_FILE = "config.json"
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
 # Files are asked for by name, as transformers does, because a mirror may not list a repository.
 TOKENIZER_FILES = (
     "tokenizer_config.json",
@@ -153,6 +154,21 @@ def read_json(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid JSON: {error}") from error
     require(isinstance(content, dict), f"{path} does not hold a JSON object.")
     return content
+
+
+def indexed_files(folder: Path) -> list[str]:
+    try:
+        return sorted(set(json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError) as error:
+        raise InputError(f"{folder / INDEX_FILE} is not a safetensors index: {error!r}") from error
+
+
+def weight_files(folder: Path) -> list[Path]:
+    is_sharded = not (folder / SINGLE_FILE).exists() and (folder / INDEX_FILE).exists()
+    names = indexed_files(folder) if is_sharded else [SINGLE_FILE]
+    for name in names:
+        require((folder / name).is_file(), f"{folder} has no {name}. Weights are read from safetensors files only.")
+    return [folder / name for name in names]
 
 
 def folder_fingerprint(folder: Path) -> str:

@@ -14,27 +14,10 @@ from safetensors.numpy import save_file
 from jaxpo.errors import InputError, require
 from jaxpo.models.config import DecoderConfig
 from jaxpo.models.decoder import Params
+from jaxpo.models.hub import INDEX_FILE, SINGLE_FILE, weight_files
 from jaxpo.models.layouts import layout_of, usual_name
 from jaxpo.models.peft import Change
 from jaxpo.models.pieces import Pieces, is_stacked, stream_of
-
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
-
-
-def indexed_files(folder: Path) -> list[str]:
-    try:
-        return sorted(set(json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values()))
-    except (ValueError, KeyError) as error:
-        raise InputError(f"{folder / INDEX_FILE} is not a safetensors index: {error!r}") from error
-
-
-def weight_files(folder: Path) -> list[Path]:
-    is_sharded = not (folder / SINGLE_FILE).exists() and (folder / INDEX_FILE).exists()
-    names = indexed_files(folder) if is_sharded else [SINGLE_FILE]
-    for name in names:
-        require((folder / name).is_file(), f"{folder} has no {name}. Weights are read from safetensors files only.")
-    return [folder / name for name in names]
 
 
 class _Tensor(NamedTuple):
