@@ -6,12 +6,15 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxpo.devices.mesh import is_on_cpu
 from jaxpo.models import recording
 from jaxpo.models.config import DecoderConfig
 
 if TYPE_CHECKING:
+    from jaxtyping import Int
+
     from jaxpo.models.decoder import Architecture
 
 # Of a device's memory, for what a micro-batch keeps for its backward pass, and at other times for the sampler's cache.
@@ -28,22 +31,35 @@ _MASK_BYTES = 8  # splash holds its mask as int32, and also transposed
 
 def forward_flops(config: DecoderConfig, groups: Iterable[tuple[int, list[int]]]) -> float:
     """Of the matrix products for prompts of these lengths, each computed once, and completions of these."""
-    queries, depth = config.num_attention_heads * config.head_dim, len(config.depths_of("query"))
-    sliding, in_layers = len(config.sliding_layers), 0
+    sliding, outside, within, tokens, targets = len(config.sliding_layers), 0, 0, 0, 0
+    for prompt, lengths in groups:
+        tokens, targets = tokens + prompt + sum(lengths), targets + sum(lengths)
+        within += _pairs(prompt, lengths, 0)
+        outside += _pairs(prompt, lengths, config.window) if sliding and config.window else 0
+    return _flops(config, tokens, targets, within, outside)
+
+
+def packed_flops(config: DecoderConfig, positions: Int[np.ndarray, " tokens"], targets: int) -> float:
+    """The same for tokens that stand at these positions of their sequences."""
+    seen = positions.astype(np.int64) + 1
+    outside = np.maximum(seen - config.window, 0).sum() if config.window else 0
+    return _flops(config, len(seen), targets, int(seen.sum()), int(outside))
+
+
+def _pairs(prompt: int, lengths: list[int], nearest: int) -> int:
+    """How many pairs of a query and a key that it may see are at least this far apart."""
+    shared, *whole = (max(prompt + length - nearest, 0) for length in (0, *lengths))
+    return (sum(own * (own + 1) for own in whole) - (len(whole) - 1) * shared * (shared + 1)) // 2
+
+
+def _flops(config: DecoderConfig, tokens: int, targets: int, pairs: int, outside_window: int) -> float:
+    in_layers = 0
     for name, shape in config.matrices.items():
         used = config.experts.active if config.experts and name.startswith("expert_") else 1
         in_layers += len(config.depths_of(name)) * used * shape[-2] * shape[-1]
-
-    def pairs(length: int) -> float:
-        outside = max(length - (config.window or length), 0)
-        return (depth * length * (length + 1) - sliding * outside * (outside + 1)) / 2
-
-    products = 0.0
-    for prompt, lengths in groups:
-        seen = pairs(prompt) + sum(pairs(prompt + length) - pairs(prompt) for length in lengths)
-        in_head = sum(lengths) * config.vocab_size * config.hidden_size
-        products += (prompt + sum(lengths)) * in_layers + in_head + 2 * queries * seen
-    return 2 * products
+    seen = len(config.depths_of("query")) * pairs - len(config.sliding_layers) * outside_window
+    in_attention = 2 * config.num_attention_heads * config.head_dim * seen
+    return 2.0 * (tokens * in_layers + targets * config.vocab_size * config.hidden_size + in_attention)
 
 
 def working_bytes(architecture: Architecture) -> int:

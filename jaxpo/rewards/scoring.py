@@ -69,13 +69,22 @@ class Reward:
     def parameters(self) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(self.function).parameters
 
+    @functools.cached_property
+    def settings(self) -> frozenset[str]:
+        """Its keyword-only parameters that have defaults, which no column replaces."""
+        named = self.parameters.items()
+        return frozenset(name for name, p in named if p.kind is p.KEYWORD_ONLY and p.default is not p.empty)
+
+    @functools.cached_property
+    def takes_all(self) -> bool:
+        return any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values())
+
     @property
     def is_batched(self) -> bool:
         """TRL's functions name a plural, or take `**kwargs` and name nothing that only one episode has."""
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values())
         names = self.parameters.keys()
         return bool(names & {"completions", "prompts", "episodes"}) or (
-            takes_all and not names & {"completion", "prompt", "episode"}
+            self.takes_all and not names & {"completion", "prompt", "episode"}
         )
 
 
@@ -223,8 +232,9 @@ def _call(
 def _numbers(result: Any, more: Mapping[str, Any], reward: Reward, episode: Episode) -> _Numbers:
     named = result if isinstance(result, Mapping) else {reward.name: result}
     totals = [key for key in _TOTALS if key in named] if isinstance(result, Mapping) else []
-    about = f"The reward {reward.name} returned both {' and '.join(totals)} on {episode.task.place}."
-    require(len(totals) < 2, f"{about} Return only one of them, which is then the reward.")
+    if len(totals) > 1:
+        about = f"The reward {reward.name} returned both {' and '.join(totals)} on {episode.task.place}."
+        raise InputError(f"{about} Return only one of them, which is then the reward.")
     if totals:
         named, more = {reward.name: named[totals[0]]}, {**more, **{k: v for k, v in named.items() if k != totals[0]}}
     summed = {str(name): _checked(value, reward, episode) for name, value in named.items()}
@@ -342,20 +352,20 @@ _warn_once = functools.cache(logger.warning)
 
 
 def asked_for(reward: Reward, offered: dict[str, Any]) -> dict[str, Any]:
-    parameters = reward.parameters
-    settings = {name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY and p.default is not p.empty}
-    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    return {key: value for key, value in offered.items() if (takes_all or key in parameters) and key not in settings}
+    names = offered if reward.takes_all else reward.parameters
+    return {name: offered[name] for name in names if name in offered and name not in reward.settings}
 
 
 def _checked(value: Any, reward: Reward, episode: Episode) -> float | None:
     if value is None:
         return None
-    problem = f"The reward {reward.name} returned {value!r:.60} on {episode.task.place}."
-    require(_is_number(value), f"{problem} It must return a number, a dict of numbers, or None.")
-    # Advantages square the rewards in float32.
-    require(not abs(float(value)) > 1e18, f"{problem} Rewards must be finite; return None to leave an episode out.")
-    return float(value)
+    if not _is_number(value):
+        fix = "It must return a number, a dict of numbers, or None."
+    elif abs(float(value)) > 1e18:  # advantages square the rewards in float32
+        fix = "Rewards must be finite; return None to leave an episode out."
+    else:
+        return float(value)
+    raise InputError(f"The reward {reward.name} returned {value!r:.60} on {episode.task.place}. {fix}")
 
 
 def _is_number(value: Any) -> bool:

@@ -200,13 +200,18 @@ def _turns(
     earlier: Sequence[Ids],
 ) -> Iterator[Turn]:
     drawn = jax.tree.map(layout.unpack, hosts.fetch(samples))
-    for row, (context, sampling) in enumerate(zip(contexts, samplings, strict=True)):
-        ids = tuple(drawn.tokens[row][drawn.tokens[row] >= 0].tolist())
+    is_drawn = drawn.tokens >= 0
+    require(
+        np.isfinite(drawn.logp[is_drawn]).all(), "The model's logits are not finite. If it is training, lower --lr."
+    )
+    for row, (context, sampling, count) in enumerate(
+        zip(contexts, samplings, is_drawn.sum(axis=1).tolist(), strict=True)
+    ):
+        ids = tuple(drawn.tokens[row, :count].tolist())
         is_cut_off = ids[-1] not in architecture.stop_ids and len(ids) == sampling.max_new_tokens
         if sampling.stop and (length := stops.length_until_stop(sampling.stop, tokenizer, earlier[row], ids)):
             ids, is_cut_off = ids[:length], False
         own = row, slice(len(ids))
-        require(np.isfinite(drawn.logp[own]).all(), "The model's logits are not finite. If it is training, lower --lr.")
         yield Turn(
             context,
             ids,

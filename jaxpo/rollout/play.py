@@ -1,6 +1,7 @@
 """Episodes in an environment, all a turn at a time. A conversation that only grows trains as one row."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -56,9 +57,11 @@ def play(
 ) -> list[Episode]:
     """Without an environment, one action ends an episode. Many failures stop the run, unless they `may_fail`."""
     playing, episodes, number = dict(enumerate(starts)), [start.episode for start in starts], 0
+    opening_of = functools.cache(encoder.opening)  # a group shares its context
     while playing:
         for (index, position), turn in zip(playing.items(), act(number, playing), strict=True):
-            turn = dataclasses.replace(turn, state=position.state, opening=encoder.opening(position.context))
+            if (opening := opening_of(position.context)) or position.state is not None:
+                turn = dataclasses.replace(turn, state=position.state, opening=opening)
             if position.written:  # decoded whole, because the branch may have cut a character or lost a space
                 ids = position.context[-position.written :] + turn.ids
                 text = encoder.tokenizer.decode(ids[:-1] if ids[-1] in encoder.stop_ids else ids)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import filelock
+import jax
 
 from jaxpo.commands import train
 from jaxpo.context.pretrained import Precedent, commits_of
@@ -27,6 +28,7 @@ from jaxpo.sweeps.contents import content_of
 from jaxpo.sweeps.reuse import peers_of, stem_of
 from jaxpo.usercode import describe_failure
 
+_BYTES_WORTH_COLLECTING = 2**26
 _ALONE = {"hosts": 1}  # a sweep's runs are not coordinated between hosts
 
 
@@ -113,7 +115,9 @@ def execute(job: Job, quiet: bool = True) -> None:
                 raise
             message = in_sweep_terms(str(error)) if isinstance(error, InputError) else describe_failure(error)
             record.write_error(job.sweep, job.name, message, traceback.format_exc())
-    gc.collect()  # the next run needs the devices' memory
+    # The next run needs the devices' memory, but a collection takes a good part of a tiny run's time.
+    if sum(array.nbytes for array in jax.live_arrays()) > _BYTES_WORTH_COLLECTING:
+        gc.collect()
 
 
 def parts_on_disk(identity: Identity) -> dict[str, str]:

@@ -20,15 +20,29 @@ def write_links(sweep: Path, record: SweepRecord) -> None:
         for folder in list((sweep / ARMS).glob("*")):
             if folder.is_dir() and not any(folder.iterdir()):
                 folder.rmdir()
+    add_links(sweep, record)
+
+
+def add_links(sweep: Path, record: SweepRecord, only: str | None = None) -> None:
+    """To every run that has begun, or to `only` that one."""
+    with contextlib.suppress(OSError):
         for arm in record["arms"]:
             for point in arm["points"]:
                 for seed, run in point["runs"].items():
-                    name = f"{_as_file_name(describe(point['settings']))}-seed{seed}".lstrip("-")
-                    link = sweep / ARMS / (_as_file_name(arm["name"]) or "arm") / name
-                    if (sweep / run).exists():
-                        link = link.with_name(f"{name}-{Path(run).name}") if link.exists() else link
-                        link.parent.mkdir(parents=True, exist_ok=True)
-                        link.symlink_to(os.path.relpath(sweep / run, link.parent), target_is_directory=True)
+                    if only in (None, run) and (sweep / run).exists():
+                        name = f"{_as_file_name(describe(point['settings']))}-seed{seed}".lstrip("-")
+                        _link(sweep / ARMS / (_as_file_name(arm["name"]) or "arm") / name, sweep / run)
+
+
+def _link(link: Path, run: Path) -> None:
+    """Another run may have the name already."""
+    target = os.path.relpath(run, link.parent)
+    for own in (link, link.with_name(f"{link.name}-{run.name}")):
+        if not own.exists():
+            own.parent.mkdir(parents=True, exist_ok=True)
+            own.symlink_to(target, target_is_directory=True)
+        if own.samefile(run):
+            return
 
 
 def _as_file_name(text: str) -> str:

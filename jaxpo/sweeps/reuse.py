@@ -1,6 +1,7 @@
 """Which of a sweep folder's runs a point may take as its own, and what a new run takes over from the others."""
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
@@ -69,19 +70,24 @@ def write_adopted(sweep: Path, adopted: Mapping[str, str]) -> None:
 
 def peers_of(sweep: Path, name: str) -> list[Record]:
     """The other runs' records, those of the same point first. These also settle `--chat`."""
-    peers = []
+    peers, stem = [], stem_of(name)
     for run, own in _records_in(sweep):
-        is_same_point = stem_of(run.name) == stem_of(name)
-        if is_same_point:
-            own["defaulted"] = ["dtype", "chat"]
-        peers.append((not is_same_point, own))
+        is_same_point = stem_of(run.name) == stem
+        peers.append((not is_same_point, own | {"defaulted": ["dtype", "chat"]} if is_same_point else own))
     return [own for _, own in sorted(peers, key=lambda peer: peer[0])]
 
 
 def _records_in(sweep: Path) -> Iterator[tuple[Path, Record]]:
-    for run in sorted(run for kind in (record.RUNS, record.WARM_STARTS) for run in (sweep / kind).glob("*")):
-        if folder.is_run(run):
-            yield run, folder.read_record(run)
+    for kind in (record.RUNS, record.WARM_STARTS):
+        for path in sorted((sweep / kind).glob(f"*/{folder.CONFIG}"), key=str):
+            if (own := _record_with(path.parent, path.read_bytes())) is not None:
+                yield path.parent, own
+
+
+@functools.lru_cache(maxsize=4096)
+def _record_with(run: Path, content: bytes) -> Record | None:
+    """Every run reads the records of all the others."""
+    return folder.read_record(run) if folder.is_run(run) else None
 
 
 def _digest_with_named_files(identity: Identity) -> str:

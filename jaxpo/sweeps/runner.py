@@ -14,7 +14,7 @@ from jaxpo.runs import bucket
 from jaxpo.sweeps import record
 from jaxpo.sweeps.analysis import Analysis
 from jaxpo.sweeps.jobs import Executor, Job, ThisProcess, rehearse
-from jaxpo.sweeps.links import write_links
+from jaxpo.sweeps.links import add_links, write_links
 from jaxpo.sweeps.local import Workers
 from jaxpo.sweeps.notes import counted
 from jaxpo.sweeps.outcomes import read_outcome
@@ -91,6 +91,7 @@ def sweep(
 def _run(plan: Plan, path: Path, executor: Executor, say: Callable[[str], None]) -> None:
     """Warm starts, then the runs that choose settings, then those that needed the choice."""
     tried: set[str] = set()
+    write_links(path, plan.record)
     while left := [job for job in _expected(plan, path, tried) if not job.is_finished and job.name not in tried]:
         starts = [job for job in left if job.name.startswith(record.WARM_STARTS)]
         stage = starts or left
@@ -104,7 +105,7 @@ def _run(plan: Plan, path: Path, executor: Executor, say: Callable[[str], None])
         ready = [job for job in stage if job.after is None or job.after.is_finished]
         say(f"{counted(len(ready), 'warm start' if starts else 'run')} to go.")
         for number, job in enumerate(executor.run(ready), 1):
-            write_links(path, plan.record)
+            add_links(path, plan.record, job.name)
             say(f"[{number}/{len(ready)}] {job.label}: {_how_it_went(job, plan.record['metric'])}")
     if not tried:
         say("Every run has already finished.")

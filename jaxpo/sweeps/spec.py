@@ -16,7 +16,7 @@ from jaxpo.sweeps.axes import flattened, read_list
 
 FORMAT_VERSION = 1
 USUAL_METRICS = ("reward", "accuracy", "auc", "loss")
-_MAX_RUNS = 1000
+_MAX_RUNS, _MOST_SEEDS = 1000, 100_000
 TABLES = ("args", "grid", "random", "arms", "warm_start", "slurm", "smoke")
 KEYS = (
     "format_version",
@@ -94,8 +94,14 @@ def _checked(table: Mapping[str, Any], directory: Path) -> Spec:
 
 
 def _seeds(table: Mapping[str, Any], key: str) -> tuple[int, ...]:
-    require(type(table.get(key)) is not int, f"{key} must list the seeds themselves, as in [0, 1, 2, 3, 4].")
-    seeds = read_list(table[key], key) if key in table else ()
+    given, example = table.get(key), "as in [0, 1, 2, 3, 4] or { first = 0, count = 5 }"
+    require(type(given) is not int, f"{key} must list the seeds themselves, {example}.")
+    if isinstance(given, Mapping):
+        is_range = given.keys() == {"first", "count"} and all(type(number) is int for number in given.values())
+        require(is_range, f"{key} must be a list or a range of whole numbers, {example}.")
+        require(given["count"] <= _MOST_SEEDS, f"{key} has a count of {given['count']:,}, above {_MOST_SEEDS:,}.")
+        given = range(given["first"], given["first"] + given["count"])
+    seeds = read_list(given, key) if key in table else ()
     for seed in seeds:
         require(type(seed) is int and 0 <= seed < 2**32, f"{key} must be whole numbers from 0 up, not {seed!r}.")
     return seeds

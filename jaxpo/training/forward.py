@@ -22,10 +22,10 @@ from jaxpo.models.head import token_statistics
 from jaxpo.models.recording import Replay
 from jaxpo.rollout.generate import Recording
 from jaxpo.rollout.layout import padded_length
-from jaxpo.training import memory, reuse, vocabulary
+from jaxpo.training import copies, memory, reuse, vocabulary
 from jaxpo.training.batch import Batch
 from jaxpo.training.objective import StaticTerm, Term, Weights, evaluate_terms, reduction_weights, split_terms
-from jaxpo.training.packing import PackedRows, Packing, blocks_of, pack, real_lengths, shared_opening, write_packs
+from jaxpo.training.packing import PackedRows, Packing, pack, real_lengths, write_packs
 from jaxpo.training.pairs import evaluate_pair_terms, inputs_needed
 from jaxpo.training.step import Stack
 
@@ -44,6 +44,7 @@ class MicroBatch(NamedTuple):
     of_tokens: tuple[dict[str, Array], dict[str, Array], Array]  # columns, each term's weights, the token mean's
     of_rows: tuple[dict[str, Array], Array]  # columns, the weights of a mean over sequences
     recorded: reuse.Recorded | None = None
+    shown: Int[Array, "B N"] | None = None
 
 
 class Given(NamedTuple):
@@ -107,7 +108,10 @@ class LanguageLoss:
                 empty = jnp.zeros_like(values, shape=(lines, self.width, *values.shape[1:]))
                 return empty.at[line, column].set(values, mode="drop", unique_indices=True)
 
-            return jax.vmap(spread)(values, micro.line, micro.column).reshape(-1, self.width, *values.shape[2:])
+            by_line = jax.vmap(spread)(values, micro.line, micro.column)
+            if micro.shown is not None:
+                by_line = jax.vmap(operator.getitem)(by_line, micro.shown)
+            return by_line.reshape(-1, self.width, *values.shape[2:])
 
         replay = known_logp = None
         if micro.recorded is not None and given.products is not None:
@@ -190,11 +194,18 @@ def pack_loss(
 
     lengths = real_lengths(batch) if lengths is None else lengths
     tokens = cost.micro_batch_tokens(architecture)
-    packing = pack(batch, lengths, shards, tokens, micro_batch_size, tight_view=_views_states(terms))
-    of_tokens = jax.tree.map(packing.of_tokens, (per_token | {"mask": batch.mask}, weights.terms, weights.token))
+    by_token, tight_view = (per_token | {"mask": batch.mask}, weights.terms, weights.token), _views_states(terms)
+    # A term on the vocabulary is called once for each target that is packed, and a tight view has no spare lines.
+    may_share = not tight_view and not vocabulary.is_asked(asked)
+    original = copies.originals(batch, lengths, jax.tree.leaves(by_token)) if may_share else None
+    packing = pack(batch, copies.lengths_once(lengths, original), shards, tokens, micro_batch_size, tight_view)
+    packing = packing if original is None else packing.with_copies(original)
+    of_tokens = jax.tree.map(packing.of_tokens, by_token)
     of_rows = jax.tree.map(packing.of_rows, (per_row, weights.sequence))
     recorded = None if recording is None else reuse.find(recording, batch, lengths, packing)
-    micro_batches = MicroBatch._make((packing.packed, packing.line, packing.column, of_tokens, of_rows, recorded))
+    micro_batches = MicroBatch._make(
+        (packing.packed, packing.line, packing.column, of_tokens, of_rows, recorded, packing.shown)
+    )
     names = frozenset(asked.intersection(model_names(architecture)))
     if vocabulary.is_asked(asked):
         names |= {"hidden"}
@@ -230,6 +241,11 @@ def prepare_loss(
         architecture, batch, terms, step, micro_batch_size, batch_shards(mesh), lengths, recording, others
     )
     products = None if recording is None or stack.micro_batches.recorded is None else recording.products
+    # The backward pass is two products for each, or one if the matrix does not train.
+    passes = (1 if architecture.lora else 2) + (products is None)
+    meter.add_flops(passes * _flops(architecture, stack.micro_batches.packed))
+    for other in others.values():
+        meter.add_flops(_flops(other.architecture, stack.micro_batches.packed))
     return (
         function,
         Stack(put_on_mesh(stack.micro_batches, mesh, None, "batch"), stack.used),
@@ -256,11 +272,12 @@ def evaluate_loss(
     return float(sum(hosts.fetch([_loss(function, with_gradient, model.params, part, given) for part in parts])))
 
 
-def forward_flops(architecture: Architecture, batch: Batch, lengths: Int[np.ndarray, " N"]) -> float:
-    blocks = blocks_of(batch, lengths)
-    groups = ((len(batch.prompts[rows[0]]) - 1, lengths[rows].tolist()) for rows in blocks)
-    repeats = [(shared_opening(batch, blocks), list[int]())] * (len(blocks) - 1)
-    return cost.forward_flops(architecture.config, groups) - cost.forward_flops(architecture.config, repeats)
+def _flops(architecture: Architecture, packed: PackedRows) -> float:
+    """Of one forward pass, without the padding."""
+    counts, positions = np.asarray(packed.targets.count), np.asarray(packed.spans.position)
+    ends = np.where(counts > 0, packed.source.max(axis=-1) + 1, 0)
+    is_real = np.arange(positions.shape[-1]) < ends[..., None]
+    return cost.packed_flops(architecture.config, positions[is_real], int(counts.sum()))
 
 
 def inspect_batch(
@@ -270,10 +287,11 @@ def inspect_batch(
     architecture, lengths = model.architecture, real_lengths(batch)
     known = model_names(architecture)
     require(set(names) <= set(known), f"This model gives {', '.join(known)}, not all of {', '.join(names)}.")
-    meter.add_flops(forward_flops(architecture, batch, lengths))
+    original = copies.originals(batch, lengths)
     shards, tokens = batch_shards(architecture.mesh), cost.micro_batch_tokens(architecture)
-    packing = pack(batch, lengths, shards, tokens, micro_batch_size)
-    return _inspect_packed(model, batch, packing, tuple(names), packing.longest)
+    packing = pack(batch, copies.lengths_once(lengths, original), shards, tokens, micro_batch_size)
+    found = _inspect_packed(model, batch, packing, tuple(names), packing.longest)
+    return found if original is None else {name: values[original] for name, values in found.items()}
 
 
 def inspect_pairs_alone(model: Model, batch: Batch, name: str) -> Float[np.ndarray, "N T"]:
@@ -282,7 +300,6 @@ def inspect_pairs_alone(model: Model, batch: Batch, name: str) -> Float[np.ndarr
     Shapes change the last bits of a result, so only then is it the same in whatever batch the pair is drawn.
     """
     shards, lengths = batch_shards(model.architecture.mesh), real_lengths(batch)
-    meter.add_flops(forward_flops(model.architecture, batch, lengths))
     by_size: dict[int, list[list[list[int]]]] = {}
     for row in range(0, len(lengths), 2):
         tokens = len(batch.prompts[row]) - 1 + int(lengths[row : row + 2].sum())
@@ -302,6 +319,7 @@ def _inspect_packed(
     model: Model, batch: Batch, packing: Packing, names: tuple[str, ...], longest: int
 ) -> dict[str, np.ndarray]:
     bound = attention.sequence_bound(model.architecture.kernel, longest)
+    meter.add_flops(_flops(model.architecture, packing.packed))
     parts: list[Any] = []
     for index in range(max(packing.used, 1)):
         parts.append(_inspect(*model, _one(packing.packed, index, model.architecture), names, bound))

@@ -85,6 +85,7 @@ def reduction_weights(
 ) -> Weights:
     offered = {"mask": mask, "group": np.unique(group, return_inverse=True)[1], "max_new_tokens": max_new_tokens}
 
+    @functools.cache
     def weights(reduction: Function) -> Float[np.ndarray, "N T"]:
         values = _jitted(reduction)(*(offered[name] for name in inputs_of(reduction)))
         shape = getattr(values, "shape", None)

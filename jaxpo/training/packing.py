@@ -24,9 +24,10 @@ if TYPE_CHECKING:
 _NOT_WORTH_TRIMMING = 512  # a pack this short costs less than another compilation
 _SHORTEST_TRIMMED = 256
 _LEAST_SAVING = 0.08  # of the tokens, for a second size of micro-batch to be worth compiling
-_LEAST_OPENING = 16  # tokens; prompts may share fewer by chance
+_LEAST_OPENING = 8  # tokens; prompts may share fewer by chance
 # Losses see a pack as [N, T]. That shape is generous, so that it seldom changes, but at most this many times S.
 _VIEW_PER_TOKEN = 256
+ROWS_ALWAYS_IN_VIEW = _VIEW_PER_TOKEN  # T is at most S, so any pack has a line for each row of a batch this small
 
 # The rows of a batch that follow one copy of their prompt.
 Block = list[int]
@@ -50,6 +51,7 @@ class Packing:
         line: Which of those each target belongs to, or N.
         column: Where in its row it stands.
         width: The T of the `[N, T]` that losses see.
+        shown: If some rows are copies of others: the line whose tokens each line shows.
     """
 
     packed: PackedRows
@@ -58,11 +60,27 @@ class Packing:
     column: Int[np.ndarray, "M B S"]
     width: int
     used: int
+    shown: Int[np.ndarray, "M B N"] | None = None
 
     @property
     def longest(self) -> int:
         """The tokens of the longest sequence, with its prompt."""
         return int(self.packed.spans.position.max()) + 1
+
+    def with_copies(self, original: Int[np.ndarray, " rows"]) -> Packing:
+        """Each row whose `original` is another, packed row gets a spare line in that one's pack."""
+        rows, shown = (
+            self.rows.copy(),
+            np.tile(np.arange(self.rows.shape[-1], dtype=np.int32), (*self.rows.shape[:2], 1)),
+        )
+        for pack in np.ndindex(rows.shape[:2]):
+            own = rows[pack][rows[pack] >= 0]
+            line_of = np.full(len(original), -1)
+            line_of[own] = np.arange(len(own))
+            copies = np.flatnonzero((line_of < 0) & (line_of[original] >= 0))
+            spare = *pack, slice(len(own), len(own) + len(copies))
+            rows[spare], shown[spare] = copies, line_of[original[copies]]
+        return dataclasses.replace(self, rows=rows, shown=shown)
 
     def of_rows(self, values: Shaped[np.ndarray, " rows"]) -> Shaped[np.ndarray, "M B N"]:
         return np.where(self.rows >= 0, values.reshape(-1)[self.rows], 0).astype(values.dtype)
@@ -93,9 +111,9 @@ def real_lengths(batch: Batch) -> Int[np.ndarray, " N"]:
 def blocks_of(batch: Batch, lengths: Int[np.ndarray, " N"]) -> list[Block]:
     """Rows share a prompt only within a group, so one that is drawn twice by chance changes no shape."""
     together, blocks = 1 + batch.paired, dict[tuple[int, tuple[int, ...]], Block]()
-    for row in range(0, len(lengths), together):
-        if lengths[row : row + together].any():
-            blocks.setdefault((int(batch.group[row]), batch.prompts[row]), []).extend(range(row, row + together))
+    groups = batch.group.tolist()
+    for row in (together * np.flatnonzero(lengths.reshape(-1, together).any(axis=1))).tolist():
+        blocks.setdefault((groups[row], batch.prompts[row]), []).extend(range(row, row + together))
     return list(blocks.values())
 
 
@@ -239,18 +257,18 @@ def write_packs(
             at += len(head) - start
             tokens[span], position[span] = head[start:], np.arange(start, len(head))
             end[span] = end[index, :opening] = at + lengths[block].sum()
-            for row in block:
-                length = int(lengths[row])
-                own, steps = (row, slice(length)), np.arange(length)
-                span, scoring = (index, slice(at, at + length)), (index, slice(scored, scored + length))
-                tokens[span] = np.append(np.int32(last), batch.tokens[own])[:length]
-                position[span], end[span] = len(head) + steps, at + length
-                source[scoring], target[scoring] = at + steps, batch.tokens[own]
-                line[scoring], column[scoring] = lines_used, steps
-                temperature[scoring], stop_banned[scoring] = batch.temperature[own], batch.stop_banned[own]
-                support[scoring] = 0 if batch.support is None else batch.support[own]
-                rows[index, lines_used] = row
-                at, scored, lines_used = at + length, scored + length, lines_used + 1
+            # The block's completions, end to end: for each target, which of the block's rows it is in, and where.
+            owner, steps = np.nonzero(np.arange(batch.tokens.shape[1]) < lengths[block][:, None])
+            own, places = (np.array(block)[owner], steps), at + np.arange(len(steps))
+            span, scoring = (index, slice(at, at + len(steps))), (index, slice(scored, scored + len(steps)))
+            tokens[span] = np.where(steps > 0, batch.tokens[own[0], steps - 1], last)
+            position[span], end[span] = len(head) + steps, places - steps + lengths[own[0]]
+            source[scoring], target[scoring] = places, batch.tokens[own]
+            line[scoring], column[scoring] = lines_used + owner, steps
+            temperature[scoring], stop_banned[scoring] = batch.temperature[own], batch.stop_banned[own]
+            support[scoring] = 0 if batch.support is None else batch.support[own]
+            rows[index, lines_used : lines_used + len(block)] = block
+            at, scored, lines_used = at + len(steps), scored + len(steps), lines_used + len(block)
         count[index] = scored
 
     def stacked(*arrays: np.ndarray) -> list[np.ndarray]:

@@ -213,11 +213,6 @@ def _optimizer_step(
     size, frozen = training.micro_batch_size, setup.load_frozen_params()
     prepared = forward.prepare_loss(architecture, batch, terms, ctx.step, size, frozen, lengths, recording, others)
     del recording
-    # The backward pass is two products for each, or one if the matrix does not train.
-    passes = (1 if architecture.lora else 2) + (prepared[1].micro_batches.recorded is None)
-    meter.add_flops(passes * forward.forward_flops(architecture, batch, lengths))
-    for other in others.values():
-        meter.add_flops(forward.forward_flops(other.architecture, batch, lengths))
     settings = training.optimizer.hyperparameters(ctx.step, training.steps, trains_head="value" in inputs_needed(terms))
 
     def encode_next_rows() -> None:

@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxpo.devices.mesh import constrain, on_each_device, spec_for
+from jaxpo.devices.mesh import constrain, is_on_cpu, on_each_device, spec_for
 from jaxpo.models.attention import appended, cached, gathered
 from jaxpo.models.attention.masks import MASKED, AttentionSpans, KeyValue, Scoring, whole_mask
 from jaxpo.models.config import DecoderConfig
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 GPU_KERNELS = ("cudnn", "gathered")
 _LONGEST_DENSE = 256
+_LONGEST_DENSE_ON_CPU = 128  # for one row. At 256 tokens, tiles give its gradient two to three times as fast
 _LEAST_BOUND = 1024
 _WIDEST_CUDNN_HEAD = 256
 
@@ -64,7 +65,7 @@ def attend(
 ) -> Float[Array, "B K S R H"]:
     """No sequence, with its prompt, may have more than `longest` tokens."""
     length = query.shape[2]
-    if length <= _LONGEST_DENSE:
+    if length <= (_LONGEST_DENSE_ON_CPU if len(query) == 1 and is_on_cpu(mesh) else _LONGEST_DENSE):
         return attend_densely(scoring, spans, query, new, window)
 
     def on_gpu(query: Array, new: KeyValue, spans: AttentionSpans, window: Array) -> Array:
