@@ -112,7 +112,7 @@ def open_pretrained(
             settings = text_settings(hub.read_json(files / hub.CONFIG_FILE))
         config, weights = _config_of(settings, name), locate()
         weights = weights._replace(head="reward") if is_reward_model(settings) else weights
-        tokenizer = tokenizer or load_tokenizer(with_tokenizer)
+        tokenizer = tokenizer or load_tokenizer(with_tokenizer, settings.get("model_type") != own.MODEL_TYPE)
         if (files / "generation_config.json").exists():
             generation = hub.read_json(files / "generation_config.json")
 
@@ -121,8 +121,8 @@ def open_pretrained(
         tokenizer.vocab_size <= config.vocab_size or (from_hub and from_hub.keep_below(config.vocab_size)),
         f"The tokenizer has {tokenizer.vocab_size} tokens, but the model {name} has only {config.vocab_size}.",
     )
-    own = (tokenizer.eos_id, generation.get("eos_token_id"), settings.get("eos_token_id"))
-    listed = (*own, from_hub.end_of_turn() if from_hub else None, list(stop_ids))
+    declared = (tokenizer.eos_id, generation.get("eos_token_id"), settings.get("eos_token_id"))
+    listed = (*declared, from_hub.end_of_turn() if from_hub else None, list(stop_ids))
     stops = tuple(
         dict.fromkeys(i for ids in listed if ids is not None for i in (ids if isinstance(ids, list) else [ids]))
     )
@@ -135,7 +135,13 @@ def open_pretrained(
 def _config_of(settings: Mapping[str, Any], name: str) -> DecoderConfig:
     if settings.get("model_type") != own.MODEL_TYPE:
         return read_config(settings, name)
-    trust.require_trusted("model", named := settings["function"], f"name it once, as in `jaxpo sample {named}`.")
+    named = settings["function"]
+    file, _, function = named.rpartition(":")
+    if not Path(file).is_file():
+        named = trust.model_with(settings["code"])
+        fix = f"If it has moved, name it once at its new place, as in `jaxpo sample {Path(file).name}:{function}`."
+        require(named is not None, f"The model {name} holds weights for the code in {file}, which is not there. {fix}")
+    trust.require_trusted("model", named, f"name it once, as in `jaxpo sample {named}`.")
     build = load_function(named, {}, "model")
     changed = f"The model {name} holds weights for {named}, whose code has changed since. Restore that code."
     require(own.code_digest(build) == settings["code"], changed)
@@ -145,8 +151,8 @@ def _config_of(settings: Mapping[str, Any], name: str) -> DecoderConfig:
 def _own_model(name: str, vocab_size: int, seed: int) -> tuple[dict[str, Any], DecoderConfig, Weights]:
     build, (file, _, function) = load_function(name, {}, "model"), name.rpartition(":")
     config, named = own.config_of(build, vocab_size), f"{Path(file).expanduser().resolve()}:{function}"
-    trust.remember({"model": named})
     code = own.code_digest(build)
+    trust.remember_model(named, code)
     settings = {
         "model_type": own.MODEL_TYPE,
         "function": named,

@@ -99,6 +99,11 @@ class Setup(Workload):
         """Rows that stand for all of these splits, or of every split, in a check of their columns."""
         return [task for role in (self.rows if roles is None else roles) for task in self.rows[role].sample]
 
+    def held_out_sets(self) -> list[Store]:
+        """Each set of validation or test rows, as read. A mix has one for each of its sources."""
+        splits = [tasks for role, tasks in self.rows.items() if role != "train"]
+        return [own for tasks in splits for own in (tasks.by_source() or {"": tasks}).values() if len(own)]
+
     @functools.cached_property
     def pretrained(self) -> Pretrained:
         inputs, precedent = self.inputs, self._precedent

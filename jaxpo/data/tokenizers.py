@@ -147,12 +147,13 @@ class SentencePieceTokenizer:
 class HubTokenizer:
     """Whatever transformers' `AutoTokenizer` opens. Code in the model's repository is never run."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, reads_config: bool = True) -> None:
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it warns that PyTorch is absent
-        from transformers import AutoTokenizer
+        from transformers import AutoTokenizer, PreTrainedConfig
 
+        config = None if reads_config else PreTrainedConfig()
         try:
-            self._backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._backend = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
         except Exception as error:  # transformers raises many types for a bad file
             raise InputError(f"The tokenizer in {folder} cannot be loaded: {first_line(error)}") from error
         self.vocab_size = len(self._backend)
@@ -236,15 +237,19 @@ class HubTokenizer:
         self._backend.save_pretrained(folder)
 
 
-def load_tokenizer(path: Path) -> Tokenizer:
-    """The tokenizer in a SentencePiece file or a model's folder."""
+def load_tokenizer(path: Path, reads_config: bool = True) -> Tokenizer:
+    """The tokenizer in a SentencePiece file or a model's folder.
+
+    Args:
+        reads_config: False for a model that transformers does not know, and would warn about.
+    """
     if path.is_file():
         return SentencePieceTokenizer(path)
     if (path / _MARKER).exists():
         is_bytes = json.loads((path / _MARKER).read_bytes())["kind"] == "byte"
         return ByteTokenizer() if is_bytes else SentencePieceTokenizer(path / _SENTENCEPIECE_FILE)
     if (path / "tokenizer_config.json").exists() or (path / "tokenizer.json").exists():
-        return HubTokenizer(path)
+        return HubTokenizer(path, reads_config)
     models = sorted(path.glob("*.model"))
     require(models, f"{path} holds no tokenizer. Name one with --tokenizer.")
     return SentencePieceTokenizer(models[0])

@@ -28,6 +28,19 @@ def remember(arguments: Arguments) -> None:
             mark.touch()
 
 
+def remember_model(name: str, code: str) -> None:
+    """Note where a Flax model with this digest is, for the runs that were trained before it moved there."""
+    remember({"model": name})
+    with contextlib.suppress(OSError):
+        _mark(code).write_text(name)
+
+
+def model_with(code: str) -> str | None:
+    """The Flax model with this digest that the user named last, if its file is still there."""
+    name = _mark(code).read_text() if _mark(code).exists() else ""
+    return name if Path(name.rpartition(":")[0]).is_file() else None
+
+
 def has_trained(record: Record) -> bool:
     """Whether this account gave the run's very command. Any of a recipe's own options may name code."""
     return _mark(_whole_command(record["arguments"], record["directory"])).exists()

@@ -17,6 +17,7 @@ _OF_THE_RECORD = ("fingerprints", "measured", "measures", "rows")
 # The arguments that decide whether two runs can be compared.
 _ARGUMENTS = {"method", "dtype", "max_sampled_tokens", "data", "eval_data", "test_data", "env", "reward", "loss"}
 _ARGUMENTS |= {"reduction", "rubric", "judge", "weighting", "control"}
+_ARGUMENTS |= {"eval_temperature", "top_k", "top_p", "min_p"}
 _FOLDER = re.compile(r"""(?<=["'\s,=:*])/[^"'\s,:]+/""")
 
 

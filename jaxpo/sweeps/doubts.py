@@ -11,12 +11,14 @@ from jaxpo.sweeps.summaries import logged_name
 
 _OF_EVERY_ROW = ("loss", "accuracy", "auc")  # no row can go unscored by these
 _SCORING = ("method", "rubric", "judge", "weighting", "control")  # what defines a score where there is no --reward
+_TRUNCATION = ("top_k", "top_p", "min_p")
 
 EXPLAINED = {
     "not held out": "The rows that it is measured on are its training rows",
     "unscored rows": "Some rows could not be scored, and count as the worst",
     "other rows": "Measured on other rows than the baseline",
     "other measure": "Measured on another scale than the baseline; give both the same reward",
+    "other sampling": "Evaluated with another top_k, top_p or min_p than the baseline; evaluate both greedily",
     "identical": "Trained exactly as the baseline did, so what sets it apart has no effect",
 }
 
@@ -34,6 +36,8 @@ def instead_of_verdict(ours: Sequence[Outcome], theirs: Sequence[Outcome], name:
         return "other rows"
     if not all(_has_same_measure(*pair, metric) for pair in pairs):
         return "other measure"
+    if split != "train" and any(_truncation(left) != _truncation(right) for left, right in pairs):
+        return "other sampling"
     return "identical" if all(_ran_alike(*pair, name) for pair in zip(ours, theirs, strict=True)) else None
 
 
@@ -55,6 +59,13 @@ def _has_same_rows(ours: Record, theirs: Record, split: str) -> bool:
     if "measured" in ours and "measured" in theirs:
         left, right = ours["measured"], theirs["measured"]
     return left.get(split) == right.get(split) or source(ours) == source(theirs)
+
+
+def _truncation(config: Record) -> dict[str, Any]:
+    """What narrows an evaluation's samples. It raises a score by itself, whatever the model has learnt."""
+    arguments = config["arguments"]
+    is_sampled = arguments.get("eval_temperature")
+    return {name: arguments[name] for name in _TRUNCATION if is_sampled and arguments.get(name) is not None}
 
 
 def _has_same_measure(ours: Record, theirs: Record, metric: str) -> bool:

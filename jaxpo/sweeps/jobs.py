@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import logging
 import re
 import traceback
 from collections.abc import Iterator, Sequence
@@ -30,6 +31,7 @@ from jaxpo.usercode import describe_failure
 
 _BYTES_WORTH_COLLECTING = 2**26
 _ALONE = {"hosts": 1}  # a sweep's runs are not coordinated between hosts
+_warned: set[tuple[Path, str]] = set()
 
 
 class Digests(NamedTuple):
@@ -109,7 +111,8 @@ def execute(job: Job, quiet: bool = True) -> None:
                 options = {"quiet": quiet} | job.options | _ALONE | {"out": str(job.sweep / job.name)}
                 peers = peers_of(job.sweep, job.name)
                 _require_unchanged(job, options, {name for peer in peers for name in peer["caches"]})
-                train.train_among(job.method, options, peers, job.digests.code)
+                with _each_warning_once(job.sweep):
+                    train.train_among(job.method, options, peers, job.digests.code)
         except (Exception, SystemExit) as error:
             if isinstance(error, SystemExit) and error.code == TERMINATED:
                 raise
@@ -118,6 +121,25 @@ def execute(job: Job, quiet: bool = True) -> None:
     # The next run needs the devices' memory, but a collection takes a good part of a tiny run's time.
     if sum(array.nbytes for array in jax.live_arrays()) > _BYTES_WORTH_COLLECTING:
         gc.collect()
+
+
+@contextlib.contextmanager
+def _each_warning_once(sweep: Path) -> Iterator[None]:
+    """A sweep's runs share their data and most settings, and so would all give the same warnings."""
+
+    def is_new(entry: logging.LogRecord) -> bool:
+        if entry.levelno != logging.WARNING:
+            return True
+        is_known = (key := (sweep, entry.getMessage())) in _warned
+        _warned.add(key)
+        return not is_known
+
+    logger = logging.getLogger("jaxpo")
+    logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)
 
 
 def parts_on_disk(identity: Identity) -> dict[str, str]:

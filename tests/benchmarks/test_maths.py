@@ -116,11 +116,19 @@ def starts_high(completion_ids):
     return float(completion_ids[0] > 127)
 
 
+@pytest.mark.parametrize(
+    ("method", "options", "problem"),
+    [("grpo", {"reward": starts_high}, "4 greedy samples are all the same"), ("sft", {}, "draws no samples")],
+)
+def test_test_rows_that_cannot_be_sampled_are_refused_before_training(folder, method, options, problem):
+    with pytest.raises(jaxpo.InputError, match=problem):
+        helpers.train(method, "benchmark:math", folder / "run", test_data=SUITE, eval_data="none", steps=2, **options)
+    assert not (folder / "run" / "metrics.jsonl").exists()
+
+
 @pytest.mark.integration
 def test_a_run_and_eval_report_each_set_by_its_own_samples_and_their_mean(folder):
     options = {"reward": starts_high, "test_data": SUITE, "eval_data": "none", "steps": 0}
-    with pytest.raises(jaxpo.InputError, match="4 greedy samples are all the same"):
-        helpers.train("grpo", "benchmark:math", folder / "greedy", **options)
     run = helpers.train("grpo", "benchmark:math", folder / "run", eval_temperature=1.0, **options)
     logged = {name.removeprefix("test/"): value for name, value in run.metrics[-1].items()}
     assert logged["reward"] == pytest.approx((logged["small/reward"] + logged["large/reward"]) / 2)

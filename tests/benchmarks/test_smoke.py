@@ -1,4 +1,4 @@
-"""`--smoke` and `jaxpo plan` on sweep files, and every paper's study through both."""
+"""`--smoke` and `jaxpo plan` on sweep files, and every paper's study through `--smoke`."""
 
 import importlib
 import json

@@ -329,6 +329,7 @@ def test_guidance_lowers_the_distance_that_a_learnt_model_predicts_and_only_insi
     np.testing.assert_allclose(plain, policy.act(starts, key, ids), atol=1e-4)
     np.testing.assert_array_equal(steered[~fired], plain[~fired])
     assert 20 < fired.sum() < 236 and (after < before)[fired].mean() > 0.9
+    assert (sampled(-1.0)[1] > before)[fired].mean() > 0.9
     # The default step is long enough to overshoot now and then.
     assert max(sampled(Guidance.strength)[1][fired].mean(), after[fired].mean()) < before[fired].mean()
 

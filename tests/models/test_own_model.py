@@ -98,6 +98,19 @@ def test_a_sweep_runs_on_it(tmp_path, rows_file, held_file):
 
 
 @pytest.mark.integration
+def test_a_run_opens_once_its_moved_code_is_named(tmp_path, rows_file, file, monkeypatch):
+    run = helpers.train("sft", rows_file, tmp_path / "run", model=f"{file}:Looped", steps=1)
+    greedy = {"temperature": 0, "max_new_tokens": 4, "mesh": "data=1"}
+    before = jaxpo.sample(run.path, "1+2=", **greedy)
+    (tmp_path / "elsewhere").mkdir()
+    moved = file.rename(tmp_path / "elsewhere" / file.name)
+    with pytest.raises(jaxpo.InputError, match="name it once at its new place"):
+        jaxpo.sample(run.path, "1+2=", **greedy)
+    jaxpo.sample(f"{moved}:Looped", "1+2=", **greedy)
+    assert jaxpo.sample(run.path, "1+2=", **greedy) == before
+
+
+@pytest.mark.integration
 def test_weights_are_not_run_under_code_that_has_changed(tmp_path, rows_file, file):
     run = helpers.train("sft", rows_file, tmp_path / "run", model=f"{file}:Looped", steps=1)
     file.write_text(file.read_text().replace("nnx.gelu", "nnx.silu"))

@@ -77,9 +77,19 @@ def test_arms_that_are_scored_on_unlike_scales_get_no_verdict(project, change):
     assert verdicts == ["other measure", "too few seeds"]
 
 
+def test_arms_whose_evaluation_is_truncated_differently_get_no_verdict(project):
+    verdicts = []
+    for temperature in (1.0, 0.0):
+        table = spec({"steps": 0, "eval_temperature": temperature}, seeds=[0], arms={"a": {}, "b": {"top_k": 2}})
+        results = sweep(table)
+        verdicts.append(results.arms.verdict.b)
+    assert verdicts == ["other sampling", "too few seeds"]
+
+
 def test_arms_whose_clip_cannot_bind_are_announced_and_called_identical(caplog):
     results = sweep(spec(arms={"a": {}, "b": {"loss.clip_low": 0.0001}}))
     assert results.arms.verdict.b == "identical" and "clip_low of the loss grpo can have no effect" in caplog.text
+    assert caplog.text.count("can have no effect") == 1  # not once for each run
     caplog.clear()
     for table in (spec({"loss.clip_low": 0.1, "epochs": 2}), spec({"loss.clip_low": 0.1}, method="pipo"), spec()):
         jaxpo.sweep(table, dry_run=True, quiet=True)

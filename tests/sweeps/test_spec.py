@@ -28,6 +28,11 @@ TWO = {"a": {}, "b": {"kl": 0.1}}
         (spec(seeds=[]), "seeds is empty"),
         (spec(seeds=[1, 1]), "seeds has 1 twice"),
         (spec(seeds=[0.5]), "whole numbers"),
+        (spec(seeds={"count": 5}), "a range of whole numbers"),
+        (spec(seeds={"first": 0, "count": 2.5}), "a range of whole numbers"),
+        (spec(seeds={"first": 0, "count": 0}), "seeds is empty"),
+        (spec(seeds={"first": -1, "count": 3}), "from 0 up"),
+        (spec(seeds={"first": 0, "count": 10**12}), "above 100,000"),
         (spec(tuning_seeds=[1], grid={"lr": [0.1, 0.2]}), "must differ from seeds"),
         (spec(tuning_seeds=[9]), "no arm has settings to choose among"),
         (spec(format_version=2), "Upgrade jaxpo"),
@@ -243,3 +248,9 @@ def test_a_dry_run_still_finds_a_wrong_loss(args):
 def test_every_study_passes_a_dry_run(file, no_network):
     planned = jaxpo.sweep(file, dry_run=True, quiet=True)
     assert len(planned.arms) >= 2 and planned.arms.baseline.notna().any()
+
+
+def test_a_range_of_seeds_is_their_list():
+    ranges = {"seeds": {"first": 3, "count": 2}, "tuning_seeds": {"first": 100, "count": 3}}
+    read = read_spec(spec(grid={"lr": [0.1, 0.2]}, **ranges))
+    assert read.seeds == (3, 4) and read.tuning_seeds == (100, 101, 102)

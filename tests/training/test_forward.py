@@ -127,7 +127,8 @@ def test_bfloat16_gradients_are_float32_and_close(batch, expected):
 
 @pytest.mark.integration
 @pytest.mark.parametrize(("mesh", "memory"), [({}, 2**20), (helpers.CUBE, 2**32)])
-def test_long_rows_in_tiles_equal_short_packs_with_whole_score_matrices(model, mesh, memory):
+def test_long_rows_in_tiles_equal_short_packs_with_whole_score_matrices(monkeypatch, model, mesh, memory):
+    monkeypatch.setattr("jaxpo.models.attention._LONGEST_DENSE_ON_CPU", 256)
     batch = helpers.random_batch(sizes=(9, 4, 7, 9), longest=96)
     sizes = [forward.pack_loss(model.architecture, batch, TERMS, 1, size, 4)[1][0].line.shape[2] for size in (1, None)]
     assert sizes[0] <= 256 < sizes[1]

@@ -56,6 +56,8 @@ def _offline(prepare: Slot, update: Slot, evaluate: Evaluate, row_format: RowFor
     def init(ctx: Context) -> State:
         budget = ctx.training.max_sampled_tokens
         require(budget is None, "This method samples nothing to train on, so it takes no --max-sampled-tokens.")
+        for tasks in ctx.setup.held_out_sets():
+            require(benchmarks.SAMPLES not in tasks[0].row, f"{tasks[0].place}: this method draws no samples.")
         update_state = update.init(ctx.replace(columns=prepare.columns))
         learner = ctx.new_learner()
         return State(learner, {"prepare": prepare.init(ctx.replace(learner=learner)), "update": update_state})
@@ -69,7 +71,6 @@ def _offline(prepare: Slot, update: Slot, evaluate: Evaluate, row_format: RowFor
         return State(learner, {"prepare": prepare_state, "update": update_state}), episodes, prepared | metrics
 
     def held_out(state: State, tasks: Sequence[Task], ctx: Context) -> tuple[list[Episode], Metrics]:
-        require(benchmarks.SAMPLES not in tasks[0].row, f"{tasks[0].place}: this method draws no samples.")
         return evaluate(state.slots["prepare"], tasks, ctx.replace(learner=state.learner))
 
     mark_standard(step, "offline")

@@ -69,13 +69,16 @@ def online(
         ctx = ctx.replace(learner=learner, sampling=sampling, columns=columns, is_online=True)
         return OnlineStep(slots, dict(states), ctx, for_sampling(ctx))
 
-    def init(ctx: Context) -> State:
+    # Not in its closure, which names the stored runs of a `Method`.
+    def init(ctx: Context, *, eval_temperature: float = eval_temperature) -> State:
         # Last slot first: the update checks the losses' names, which should fail before another slot loads a model.
         step = begin(ctx, None, {})
         size, group_size = ctx.training.batch_size, slots["collect"].group_size or 1
         require_few_enough(size * group_size, f"--batch-size {size} with --group-size {group_size}")
         if step.ctx.sampling.stop:
             check_stops(step.ctx.sampling.stop, ctx.tokenizer)
+        for tasks in ctx.setup.held_out_sets():  # the test rows would otherwise be refused only after training
+            _samples_of(tasks, eval_temperature)
         ctx.journal.measures["reward"] = digest_with_settings(verify or slots.get("score"))
         if verify is not None:
             verify.init(ctx)

@@ -61,7 +61,7 @@ class Guidance:
         band_high: Its upper end.
         phases: How many phases to find.
         targets: Target states for each phase. LPB has one set, as large as all of them.
-        strength: The size of a guidance step, eta.
+        strength: The size of a guidance step, eta. A negative one steers away, as a control.
         softness: The temperature of the minimum over targets, tau.
         near_percentile: A phase is near within this percentile of its own states' distances; by default 70. While the
             next phase is near, guidance is off, and only then can an episode enter that phase.
@@ -83,7 +83,7 @@ class Guidance:
 
     def __post_init__(self) -> None:
         require_at_least(1, phases=self.phases, targets=self.targets, guided_steps=self.guided_steps)
-        require_at_least(0, strength=self.strength, margin=self.margin)
+        require_at_least(0, margin=self.margin)
         require(self.softness > 0, f"--softness must be positive, not {self.softness}.")
         require(0 <= self.band_low < self.band_high <= 100, "The band needs 0 <= --band-low < --band-high <= 100.")
         near = self.near_percentile
