@@ -70,13 +70,13 @@ class Reward:
         return inspect.signature(self.function).parameters
 
     @functools.cached_property
-    def settings(self) -> frozenset[str]:
+    def _settings(self) -> frozenset[str]:
         """Its keyword-only parameters that have defaults, which no column replaces."""
         named = self.parameters.items()
         return frozenset(name for name, p in named if p.kind is p.KEYWORD_ONLY and p.default is not p.empty)
 
     @functools.cached_property
-    def takes_all(self) -> bool:
+    def _takes_all(self) -> bool:
         return any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values())
 
     @property
@@ -84,7 +84,7 @@ class Reward:
         """TRL's functions name a plural, or take `**kwargs` and name nothing that only one episode has."""
         names = self.parameters.keys()
         return bool(names & {"completions", "prompts", "episodes"}) or (
-            self.takes_all and not names & {"completion", "prompt", "episode"}
+            self._takes_all and not names & {"completion", "prompt", "episode"}
         )
 
 
@@ -352,8 +352,8 @@ _warn_once = functools.cache(logger.warning)
 
 
 def asked_for(reward: Reward, offered: dict[str, Any]) -> dict[str, Any]:
-    names = offered if reward.takes_all else reward.parameters
-    return {name: offered[name] for name in names if name in offered and name not in reward.settings}
+    names = offered if reward._takes_all else reward.parameters
+    return {name: offered[name] for name in names if name in offered and name not in reward._settings}
 
 
 def _checked(value: Any, reward: Reward, episode: Episode) -> float | None:
