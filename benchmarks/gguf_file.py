@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxpo.context.pretrained import open_pretrained
 from jaxpo.devices.mesh import make_mesh
-from jaxpo.models.decoder import Architecture
+from jaxpo.models.architecture import Architecture
 
 NAMES = {"attention_norm": "attn_norm", "query": "attn_q", "key": "attn_k", "value": "attn_v", "output": "attn_output"}
 NAMES |= {"mlp_norm": "ffn_norm", "gate": "ffn_gate", "up": "ffn_up", "down": "ffn_down"}

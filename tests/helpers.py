@@ -18,8 +18,8 @@ import jaxpo
 from jaxpo.context.pretrained import open_pretrained, trained_params
 from jaxpo.data.sources import Task
 from jaxpo.devices.mesh import make_mesh
+from jaxpo.models.architecture import Architecture, Model
 from jaxpo.models.config import DecoderConfig
-from jaxpo.models.decoder import Architecture, Model
 from jaxpo.rollout.episodes import Episode, Turn
 from jaxpo.runs import checkpoint
 from jaxpo.training import forward, step

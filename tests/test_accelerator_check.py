@@ -12,7 +12,7 @@ from benchmarks.accelerator import __main__ as command
 from benchmarks.accelerator import workload
 from benchmarks.accelerator.job import Job, read_figures
 from jaxpo.devices.mesh import make_mesh
-from jaxpo.models.decoder import Architecture
+from jaxpo.models.architecture import Architecture
 from jaxpo.models.families import read_config
 
 ROOT = Path(__file__).parent.parent

@@ -12,9 +12,9 @@ from jaxpo import Episode, Task, Term, Turn, losses
 from jaxpo.devices.compiler import Program
 from jaxpo.errors import first_line
 from jaxpo.models import attention
+from jaxpo.models.architecture import Model
 from jaxpo.models.attention import trial
 from jaxpo.models.config import meshes_for
-from jaxpo.models.decoder import Model
 from jaxpo.models.families import read_config
 from jaxpo.models.weights import read_weights
 from jaxpo.training import forward

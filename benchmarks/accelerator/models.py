@@ -15,7 +15,7 @@ from benchmarks.accelerator.job import Job
 from benchmarks.accelerator.workload import MODELS
 from jaxpo.data.tokenizers import ByteTokenizer
 from jaxpo.devices.mesh import AXES
-from jaxpo.models.decoder import Architecture
+from jaxpo.models.architecture import Architecture
 from jaxpo.models.families import read_config
 from jaxpo.models.pieces import Pieces, is_stacked
 from jaxpo.models.weights import write_weights

@@ -13,7 +13,7 @@ from benchmarks.accelerator import workload
 from benchmarks.accelerator.job import Job
 from jaxpo.devices import meter, platform
 from jaxpo.models import attention, cost
-from jaxpo.models.decoder import Architecture
+from jaxpo.models.architecture import Architecture
 from jaxpo.planning.programs import Programs, Workload
 
 UPDATE_TARGET, DECODING_TARGET = 0.45, 0.60

@@ -12,8 +12,8 @@ import jax
 from jaxpo.context.pretrained import CHAT, adapter_of, open_pretrained, trained_params
 from jaxpo.errors import InputError, full_disk_explained, require
 from jaxpo.methods.recipes import reader_of
+from jaxpo.models.architecture import Architecture
 from jaxpo.models.config import mesh_for
-from jaxpo.models.decoder import Architecture
 from jaxpo.models.families import TEXT_PART, reward_model_settings
 from jaxpo.models.peft import check_can_write, write_adapter
 from jaxpo.models.weights import write_weights

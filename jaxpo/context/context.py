@@ -26,7 +26,7 @@ from jaxpo.data.tokenizers import Ids, Tokenizer
 from jaxpo.devices import hosts, meter
 from jaxpo.devices.mesh import batch_shards, is_on_cpu
 from jaxpo.errors import require
-from jaxpo.models.decoder import Model
+from jaxpo.models.architecture import Model
 from jaxpo.rollout.actor import PolicyActor
 from jaxpo.rollout.environment import Environment
 from jaxpo.rollout.episodes import Episode

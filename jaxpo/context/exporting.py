@@ -9,7 +9,7 @@ import jax
 from jaxpo.context.setup import Setup
 from jaxpo.devices import hosts
 from jaxpo.models import lora
-from jaxpo.models.decoder import Model, split_params
+from jaxpo.models.architecture import Model, split_params
 from jaxpo.models.pieces import Pieces, is_stacked
 from jaxpo.models.weights import write_weights
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxpo.context.context import Context
 from jaxpo.errors import require
-from jaxpo.models.decoder import Model
+from jaxpo.models.architecture import Model
 from jaxpo.training import forward, vocabulary
 from jaxpo.training.batch import Batch
 from jaxpo.training.objective import Term, evaluate_terms, reduction_weights, split_terms

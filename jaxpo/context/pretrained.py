@@ -20,8 +20,8 @@ from jaxpo.data.tokenizers import ByteTokenizer, HubTokenizer, Tokenizer, load_t
 from jaxpo.errors import InputError, require
 from jaxpo.identity import files as digests
 from jaxpo.models import hub, lora, own, peft
+from jaxpo.models.architecture import Architecture, Params, split_params
 from jaxpo.models.config import DecoderConfig, tiny_settings
-from jaxpo.models.decoder import Architecture, Params, split_params
 from jaxpo.models.families import is_reward_model, read_config, reward_model_settings, text_settings
 from jaxpo.models.pieces import Pieces, to_devices
 from jaxpo.models.weights import read_weights

@@ -27,9 +27,9 @@ from jaxpo.devices.mesh import parse_mesh
 from jaxpo.errors import require
 from jaxpo.identity import files
 from jaxpo.models import attention, hub
+from jaxpo.models.architecture import Architecture, Model, Params, join_params, split_params
 from jaxpo.models.attention import trial
 from jaxpo.models.config import mesh_for
-from jaxpo.models.decoder import Architecture, Model, Params, join_params, split_params
 from jaxpo.models.weights import write_weights
 from jaxpo.rollout.environment import Environment, build
 from jaxpo.rollout.episodes import Episode

@@ -15,7 +15,7 @@ from jaxpo.models.config import DecoderConfig
 if TYPE_CHECKING:
     from jaxtyping import Int
 
-    from jaxpo.models.decoder import Architecture
+    from jaxpo.models.architecture import Architecture
 
 # Of a device's memory, for what a micro-batch keeps for its backward pass, and at other times for the sampler's cache.
 _WORKING_SHARE = 1 / 4

@@ -14,8 +14,9 @@ from jax.sharding import PartitionSpec
 
 from jaxpo.devices.mesh import constrain, on_each_device, spec_for
 from jaxpo.models import cost
+from jaxpo.models.architecture import Architecture
 from jaxpo.models.attention.masks import soft_cap
-from jaxpo.models.decoder import Architecture, Decoder
+from jaxpo.models.decoder import Decoder
 from jaxpo.models.precision import Linear, einsum, linear, summed_over_rows
 from jaxpo.models.truncation import likeliest
 

@@ -25,7 +25,7 @@ from jaxpo.models.rotary import rotate
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Bool, Float
 
-    from jaxpo.models.decoder import Architecture
+    from jaxpo.models.architecture import Architecture
 
 # From queries [B K S R H], keys and values [B K S H] and the window to outputs [B K S R H], and anything to pass on.
 Attend = Callable[[jax.Array, KeyValue, jax.Array], tuple[jax.Array, Any]]

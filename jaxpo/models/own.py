@@ -28,7 +28,7 @@ from jaxpo.usercode import Function, describe_failure, name_of
 if TYPE_CHECKING:
     from jaxtyping import Array, Float, Int
 
-    from jaxpo.models.decoder import Architecture, Params
+    from jaxpo.models.architecture import Architecture, Params
 
 MODEL_TYPE = "jaxpo_own"
 _LONGEST = 4096  # unless it has a `max_length`

@@ -12,8 +12,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from jaxpo.errors import InputError, require
+from jaxpo.models.architecture import Params
 from jaxpo.models.config import DecoderConfig
-from jaxpo.models.decoder import Params
 from jaxpo.models.hub import INDEX_FILE, SINGLE_FILE, weight_files
 from jaxpo.models.layouts import layout_of, usual_name
 from jaxpo.models.peft import Change

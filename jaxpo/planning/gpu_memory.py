@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxpo.models import cost
+from jaxpo.models.architecture import Architecture
 from jaxpo.models.attention import gathered
-from jaxpo.models.decoder import Architecture
 from jaxpo.rollout.layout import Layout
 
 # For gaps between the arrays, and for the scratch space of cuBLAS and cuDNN.

@@ -13,8 +13,8 @@ from jaxpo.data.tokenizers import ByteTokenizer
 from jaxpo.devices.mesh import read_sizes
 from jaxpo.errors import require, require_at_least
 from jaxpo.models import attention, hub, peft
+from jaxpo.models.architecture import Architecture
 from jaxpo.models.config import DecoderConfig, meshes_for, require_divides, tiny_settings
-from jaxpo.models.decoder import Architecture
 from jaxpo.models.families import read_config, text_settings
 from jaxpo.planning.programs import Memory, Programs, Workload
 from jaxpo.planning.topology import Topology

@@ -14,7 +14,7 @@ from jaxpo import losses
 from jaxpo.data.sources import Task
 from jaxpo.devices.mesh import batch_shards, sharding_for
 from jaxpo.models import attention, cost
-from jaxpo.models.decoder import Architecture, Params, join_params, split_params
+from jaxpo.models.architecture import Architecture, Params, join_params, split_params
 from jaxpo.planning import gpu_memory
 from jaxpo.rollout.episodes import Episode, Turn
 from jaxpo.rollout.generate import Sampling, sampler_inputs, waves

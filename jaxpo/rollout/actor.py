@@ -7,7 +7,7 @@ import jax
 
 from jaxpo.data.tokenizers import Tokenizer
 from jaxpo.devices.mesh import batch_shards
-from jaxpo.models.decoder import Model
+from jaxpo.models.architecture import Model
 from jaxpo.rollout.episodes import Turn
 from jaxpo.rollout.generate import Recording, Sampling, generate, generate_from
 from jaxpo.rollout.history import History

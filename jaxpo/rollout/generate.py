@@ -15,7 +15,7 @@ from jaxpo.devices import hosts, meter
 from jaxpo.devices.mesh import batch_shards, put_on_mesh
 from jaxpo.errors import require, require_at_least
 from jaxpo.models import cost
-from jaxpo.models.decoder import Architecture, Model
+from jaxpo.models.architecture import Architecture, Model
 from jaxpo.models.truncation import Truncation
 from jaxpo.rollout import stops
 from jaxpo.rollout.episodes import Turn

@@ -14,8 +14,8 @@ from jaxpo.data.tokenizers import Ids
 from jaxpo.devices.compiler import Program
 from jaxpo.devices.mesh import batch_shards, constrain, put_on_mesh
 from jaxpo.models import cost
+from jaxpo.models.architecture import Architecture, Model, Params
 from jaxpo.models.attention.masks import KeyValue
-from jaxpo.models.decoder import Architecture, Model, Params
 from jaxpo.rollout.layout import Layout, Prompts, divide_up, padded_length, power_of_two
 
 if TYPE_CHECKING:

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 from jaxpo.devices.compiler import Program
 from jaxpo.devices.mesh import constrain
 from jaxpo.models import cost, live
+from jaxpo.models.architecture import Architecture, Params
 from jaxpo.models.attention.cached import Progress
 from jaxpo.models.attention.masks import KeyValue
-from jaxpo.models.decoder import Architecture, Params
 from jaxpo.models.head import IMPOSSIBLE, policy_logits
 from jaxpo.models.precision import linear
 from jaxpo.models.truncation import Truncation

@@ -17,7 +17,7 @@ from jaxpo.devices.compiler import Program
 from jaxpo.devices.mesh import batch_shards, constrain, put_on_mesh
 from jaxpo.errors import require
 from jaxpo.models import attention, cost
-from jaxpo.models.decoder import Architecture, Model, Params, join_params
+from jaxpo.models.architecture import Architecture, Model, Params, join_params
 from jaxpo.models.head import token_statistics
 from jaxpo.models.recording import Replay
 from jaxpo.rollout.generate import Recording

@@ -17,7 +17,7 @@ import numpy as np
 
 import jaxpo
 from jaxpo.devices import hosts, platform
-from jaxpo.models.decoder import Architecture, Model, split_params
+from jaxpo.models.architecture import Architecture, Model, split_params
 from jaxpo.training.batch import Batch
 from jaxpo.training.forward import inspect_pairs_alone
 

@@ -13,7 +13,7 @@ import numpy as np
 from jaxpo import extremes
 from jaxpo.devices.mesh import constrain
 from jaxpo.models import cost
-from jaxpo.models.decoder import Model
+from jaxpo.models.architecture import Model
 from jaxpo.models.head import IMPOSSIBLE, Targets, policy_logits
 from jaxpo.training.objective import StaticTerm, Term, call_term, split_terms
 from jaxpo.usercode import Function

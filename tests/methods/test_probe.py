@@ -9,7 +9,7 @@ from jaxpo.data.tokenizers import ByteTokenizer, load_tokenizer
 from jaxpo.devices.mesh import make_mesh
 from jaxpo.methods.papers.robustness.damping import Reading, read
 from jaxpo.methods.papers.robustness.probe import fit_logistic, span_of
-from jaxpo.models.decoder import Architecture, Model
+from jaxpo.models.architecture import Architecture, Model
 from tests import helpers
 
 

@@ -14,7 +14,7 @@ import jaxpo
 from jaxpo import InputError
 from jaxpo.context.pretrained import open_pretrained
 from jaxpo.devices.mesh import make_mesh
-from jaxpo.models.decoder import Architecture
+from jaxpo.models.architecture import Architecture
 from jaxpo.models.weights import write_weights
 from jaxpo.runs.folder import read_record
 from tests import helpers

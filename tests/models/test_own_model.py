@@ -14,7 +14,7 @@ import jaxpo
 from jaxpo.context.pretrained import open_pretrained
 from jaxpo.data.tokenizers import ByteTokenizer
 from jaxpo.devices.mesh import make_mesh
-from jaxpo.models.decoder import Architecture, Model
+from jaxpo.models.architecture import Architecture, Model
 from jaxpo.rollout.generate import generate
 from tests import helpers
 

@@ -11,7 +11,7 @@ import jaxpo
 from jaxpo.context.pretrained import open_pretrained
 from jaxpo.data.tokenize import Encoder
 from jaxpo.devices.mesh import make_mesh
-from jaxpo.models.decoder import Architecture, Model
+from jaxpo.models.architecture import Architecture, Model
 from jaxpo.models.weights import write_weights
 from tests import helpers
 

@@ -60,7 +60,7 @@ def contents(run):
 
 def write_model():
     from jaxpo.data.tokenizers import ByteTokenizer
-    from jaxpo.models.decoder import Architecture
+    from jaxpo.models.architecture import Architecture
     from jaxpo.models.families import read_config
     from jaxpo.models.weights import write_weights
 

@@ -17,7 +17,7 @@ from jaxpo.context.method import Slot
 from jaxpo.context.nonfinite import culprit, require_finite
 from jaxpo.devices import meter
 from jaxpo.errors import require, require_at_least
-from jaxpo.models.decoder import Model
+from jaxpo.models.architecture import Model
 from jaxpo.runs.procedure import Metrics
 from jaxpo.training import forward, memory, skipping, vocabulary
 from jaxpo.training.batch import Batch

@@ -13,8 +13,8 @@ import numpy as np
 from jaxpo.data import Ids
 from jaxpo.devices import hosts
 from jaxpo.devices.mesh import batch_shards, put_on_mesh
+from jaxpo.models.architecture import Architecture, Model, Params
 from jaxpo.models.attention.masks import MASKED, KeyValue
-from jaxpo.models.decoder import Architecture, Model, Params
 from jaxpo.models.precision import einsum, linear
 from jaxpo.rollout.layout import padded_length
 
